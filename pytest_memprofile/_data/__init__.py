@@ -1,0 +1,1 @@
+"""Frozen, serialisable data that the other packages pass along. Nothing here imports torch."""

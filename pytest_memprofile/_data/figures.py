@@ -1,0 +1,58 @@
+"""The figures of a profile that a baseline stores."""
+
+from dataclasses import dataclass, field
+
+from pytest_memprofile._data.profile import Phase, Profile
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """Start-up and requests are apart, since a shared engine's first test is not always one test.
+
+    Peaks leave out the KV cache: with it, an engine's total is constant by design.
+    """
+
+    weights_bytes: int = 0
+    load_overshoot_bytes: int | None = None
+    startup_peak_bytes: int | None = None
+    requests_peak_bytes: int | None = None
+    budget_bytes: int | None = None
+    kv_cache_bytes: int | None = None
+    fragmentation_bytes: int | None = None
+    growth_bytes_per_layer: dict[str, dict[str, int]] = field(default_factory=dict)  # phase, path
+    context: dict[str, str] = field(default_factory=dict)
+
+
+def peak_less_kv_cache(profile: Profile, phase: Phase) -> int:
+    holds_cache = phase.name in ("kv_cache", "warm_up", "requests")
+    cache = (profile.kv_cache_bytes or 0) if holds_cache else 0
+    return phase.peak_bytes - cache + profile.outside_torch_bytes
+
+
+def startup_peak_phase(profile: Profile) -> Phase | None:
+    # What loading needs above the weights has a figure of its own.
+    phases = [p for p in profile.phases if p.name in ("profile_run", "kv_cache", "warm_up")]
+    return max(phases, key=lambda phase: peak_less_kv_cache(profile, phase), default=None)
+
+
+def figures_of(profile: Profile) -> Figures:
+    load, requests = profile.phase("load"), profile.phase("requests")
+    startup_peak = None
+    if highest := startup_peak_phase(profile):
+        startup_peak = peak_less_kv_cache(profile, highest)
+    elif load:
+        startup_peak = load.end_bytes + profile.outside_torch_bytes
+    growth: dict[str, dict[str, int]] = {}
+    for stack in profile.stacks:
+        growth.setdefault(stack.phase, {})[stack.path] = stack.growth_bytes_per_layer
+    return Figures(
+        weights_bytes=profile.weights_bytes,
+        load_overshoot_bytes=load.peak_bytes - load.end_bytes if load else None,
+        startup_peak_bytes=startup_peak,
+        requests_peak_bytes=peak_less_kv_cache(profile, requests) if requests else None,
+        budget_bytes=profile.budget_bytes,
+        kv_cache_bytes=profile.kv_cache_bytes,
+        fragmentation_bytes=profile.fragmentation_bytes,
+        growth_bytes_per_layer=growth,
+        context=profile.context,
+    )

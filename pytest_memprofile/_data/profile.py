@@ -1,0 +1,177 @@
+"""What was measured of one instance on one device, during one test."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pytest_memprofile._data.sizes import GiB
+
+Mode = Literal["hardware", "virtual", "dry_run"]
+PhaseName = Literal["init", "load", "profile_run", "kv_cache", "warm_up", "requests"]
+Shape = Literal["flat", "step", "steady", "sawtooth"]
+
+MODE_NAMES: dict[Mode, str] = {
+    "hardware": "real device",
+    "virtual": "virtual device",
+    "dry_run": "dry run",
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    model: str
+    total_bytes: int
+    mode: Mode
+    index: int = 0
+
+    @property
+    def label(self) -> str:
+        """Model, size and mode: the part of a baseline's key that names the device."""
+        # Cards of one model differ by a few MiB with their driver.
+        size = self.total_bytes / GiB
+        shown = f"{size:.0f}" if self.mode == "hardware" else f"{size:.6g}"
+        return f"{self.model} {shown} GiB ({MODE_NAMES[self.mode]})"
+
+
+@dataclass(frozen=True)
+class Kept:
+    """Like allocations that stayed alive: where they were made, and what holds them."""
+
+    count: int
+    total_bytes: int
+    tensor: str | None = None  # "[65536, 3420] bfloat16"
+    module: str | None = None
+    line: str | None = None
+    holder: str | None = None
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The instance's bytes in torch's allocator over one phase of its life."""
+
+    name: PhaseName
+    start_bytes: int
+    peak_bytes: int
+    end_bytes: int
+    largest: tuple[Kept, ...] = ()  # the largest allocations of this phase alive at its peak
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The pass through a run of like layers that grew the most in one phase."""
+
+    path: str
+    phase: PhaseName
+    layers: int
+    growth_bytes_per_layer: int
+    shape: Shape = "flat"
+    after_layer_bytes: tuple[int, ...] = ()
+    autograd: bool = False
+    trainable: tuple[str, ...] = ()  # one layer's parameters that require grad
+    kept: tuple[Kept, ...] = ()  # what one layer left behind
+    raised_in: str | None = None  # the layer in which the pass raised
+    raised: str | None = None
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """How the engine sized its KV cache, beside what we measured meanwhile."""
+
+    charged_bytes: int  # what the engine took off its budget before giving the rest to the cache
+    own_bytes: int  # what we measured as its own
+    others_before_bytes: int  # everything else on the device, as start-up began
+    others_after_bytes: int  # and as the profile run ended
+    engine_figures: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Requests:
+    """What the instance held between requests. Long runs are thinned evenly."""
+
+    count: int
+    served: tuple[int, ...] = ()  # requests finished at each sample
+    device_bytes: tuple[int, ...] = ()
+    host_bytes: tuple[int, ...] = ()
+    # Freed when the test returned, so held by the test and not by the instance.
+    device_bytes_of_test: int = 0
+    host_bytes_of_test: int = 0
+    kept_on_device: tuple[Kept, ...] = ()  # what one request left behind
+    kept_on_host: tuple[Kept, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sleep:
+    """The sleep that gave back the least, read from the device's free memory."""
+
+    level: int
+    freed_bytes: int
+    kept: tuple[Kept, ...] = ()
+
+
+@dataclass(frozen=True)
+class Teardown:
+    left_bytes: int
+    kept: tuple[Kept, ...] = ()
+    survivors: tuple[str, ...] = ()  # processes that outlived the instance
+
+
+@dataclass(frozen=True)
+class Stray:
+    """The most that the instance held on a device other than its own."""
+
+    index: int
+    peak_bytes: int
+    phase: PhaseName
+    kept: tuple[Kept, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """One instance's figures. docs/reference.md describes each field."""
+
+    name: str
+    rank: int = 0
+    pid: int
+    device: str
+    device_info: Device
+    engine: Literal["vllm", "factory", "watch"]
+    observed: bool = False  # the test started it without the fixture
+    first_test: bool = True  # start-up is judged with this test
+
+    fraction: float | None = None
+    budget_bytes: int | None = None
+    peak_bytes: int = 0  # all that it held at once: KV cache, graphs, memory outside torch
+    weights_bytes: int = 0
+    activation_bytes: int = 0
+    kv_cache_bytes: int | None = None
+    kv_cache_blocks: int | None = None
+    kv_cache_tokens: int | None = None
+    stated_kv_cache_bytes: int | None = None  # an explicit size, which replaces the fraction
+    outside_torch_bytes: int = 0
+    graph_bytes: int = 0
+    fragmentation_bytes: int | None = None  # None without a caching allocator
+
+    phases: tuple[Phase, ...] = ()
+    stacks: tuple[Stack, ...] = ()
+    compiled_stacks: tuple[str, ...] = ()  # found, but inside a graph
+    sizing: Sizing | None = None
+    requests: Requests | None = None
+    sleep: Sleep | None = None
+    teardown: Teardown | None = None
+    strays: tuple[Stray, ...] | None = None  # None where only one device is visible
+
+    raised: str | None = None  # what ended its start-up
+    errors: tuple[str, ...] = ()  # measurements that could not be made
+    notes: tuple[str, ...] = ()  # how a figure was come by, where that is not the usual way
+    context: dict[str, str] = field(default_factory=dict)  # library versions and input sizes
+
+    @property
+    def key(self) -> str:
+        """Names this instance and rank among those of its test."""
+        return instance_key(self.name, self.rank)
+
+    def phase(self, name: PhaseName) -> Phase | None:
+        return next((phase for phase in self.phases if phase.name == name), None)
+
+
+def instance_key(name: str, rank: int) -> str:
+    return f"{name} (rank {rank})" if rank else name

@@ -1,0 +1,79 @@
+"""The value of --memprofile-device, and how it reaches every process of a run."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from pytest_memprofile._data.profile import Device
+from pytest_memprofile._data.sizes import GiB, parse_size
+from pytest_memprofile._devices.presets import PRESETS, Preset
+from pytest_memprofile._errors import MemprofileError
+
+DEVICE_VARIABLE = "MEMPROFILE_DEVICE_SPEC"
+DEFAULT_VIRTUAL_BYTES = 4 * GiB
+MAX_VIRTUAL_DEVICES = 16  # kDevices in native/ledger.h
+
+_FORMS = "auto, npu, cuda, virtual:4GiB, virtual:4GiBx2, virtual:PRESET or virtual:PRESET:8GiB"
+
+
+@dataclass(frozen=True)
+class DeviceSpec:
+    kind: Literal["npu", "cuda", "virtual"]
+    # The rest describes a virtual device.
+    total_bytes: int = 0
+    count: int = 1
+    preset_name: str | None = None
+    dry_run: bool = False
+    ledger: str | None = None  # the file through which processes share its free memory
+
+    @property
+    def preset(self) -> Preset | None:
+        return PRESETS[self.preset_name] if self.preset_name else None
+
+    def virtual_device(self, index: int = 0) -> Device:
+        model = self.preset.model if self.preset else "generic"
+        return Device(model, self.total_bytes, "dry_run" if self.dry_run else "virtual", index)
+
+    def environment(self) -> dict[str, str]:
+        return {DEVICE_VARIABLE: msgspec.json.encode(self).decode()}
+
+
+def spec_from_environment() -> DeviceSpec | None:
+    """The device that the gate turned on for this process, if any."""
+    text = os.environ.get(DEVICE_VARIABLE)
+    return msgspec.json.decode(text, type=DeviceSpec) if text else None
+
+
+def parse_device(text: str, *, dry_run: bool = False) -> DeviceSpec:
+    """Read any form but `auto`, which detection turns into one of these."""
+    kind, _, details = text.strip().lower().partition(":")
+    if kind == "virtual":
+        return _parse_virtual(details.strip(), dry_run)
+    if kind not in ("npu", "cuda") or details:
+        raise MemprofileError(f"{text!r} is not a device; use {_FORMS}")
+    if dry_run:
+        raise MemprofileError(f"a dry run needs a virtual device, not {kind}; use virtual:PRESET")
+    return DeviceSpec("npu" if kind == "npu" else "cuda")
+
+
+def _parse_virtual(details: str, dry_run: bool) -> DeviceSpec:
+    count = 1
+    if details not in PRESETS and (several := re.fullmatch(r"(.+?)\s*x\s*(\d{1,9})", details)):
+        details, count = several[1], int(several[2])
+    if not 1 <= count <= MAX_VIRTUAL_DEVICES:
+        raise MemprofileError(f"ask for 1 to {MAX_VIRTUAL_DEVICES} virtual devices, not {count}")
+    name, _, size = details.partition(":")
+    preset = PRESETS.get(name)
+    try:
+        if preset:
+            total = parse_size(size) if size else preset.total_bytes
+        else:
+            total = parse_size(details) if details else DEFAULT_VIRTUAL_BYTES
+    except MemprofileError as error:
+        raise MemprofileError(f"{error}; or name a preset: {', '.join(PRESETS)}") from None
+    if not 0 < total < 2**50:
+        raise MemprofileError(f"a virtual device cannot hold {total} bytes; try virtual:4GiB")
+    return DeviceSpec("virtual", total, count, name if preset else None, dry_run)

@@ -1,0 +1,13 @@
+"""The exceptions that users see."""
+
+
+class MemprofileError(Exception):
+    """Bad input, or a measurement that could not be made. Names the cause and the remedy."""
+
+
+class InstanceError(MemprofileError):
+    """An instance's own process died, hung, or raised something that cannot be rebuilt here."""
+
+
+class MemoryGateFailure(AssertionError):
+    """A test's instances failed at least one check."""

@@ -1,0 +1,84 @@
+"""The CPU meter: exact to the byte, temporaries inside operators included."""
+
+import functools
+from collections.abc import Callable
+
+from pytest_memprofile._data.profile import Device
+from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._meters.native import library as native
+from pytest_memprofile._meters.protocol import Block, Usage
+
+
+class CpuMeter:
+    tensor_device_type = "cpu"
+
+    def __init__(self, spec: DeviceSpec) -> None:
+        self._spec = spec
+        self._library = native.attach(spec)
+
+    def open_account(self) -> "CpuAccount":
+        return CpuAccount(self._spec)
+
+    def device_used_bytes(self, index: int) -> int:
+        return int(self._library.mp_device_used(index))
+
+    def host_bytes_of_device(self) -> tuple[int, int]:
+        return self._library.mp_host_bytes(False), self._library.mp_host_bytes(True)
+
+    def take_notes(self) -> list[str]:
+        return []
+
+
+class CpuAccount:
+    def __init__(self, spec: DeviceSpec) -> None:
+        self._spec = spec
+        self._library = native.attach(spec)
+        self._address: int = self._library.mp_new_account()
+        self._counters = native.Counters.from_address(self._address)
+        self._index = 0
+
+    @property
+    def device(self) -> Device:
+        return self._spec.virtual_device(self._index)
+
+    def bind(self) -> None:
+        self._index = max(self._library.mp_current_device(), 0)
+
+    def enter(self) -> None:
+        self._library.mp_enter(self._address, self._index)
+
+    def exit(self) -> None:
+        self._library.mp_exit()
+
+    def reader(self) -> Callable[[], int]:
+        return functools.partial(self._counters.live.__getitem__, self._index)
+
+    def usage(self) -> Usage:
+        live = self._counters.live[self._index]
+        return Usage(allocated=live, requested=live, reserved=None, outside_torch=0)
+
+    def take_peak(self) -> int:
+        return int(self._library.mp_take_peak(self._address, self._index))
+
+    def take_fragmentation(self) -> None:
+        return None
+
+    def elsewhere(self) -> dict[int, int] | None:
+        others = [index for index in range(self._spec.count) if index != self._index]
+        return {index: self._counters.highest[index] for index in others} or None
+
+    def trace(self, min_size: int | None) -> None:
+        self._counters.trace_from = native.NEVER if min_size is None else min_size
+
+    def serial(self) -> int:
+        return int(self._library.mp_serial())
+
+    def blocks(self) -> list[Block]:
+        return native.list_blocks(self._library.mp_blocks, self._address)
+
+    def take_peak_blocks(self) -> list[Block]:
+        return native.list_blocks(self._library.mp_take_peak_blocks, self._address)
+
+    def close(self) -> None:
+        self.trace(None)
+        self.take_peak_blocks()

@@ -1,0 +1,1 @@
+"""The allocator wrapper behind the CPU meter and the virtual device."""

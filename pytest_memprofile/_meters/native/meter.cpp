@@ -1,0 +1,372 @@
+// Wraps torch's CPU allocator. What is allocated inside a scope is a virtual device's memory: it is
+// tagged with an owner and counted against the device's capacity. All else passes straight through.
+// Links against libc10 alone; library.py is the Python side.
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/Exception.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "ledger.h"
+
+namespace memprofile {
+namespace {
+
+constexpr int kHost = -1;
+constexpr int64_t kNever = INT64_MAX;
+
+// Python reads these fields in place. Never freed: a block may outlive its instance.
+struct Account {
+  int64_t live[kDevices] = {};
+  int64_t peak[kDevices] = {};     // since it was last taken
+  int64_t highest[kDevices] = {};  // ever
+  int64_t trace_from = kNever;
+};
+
+struct Scope {
+  Account* account = nullptr;
+  int device = kHost;
+  int pool = 0;            // a tag by which blocks are put to sleep
+  bool untouched = false;  // the caller promises to leave most pages alone
+  const void* thread = nullptr;
+};
+
+// The layout is shared with library.py.
+struct Block {
+  void* address;
+  int64_t size;
+  int64_t serial;
+  Account* account;
+  int32_t device, pool, site, generation;
+  bool mapped, untouched, asleep;
+};
+
+// The traced blocks that have been freed since an account's peak.
+struct PeakRecord {
+  int64_t serial = 0;
+  std::vector<Block> freed;
+};
+
+struct State {
+  std::mutex mutex;
+  c10::Allocator* inner = nullptr;
+  Ledger ledger;
+  int64_t capacity = 0;
+  int64_t host_limit = 0;
+  int64_t map_from = 0;
+  int32_t generation = 0;  // blocks of an earlier ledger, or of a parent process, are not in ours
+  int32_t (*name_site)() = nullptr;
+
+  std::vector<Scope> scopes;  // of all threads, oldest first
+  Scope unscoped;
+  std::unordered_map<void*, Block> blocks;
+  std::unordered_map<Account*, PeakRecord> peaks;
+  int64_t serial = 0;
+  Account process;
+  int64_t heap_bytes = 0, mapped_bytes = 0, backed_bytes = 0;
+};
+
+State& state = *new State;  // outlives every tensor
+thread_local char this_thread;
+using Lock = std::lock_guard<std::mutex>;
+
+Scope* own_scope() {
+  for (auto it = state.scopes.rbegin(); it != state.scopes.rend(); ++it)
+    if (it->thread == &this_thread) return &*it;
+  return nullptr;
+}
+
+// An operator's helper threads have no scope, and work for whoever entered one last.
+Scope& current_scope() {
+  if (Scope* own = own_scope()) return *own;
+  return state.scopes.empty() ? state.unscoped : state.scopes.back();
+}
+
+void count(Account& account, int device, int64_t bytes) {
+  int64_t live = account.live[device] += bytes;
+  account.peak[device] = std::max(account.peak[device], live);
+  account.highest[device] = std::max(account.highest[device], live);
+}
+
+void count(const Block& block, int sign) {
+  int64_t bytes = sign * block.size;
+  (block.mapped ? state.mapped_bytes : state.heap_bytes) += bytes;
+  if (!block.untouched) state.backed_bytes += bytes;
+  if (block.account) count(*block.account, block.device, bytes);
+  if (block.generation == state.generation) count(state.process, block.device, bytes);
+}
+
+double mebibytes(int64_t bytes) { return (bytes * 100 >> 20) / 100.0; }
+
+// Taken first and checked after, so that two processes cannot both get the last byte.
+void take_from_device(int device, int64_t size) {
+  TORCH_CHECK(state.ledger.has_row(), "too many processes share the virtual device");
+  state.ledger.add(device, size);
+  if (state.ledger.used(device) <= state.capacity) return;
+  state.ledger.reclaim();
+  if (state.ledger.used(device) <= state.capacity) return;
+  state.ledger.add(device, -size);
+  C10_THROW_ERROR(
+      OutOfMemoryError,
+      c10::str("Virtual device ", device, " is out of memory. Tried to allocate ", mebibytes(size),
+               " MiB; ", mebibytes(state.capacity - state.ledger.used(device)), " MiB of ",
+               mebibytes(state.capacity), " MiB are free. --memprofile-device sets its size."));
+}
+
+void* obtain(const Block& block) {
+  if (!block.mapped) return state.inner->raw_allocate(block.size);
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;  // costs nothing until it is touched
+  void* address = mmap(nullptr, block.size, PROT_READ | PROT_WRITE, flags, -1, 0);
+  TORCH_CHECK_WITH(OutOfMemoryError, address != MAP_FAILED, "The host cannot map ", block.size,
+                   " bytes for the virtual device: ", std::strerror(errno));
+  return address;
+}
+
+void note_free(const Block& block) {
+  auto record = state.peaks.find(block.account);
+  if (record != state.peaks.end() && block.serial <= record->second.serial)
+    record->second.freed.push_back(block);
+}
+
+void note_peak(const Block& block) {
+  Account& account = *block.account;
+  if (account.trace_from == kNever || account.live[block.device] < account.peak[block.device])
+    return;
+  PeakRecord& record = state.peaks[&account];
+  record.serial = block.serial;
+  record.freed.clear();
+}
+
+void release(void* address) {
+  int64_t mapped_size = 0;
+  {
+    Lock lock(state.mutex);
+    if (auto found = state.blocks.find(address); found != state.blocks.end()) {
+      const Block& block = found->second;
+      count(block, -1);
+      if (block.generation == state.generation && !block.asleep)
+        state.ledger.add(block.device, -block.size);
+      if (block.site) note_free(block);
+      if (block.mapped) mapped_size = block.size;
+      state.blocks.erase(found);
+    }
+  }
+  if (mapped_size)
+    munmap(address, mapped_size);
+  else
+    state.inner->raw_deallocate(address);
+}
+
+// Returns null for host memory. Sets `traced` if Python should name the allocation's site.
+void* allocate_on_device(int64_t size, bool& traced) {
+  Lock lock(state.mutex);
+  const Scope& scope = current_scope();
+  if (scope.device == kHost) return nullptr;
+  Block block = {};
+  block.size = size;
+  block.account = scope.account;
+  block.device = scope.device;
+  block.pool = scope.pool;
+  block.generation = state.generation;
+  block.mapped = scope.untouched || size >= state.map_from;
+  block.untouched = scope.untouched;
+
+  take_from_device(block.device, size);
+  try {
+    TORCH_CHECK_WITH(OutOfMemoryError,
+                     block.untouched || state.backed_bytes + size <= state.host_limit,
+                     "The virtual device has room for ", mebibytes(size),
+                     " MiB more, but this host does not. Use --memprofile-dry-run.");
+    block.address = obtain(block);
+  } catch (...) {
+    state.ledger.add(block.device, -size);
+    throw;
+  }
+  block.serial = ++state.serial;
+  count(block, +1);
+  state.blocks.emplace(block.address, block);
+  if (block.account) {
+    note_peak(block);
+    // Only the thread that entered the scope: a helper thread could wait for the GIL for ever.
+    traced = size >= block.account->trace_from && scope.thread == &this_thread;
+  }
+  return block.address;
+}
+
+struct Meter final : c10::Allocator {
+  c10::DataPtr allocate(size_t size) override {
+    bool traced = false;
+    void* address = size ? allocate_on_device(size, traced) : nullptr;
+    if (!address) return state.inner->allocate(size);
+    if (traced) {
+      int32_t site = state.name_site();  // takes the GIL, so not under our lock
+      Lock lock(state.mutex);
+      state.blocks.at(address).site = site;
+    }
+    return {address, address, &release, c10::Device(c10::DeviceType::CPU)};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
+
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+};
+
+void start_generation() {
+  ++state.generation;
+  state.process = {};
+}
+
+void after_fork_in_child() {
+  state.ledger.forget_row();
+  start_generation();
+  state.scopes.clear();  // a child's tensors are not its parent's instance's
+  state.unscoped = {};
+  state.mutex.unlock();
+}
+
+int64_t copy_out(const std::vector<Block>& found, Block* out, int64_t room) {
+  std::copy_n(found.begin(), std::min<int64_t>(found.size(), room), out);
+  return found.size();
+}
+
+}  // namespace
+
+extern "C" {
+
+// Returns 0, or an errno.
+int mp_attach(const char* ledger, int64_t capacity, int64_t host_limit, int64_t map_from,
+              int32_t (*name_site)()) {
+  Lock lock(state.mutex);
+  if (!state.ledger.open(ledger)) return errno;
+  start_generation();
+  state.capacity = capacity;
+  state.host_limit = host_limit;
+  state.map_from = map_from;
+  state.name_site = name_site;
+  if (!state.inner) {
+    state.inner = c10::GetCPUAllocator();
+    c10::SetCPUAllocator(new Meter, /*priority=*/1);
+    pthread_atfork([] { state.mutex.lock(); }, [] { state.mutex.unlock(); }, after_fork_in_child);
+  }
+  return 0;
+}
+
+Account* mp_new_account() { return new Account; }
+Account* mp_process_account() { return &state.process; }
+
+void mp_enter(Account* account, int device) {
+  Lock lock(state.mutex);
+  Scope scope{account, device, 0, false, &this_thread};
+  if (Scope* outer = own_scope(); outer && outer->account == account) scope.pool = outer->pool;
+  state.scopes.push_back(scope);
+}
+
+// Enters a copy of the current scope. Negative arguments leave a property as it is.
+void mp_enter_like(bool on_host, int pool, int untouched) {
+  Lock lock(state.mutex);
+  Scope scope = current_scope();
+  scope.thread = &this_thread;
+  if (on_host) scope.device = kHost;
+  if (pool >= 0) scope.pool = pool;
+  if (untouched >= 0) scope.untouched = untouched;
+  state.scopes.push_back(scope);
+}
+
+void mp_exit() {
+  Lock lock(state.mutex);
+  if (Scope* own = own_scope()) state.scopes.erase(state.scopes.begin() + (own - &state.scopes[0]));
+}
+
+int mp_current_device() {
+  Lock lock(state.mutex);
+  return current_scope().device;
+}
+
+// Outside any scope, this puts all of the process's later allocations on the device.
+void mp_select_device(int device) {
+  Lock lock(state.mutex);
+  Scope* own = own_scope();
+  (own ? *own : state.unscoped).device = device;
+}
+
+int64_t mp_take_peak(Account* account, int device) {
+  Lock lock(state.mutex);
+  int64_t peak = account->peak[device];
+  account->peak[device] = account->live[device];
+  return peak;
+}
+
+int64_t mp_serial() {
+  Lock lock(state.mutex);
+  return state.serial;
+}
+
+int64_t mp_device_used(int device) {
+  Lock lock(state.mutex);
+  state.ledger.reclaim();
+  return state.ledger.used(device);
+}
+
+// Charges the device for memory that no tensor holds, such as a driver's context.
+bool mp_charge(int device, int64_t bytes) {
+  Lock lock(state.mutex);
+  if (!state.ledger.has_row()) return false;
+  state.ledger.add(device, bytes);
+  return true;
+}
+
+int64_t mp_host_bytes(bool with_mapped) {
+  Lock lock(state.mutex);
+  return state.heap_bytes + (with_mapped ? state.mapped_bytes : 0);
+}
+
+// Lists the account's live blocks, or everyone's. Returns how many there are.
+int64_t mp_blocks(Account* account, Block* out, int64_t room) {
+  Lock lock(state.mutex);
+  std::vector<Block> found;
+  for (auto& [address, block] : state.blocks)
+    if (account ? block.account == account : block.generation == state.generation)
+      found.push_back(block);
+  return copy_out(found, out, room);
+}
+
+// Lists the traced blocks that were alive at the account's peak, and forgets that peak if they fit.
+int64_t mp_take_peak_blocks(Account* account, Block* out, int64_t room) {
+  Lock lock(state.mutex);
+  auto record = state.peaks.find(account);
+  if (record == state.peaks.end()) return 0;
+  std::vector<Block> found = record->second.freed;
+  for (auto& [address, block] : state.blocks)
+    if (block.account == account && block.site && block.serial <= record->second.serial)
+      found.push_back(block);
+  if (static_cast<int64_t>(found.size()) <= room) state.peaks.erase(record);
+  return copy_out(found, out, room);
+}
+
+// As on a real device, sleep frees device memory while the allocator's counts stay as they were.
+// Returns false if the device has no room to wake the whole pool.
+bool mp_set_asleep(int pool, bool asleep) {
+  Lock lock(state.mutex);
+  for (auto& [address, block] : state.blocks) {
+    if (block.pool != pool || block.asleep == asleep || block.generation != state.generation)
+      continue;
+    try {
+      asleep ? state.ledger.add(block.device, -block.size)
+             : take_from_device(block.device, block.size);
+    } catch (const c10::Error&) {
+      return false;
+    }
+    block.asleep = asleep;
+  }
+  return true;
+}
+}
+
+}  // namespace memprofile

@@ -1,0 +1,89 @@
+"""What the probe asks of a device. All that is vendor-specific stays behind these two classes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from pytest_memprofile._data.profile import Device
+
+
+@dataclass(frozen=True)
+class Usage:
+    """An account's bytes on its own device, now."""
+
+    allocated: int  # as the allocator rounds them
+    requested: int
+    reserved: int | None  # None without a caching allocator
+    outside_torch: int  # the driver's context, communication buffers and the like
+
+
+@dataclass(frozen=True)
+class Block:
+    """One allocation."""
+
+    address: int
+    size: int
+    device_index: int
+    serial: int  # larger for a later allocation; 0 where the meter cannot tell
+    line: str | None = None  # that made it, if it was traced: "models/qwen.py:120 in forward"
+    asleep: bool = False
+
+
+class Account(Protocol):
+    """The bytes of one owner. A byte stays its allocator's, whoever is running when it is freed."""
+
+    @property
+    def device(self) -> Device:
+        """Its own device: the one that was current at the last `bind`."""
+
+    def bind(self) -> None:
+        """Make the current device its own. Only this call may initialise a device."""
+
+    def enter(self) -> None:
+        """Charge this account from now until `exit`. Calls nest, across accounts too."""
+
+    def exit(self) -> None: ...
+
+    def reader(self) -> Callable[[], int]:
+        """The cheapest way to read requested bytes while entered: it runs after every layer."""
+
+    def usage(self) -> Usage:
+        """May ask the driver, so it is for the ends of phases."""
+
+    def take_peak(self) -> int:
+        """The most requested bytes since the last call. The engine's own peak is unaffected."""
+
+    def take_fragmentation(self) -> int | None:
+        """Peak reserved less peak allocated since the last call; None without a cache."""
+
+    def elsewhere(self) -> dict[int, int] | None:
+        """The most bytes it has held on each other device; None if no other is visible."""
+
+    def trace(self, min_size: int | None) -> None:
+        """From now on, note the line of each allocation of at least this size. None stops."""
+
+    def serial(self) -> int:
+        """The serial of the newest allocation; 0 where the meter cannot tell."""
+
+    def blocks(self) -> list[Block]:
+        """Its live allocations on every device."""
+
+    def take_peak_blocks(self) -> list[Block]:
+        """The traced allocations alive at the peak since the last call, where that is known."""
+
+    def close(self) -> None: ...
+
+
+class Meter(Protocol):
+    tensor_device_type: str  # of the tensors that it sees: "cpu", "cuda" or "npu"
+
+    def open_account(self) -> Account: ...
+
+    def device_used_bytes(self, index: int) -> int:
+        """Everyone's use of the device, as its free memory shows it."""
+
+    def host_bytes_of_device(self) -> tuple[int, int]:
+        """Device bytes that are really this process's host memory: (on the heap, in all)."""
+
+    def take_notes(self) -> list[str]:
+        """What a reader should know about the figures, such as a fallback that was needed."""

@@ -1,0 +1,5 @@
+"""The probe."""
+
+
+def enter_vllm() -> None:
+    pass

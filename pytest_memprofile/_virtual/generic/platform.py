@@ -1,0 +1,77 @@
+"""An out-of-tree vLLM platform whose device is metered host memory of a declared size."""
+
+from typing import Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from pytest_memprofile._virtual.activation import active_spec
+
+
+class VirtualPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = "virtual"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        from vllm.config import CompilationMode
+
+        # There are no device kernels to compile. Asked to compile, it traces the graphs and runs
+        # them operator by operator.
+        if vllm_config.compilation_config.mode is None:
+            vllm_config.compilation_config.mode = CompilationMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = f"{__package__}.worker.VirtualWorker"
+        vllm_config.parallel_config.disable_custom_all_reduce = True
+        vllm_config.compilation_config.custom_ops = ["none"]
+        vllm_config.scheduler_config.async_scheduling = False
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        return f"{__package__}.attention.VirtualAttentionBackend"
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return active_spec().virtual_device().model
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return active_spec().total_bytes
+
+    @classmethod
+    def device_count(cls) -> int:
+        return active_spec().count
+
+    @classmethod
+    def get_current_memory_usage(cls, device: object = None) -> int:
+        return torch.accelerator.memory_allocated()
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return 1
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        torch.accelerator.set_device_index(device)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's kernels need a GPU."""
