@@ -10,7 +10,7 @@ from pytest_memprofile._virtual.activation import active_spec
 
 class VirtualPlatform(Platform):
     _enum = PlatformEnum.OOT
-    device_name = "virtual"
+    device_name = "cpu"  # vLLM makes torch devices from it
     device_type = "cpu"
     dispatch_key = "CPU"
     dist_backend = "gloo"
