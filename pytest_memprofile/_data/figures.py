@@ -22,6 +22,9 @@ class Figures:
     growth_bytes_per_layer: dict[str, dict[str, int]] = field(default_factory=dict)  # phase, path
     context: dict[str, str] = field(default_factory=dict)
 
+    def growth(self, phase: str, path: str) -> int | None:
+        return self.growth_bytes_per_layer.get(phase, {}).get(path)
+
 
 def peak_less_kv_cache(profile: Profile, phase: Phase) -> int:
     holds_cache = phase.name in ("kv_cache", "warm_up", "requests")

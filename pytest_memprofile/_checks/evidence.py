@@ -1,0 +1,58 @@
+"""The lines of evidence that several checks show."""
+
+from collections.abc import Sequence
+
+from pytest_memprofile._checks.case import Case, Evidence
+from pytest_memprofile._data.profile import Kept, PhaseName, Profile
+from pytest_memprofile._data.sizes import format_size
+
+PHASES: dict[PhaseName, str] = {
+    "init": "during device set-up",
+    "load": "while loading",
+    "profile_run": "in the profile run",
+    "kv_cache": "while making the KV cache",
+    "warm_up": "during warm-up",
+    "requests": "during requests",
+}
+_BARS = "▁▂▃▄▅▆▇█"
+_SPARKLINE_WIDTH = 32
+_KEPT_SHOWN = 4
+
+
+def sparkline(values: Sequence[int]) -> str:
+    low, span = min(values), max(values) - min(values)
+    width = min(len(values), _SPARKLINE_WIDTH)
+    shown = [values[round(i * (len(values) - 1) / max(width - 1, 1))] for i in range(width)]
+    bars = "".join(_BARS[round((value - low) / (span or 1) * (len(_BARS) - 1))] for value in shown)
+    return f"{bars}   {format_size(values[0])} → {format_size(values[-1])}"
+
+
+def kept_lines(label: str, kept: Sequence[Kept], *, each: str = "") -> Evidence:
+    for position, group in enumerate(kept[:_KEPT_SHOWN]):
+        what = group.tensor or f"{format_size(group.total_bytes / group.count)} block"
+        where = f" in {group.module}" if group.module else ""
+        size = f"{format_size(group.total_bytes)}{each}"
+        yield "" if position else label, f"{group.count} × {what}{where}, {size}"
+        if group.line:
+            yield "", f"  allocated at {group.line}"
+        if group.holder:
+            yield "", f"  held by {group.holder}"
+    if rest := kept[_KEPT_SHOWN:]:
+        size = format_size(sum(group.total_bytes for group in rest))
+        yield "", f"and {sum(group.count for group in rest)} more, {size}{each}"
+
+
+def largest_in(profile: Profile, name: PhaseName) -> Evidence:
+    phase = profile.phase(name)
+    return kept_lines("at peak", phase.largest if phase else ())
+
+
+def context_changes(case: Case) -> Evidence:
+    """Library versions and input sizes that differ from the baseline's."""
+    before, now = case.baseline.context if case.baseline else {}, case.figures.context
+    changes = [
+        f"{name} {before[name]} → {value}"
+        for name, value in sorted(now.items())
+        if before.get(name, value) != value
+    ]
+    return [("differs", "; ".join(changes))] if changes else []

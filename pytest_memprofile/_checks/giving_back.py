@@ -1,0 +1,67 @@
+"""`teardown`, `sleep` and `stray_device`: memory held where or when none should be."""
+
+from pytest_memprofile._checks.case import Case, Finding, message, not_measured
+from pytest_memprofile._checks.evidence import PHASES, kept_lines
+from pytest_memprofile._data.sizes import format_size
+
+
+def teardown(case: Case) -> Finding:
+    profile, closed = case.profile, case.profile.teardown
+    if closed is None:
+        return not_measured("the test did not close the instance")
+    allowed = case.tolerance.of(profile.weights_bytes)
+    if closed.survivors:
+        headline = f"{profile.name} was closed, but not all of its processes ended"
+        evidence = [
+            *(("alive", survivor) for survivor in closed.survivors),
+            ("fix", "end and join every worker at shutdown"),
+        ]
+        return Finding("fail", message(headline, evidence), closed.left_bytes, allowed)
+    text = f"{format_size(closed.left_bytes)} after it was closed (allowed {format_size(allowed)})"
+    if closed.left_bytes <= allowed:
+        return Finding("pass", f"holds {text}", closed.left_bytes, allowed)
+    evidence = [*kept_lines("kept", closed.kept), ("fix", "clear that reference at shutdown")]
+    text = message(f"{profile.name} still holds {text}", evidence)
+    return Finding("fail", text, closed.left_bytes, allowed)
+
+
+def sleep(case: Case) -> Finding:
+    profile, slept = case.profile, case.profile.sleep
+    if slept is None:
+        return not_measured("the test did not put the instance to sleep")
+    cache = profile.kv_cache_bytes or 0
+    due = profile.weights_bytes + cache
+    floor = due - case.tolerance.of(profile.weights_bytes)
+    freed = f"sleep at level {slept.level} gave back {format_size(slept.freed_bytes)}"
+    if slept.freed_bytes >= floor:
+        return Finding("pass", f"{freed} of {format_size(due)}", slept.freed_bytes, floor)
+    evidence = [
+        ("due", f"weights {format_size(profile.weights_bytes)} + KV cache {format_size(cache)}"),
+        *kept_lines("awake", slept.kept),
+        ("fix", "allocate the weights and the KV cache inside the sleep allocator's pools"),
+    ]
+    text = message(f"{freed}, {format_size(due - slept.freed_bytes)} too little", evidence)
+    return Finding("fail", text, slept.freed_bytes, floor)
+
+
+def stray_device(case: Case) -> Finding:
+    profile = case.profile
+    if profile.strays is None:
+        return not_measured("only one device is visible")
+    allowed = case.tolerance.of(profile.weights_bytes)
+    home = profile.device_info.index
+    worst = max(profile.strays, key=lambda stray: stray.peak_bytes, default=None)
+    if worst is None or worst.peak_bytes <= allowed:
+        return Finding(
+            "pass", f"stayed on device {home}", worst.peak_bytes if worst else 0, allowed
+        )
+    headline = (
+        f"{profile.key} belongs on device {home} "
+        f"but took {format_size(worst.peak_bytes)} of device {worst.index}"
+    )
+    evidence = [
+        ("when", PHASES[worst.phase]),
+        *kept_lines("kept", worst.kept),
+        ("fix", "select the rank's device before allocating, in every thread"),
+    ]
+    return Finding("fail", message(headline, evidence), worst.peak_bytes, allowed)

@@ -1,0 +1,67 @@
+"""Default tolerances. docs/checks.md gives the reason for each."""
+
+from dataclasses import replace
+from typing import Any
+
+from pytest_memprofile._data.figures import Figures
+from pytest_memprofile._data.policy import Policy, Tolerance
+from pytest_memprofile._data.profile import Profile
+from pytest_memprofile._data.sizes import KiB, MiB
+
+# On a virtual device, then on hardware.
+DEFAULTS = {
+    "layer_growth": (Tolerance(16 * KiB, 0.01), Tolerance(16 * KiB, 0.01)),
+    "neighbour": (Tolerance(1 * MiB, 0.01), Tolerance(150 * MiB, 0.02)),
+    "fraction": (Tolerance(0, 0.01), Tolerance(150 * MiB, 0.02)),
+    "peak": (Tolerance(1 * MiB, 0.02), Tolerance(64 * MiB, 0.02)),
+    "kv_floor": (Tolerance(1 * MiB, 0.02), Tolerance(64 * MiB, 0.02)),
+    "load_peak": (Tolerance(1 * MiB, 0.02), Tolerance(64 * MiB, 0.02)),
+    "fragmentation": (Tolerance(150 * MiB, 0.10), Tolerance(150 * MiB, 0.10)),
+    "profile_covers_run": (Tolerance(4 * MiB, 0.02), Tolerance(150 * MiB, 0.02)),
+    "request_leak": (Tolerance(16 * KiB), Tolerance(16 * KiB)),
+    "teardown": (Tolerance(4 * MiB, 0.05), Tolerance(150 * MiB, 0.05)),
+    "sleep": (Tolerance(4 * MiB, 0.05), Tolerance(150 * MiB, 0.05)),
+    "stray_device": (Tolerance(), Tolerance()),
+}
+
+
+def tolerance(check: str, profile: Profile, policy: Policy) -> Tolerance:
+    virtual, hardware = DEFAULTS[check]
+    default = hardware if profile.device_info.mode == "hardware" else virtual
+    return policy.tolerances.get(check, default)
+
+
+def settle(stored: Figures | None, measured: Figures, profile: Profile, policy: Policy) -> Figures:
+    """The entry to store. A figure within tolerance keeps its value, so noise makes no diff."""
+    if stored is None:
+        return measured
+
+    def steady(check: str, old: int | None, new: int | None, reference: int | None) -> int | None:
+        if old is None or new is None:
+            return new
+        allowed = tolerance(check, profile, policy).of(old if reference is None else reference)
+        return old if abs(new - old) <= allowed else new
+
+    beside_cache = (stored.budget_bytes or 0) - (stored.kv_cache_bytes or 0)
+    rules = {
+        "weights_bytes": ("peak", None),
+        "load_overshoot_bytes": ("load_peak", stored.weights_bytes),
+        "startup_peak_bytes": ("peak", None),
+        "requests_peak_bytes": ("peak", None),
+        "budget_bytes": ("kv_floor", beside_cache),
+        "kv_cache_bytes": ("kv_floor", beside_cache),
+        "fragmentation_bytes": ("fragmentation", None),
+    }
+    changes: dict[str, Any] = {
+        name: steady(check, getattr(stored, name), getattr(measured, name), reference)
+        for name, (check, reference) in rules.items()
+    }
+    changes["growth_bytes_per_layer"] = {
+        phase: {
+            path: steady("layer_growth", stored.growth(phase, path), growth, None)
+            for path, growth in stacks.items()
+        }
+        for phase, stacks in measured.growth_bytes_per_layer.items()
+    }
+    settled = replace(stored, **changes)
+    return stored if settled == stored else replace(settled, context=measured.context)

@@ -1,0 +1,38 @@
+"""`request_leak`: memory that grows with each request, on the device or on the host."""
+
+from pytest_memprofile._checks.case import Case, Finding, message, not_measured
+from pytest_memprofile._checks.evidence import kept_lines, sparkline
+from pytest_memprofile._data.sizes import format_size
+from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES, request_growth
+
+
+def request_leak(case: Case) -> Finding:
+    requests = case.profile.requests
+    if requests is None:
+        return not_measured("the test made no request")
+    if len(requests.served) < MIN_REQUEST_SAMPLES:
+        return not_measured(f"it takes {MIN_REQUEST_SAMPLES} requests, made one after another")
+    sides = {
+        "device": (requests.device_bytes, requests.device_bytes_of_test, requests.kept_on_device),
+        "host": (requests.host_bytes, requests.host_bytes_of_test, requests.kept_on_host),
+    }
+    growth = {
+        side: max(request_growth(requests.served, held) - of_test // requests.count, 0)
+        for side, (held, of_test, _) in sides.items()
+    }
+    allowed = case.tolerance.of(case.profile.weights_bytes)
+    side = "device" if growth["device"] > allowed else max(growth, key=growth.__getitem__)
+    if growth[side] <= allowed:
+        text = f"keeps {format_size(growth[side])} a request over {requests.count} requests"
+        return Finding("pass", text, growth[side], allowed)
+    held, _, kept = sides[side]
+    headline = (
+        f"{case.profile.name} keeps {format_size(growth[side])} more {side} memory "
+        f"after every request (allowed {format_size(allowed)})"
+    )
+    evidence = [
+        (f"over {requests.count} requests  ", sparkline(held)),
+        *kept_lines("kept", kept, each=" a request"),
+        ("fix", "bound the cache; if it is bounded, make enough requests to fill it"),
+    ]
+    return Finding("fail", message(headline, evidence), growth[side], allowed)
