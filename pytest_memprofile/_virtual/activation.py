@@ -13,6 +13,10 @@ _VLLM_DEFAULTS = {
 }
 
 
+def prepare() -> None:
+    """The generic platform needs nothing before vLLM asks for it."""
+
+
 def activate() -> str | None:
     spec = spec_from_environment()
     if spec is None or spec.kind != "virtual":
