@@ -1,7 +1,8 @@
 """The CPU meter: exact to the byte, temporaries inside operators included."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from pytest_memprofile._data.profile import Device
 from pytest_memprofile._devices.spec import DeviceSpec
@@ -11,13 +12,31 @@ from pytest_memprofile._meters.protocol import Block, Usage
 
 class CpuMeter:
     tensor_device_type = "cpu"
+    description = "a wrapper around torch's CPU allocator"
 
     def __init__(self, spec: DeviceSpec) -> None:
         self._spec = spec
         self._library = native.attach(spec)
+        self._last_bound = 0
 
     def open_account(self) -> "CpuAccount":
-        return CpuAccount(self._spec)
+        return CpuAccount(self._spec, self._current_device)
+
+    def _current_device(self) -> int:
+        """A choice of device ends with its scope here, while on hardware it would last."""
+        if (chosen := self._library.mp_current_device()) != native.HOST:
+            self._last_bound = chosen
+        return self._last_bound
+
+    @contextlib.contextmanager
+    def unseen(self) -> Iterator[None]:
+        process = native.Counters.from_address(self._library.mp_process_account())
+        peaks = list(process.peak)
+        try:
+            yield
+        finally:
+            for index, peak in enumerate(peaks):
+                process.peak[index] = max(peak, process.live[index])
 
     def device_used_bytes(self, index: int) -> int:
         return int(self._library.mp_device_used(index))
@@ -30,7 +49,8 @@ class CpuMeter:
 
 
 class CpuAccount:
-    def __init__(self, spec: DeviceSpec) -> None:
+    def __init__(self, spec: DeviceSpec, current_device: Callable[[], int]) -> None:
+        self._current_device = current_device
         self._spec = spec
         self._library = native.attach(spec)
         self._address: int = self._library.mp_new_account()
@@ -42,7 +62,7 @@ class CpuAccount:
         return self._spec.virtual_device(self._index)
 
     def bind(self) -> None:
-        self._index = max(self._library.mp_current_device(), 0)
+        self._index = self._current_device()
 
     def enter(self) -> None:
         self._library.mp_enter(self._address, self._index)

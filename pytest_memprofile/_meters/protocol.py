@@ -1,6 +1,7 @@
 """What the probe asks of a device. All that is vendor-specific stays behind these two classes."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -76,8 +77,12 @@ class Account(Protocol):
 
 class Meter(Protocol):
     tensor_device_type: str  # of the tensors that it sees: "cpu", "cuda" or "npu"
+    description: str  # how it counts, in a few words
 
     def open_account(self) -> Account: ...
+
+    def unseen(self) -> AbstractContextManager[None]:
+        """What is allocated and freed inside leaves no mark on the engine's peak or cache."""
 
     def device_used_bytes(self, index: int) -> int:
         """Everyone's use of the device, as its free memory shows it."""
