@@ -1,18 +1,61 @@
-"""Real devices that a virtual one can take after."""
+"""Real devices that a virtual one can take after. docs/dry-run.md gives each figure's source."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_memprofile._data.sizes import GiB
+from pytest_memprofile._data.sizes import GiB, MiB
 
 
 @dataclass(frozen=True)
 class Preset:
-    model: str
+    model: str  # as the driver names it; vLLM picks its batch defaults by this and by the size
     vendor: Literal["ascend", "nvidia"]
-    total_bytes: int
+    total_bytes: int  # as the engine sees it
+    # The rest was logged by engines on such devices. None: no log was found, and nothing is charged.
+    context_bytes: int | None = None  # gone before the engine first looks, and outside its budget
+    outside_torch_bytes: int | None = None  # what an engine on one device gains during start-up
+    collective_bytes: int | None = None  # what each rank gains on top, under tensor parallel
+    # NVIDIA only.
+    capability: tuple[int, int] | None = None
+    multiprocessors: int = 1
+
+    def outside_torch(self, ranks: int) -> int:
+        collective = self.collective_bytes if ranks > 1 else 0
+        return (self.outside_torch_bytes or 0) + (collective or 0)
+
+
+def _bytes(gibibytes: float | None) -> int | None:
+    return None if gibibytes is None else round(gibibytes * GiB)
+
+
+def _ascend(model: str, total: float, context: float | None) -> Preset:
+    return Preset(model, "ascend", round(total * GiB), _bytes(context), _bytes(0.03), _bytes(0.40))
+
+
+def _nvidia(
+    model: str,
+    total: float,
+    context: float | None,
+    capability: tuple[int, int],
+    multiprocessors: int,
+    collective: float | None = None,
+) -> Preset:
+    logged = _bytes(context), _bytes(0.25), _bytes(collective)
+    return Preset(model, "nvidia", round(total * GiB), *logged, capability, multiprocessors)
 
 
 PRESETS = {
-    "910b3": Preset("Ascend910B3", "ascend", round(60.96 * GiB)),
+    "910b1": _ascend("Ascend910B1", 60.96, 0.35),
+    "910b2": _ascend("Ascend910B2", 60.96, 0.35),
+    "910b3": _ascend("Ascend910B3", 60.96, 0.35),
+    "910b4": _ascend("Ascend910B4", 29.488, None),
+    "a3": _ascend("Ascend910_9392", 61.27, 0.38),
+    "310p3": Preset("Ascend310P3", "ascend", 44280 * MiB),
+    "a100-40gb": _nvidia("NVIDIA A100-SXM4-40GB", 39.49, 0.49, (8, 0), 108),
+    "a100": _nvidia("NVIDIA A100-SXM4-80GB", 79.25, 0.41, (8, 0), 108),
+    "h100": _nvidia("NVIDIA H100 80GB HBM3", 79.19, 0.51, (9, 0), 132, collective=1.85),
+    "h200": _nvidia("NVIDIA H200", 139.81, 0.60, (9, 0), 132, collective=1.85),
+    "l4": _nvidia("NVIDIA L4", 22.03, 0.19, (8, 9), 58),
+    "l40s": _nvidia("NVIDIA L40S", 44.39, 0.49, (8, 9), 142),
+    "rtx4090": _nvidia("NVIDIA GeForce RTX 4090", 23.52, 0.45, (8, 9), 128),
 }

@@ -1,0 +1,50 @@
+"""Stops a dry run before it touches more memory than the host can spare."""
+
+import functools
+import os
+
+import psutil
+
+from pytest_memprofile._data.sizes import MiB, format_size, parse_size
+from pytest_memprofile._devices.host import host_memory_bytes
+from pytest_memprofile._errors import MemprofileError
+
+LIMIT_VARIABLE = "MEMPROFILE_DRY_RUN_HOST_LIMIT"
+_LOOK_EVERY = 16 * MiB  # asking the kernel costs more than most operators do
+
+
+class HostGuard:
+    def __init__(self, limit: int) -> None:
+        self._process = psutil.Process()
+        self._limit = limit
+        self._ceiling = self._process.memory_info().rss + limit
+        self._unseen = 0
+
+    def admit(self, operator: object, size: int) -> None:
+        """Call before an operator that really runs, with the most that it can write."""
+        self._unseen += size
+        if self._unseen < _LOOK_EVERY:
+            return
+        self._unseen = 0
+        room = self._ceiling - self._process.memory_info().rss
+        if size > room:
+            raise MemprofileError(
+                f"the dry run stopped at {operator}: it cannot be run on shapes alone and may touch "
+                f"{format_size(size)} of host memory, where {format_size(max(room, 0))} of the "
+                f"dry run's {format_size(self._limit)} are left. Use smaller inputs or a real "
+                f"device, or raise the limit with {LIMIT_VARIABLE}"
+            )
+
+
+def host_guard() -> HostGuard:
+    return _guard_of(os.getpid(), os.environ.get(LIMIT_VARIABLE))
+
+
+@functools.lru_cache(maxsize=1)
+def _guard_of(pid: int, stated: str | None) -> HostGuard:
+    if not stated:
+        return HostGuard(min(psutil.virtual_memory().available, host_memory_bytes()) // 2)
+    try:
+        return HostGuard(parse_size(stated))
+    except MemprofileError as error:
+        raise MemprofileError(f"{LIMIT_VARIABLE}: {error}") from None
