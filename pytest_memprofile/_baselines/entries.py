@@ -1,0 +1,75 @@
+"""Which measurements may become baselines, and how a change to one reads."""
+
+from collections.abc import Iterable, Iterator
+
+from pytest_memprofile._baselines.file_format import SIZES, Key
+from pytest_memprofile._baselines.layout import split_id
+from pytest_memprofile._data.figures import Figures, figures_of
+from pytest_memprofile._data.policy import Policy
+from pytest_memprofile._data.profile import Profile
+from pytest_memprofile._data.report import TestRecord
+from pytest_memprofile._data.sizes import format_change, format_size
+
+Measured = dict[Key, tuple[Profile, Policy]]
+
+
+def recordable(record: TestRecord) -> bool:
+    """The test passed, or would have with a new baseline. A bug is never recorded as normal."""
+    failures = [verdict for verdict in record.verdicts if verdict.fails]
+    if not record.body_passed or not all(verdict.needs_baseline for verdict in failures):
+        return False
+    return record.outcome == "passed" or (record.outcome == "failed" and bool(failures))
+
+
+def measured_by_module(records: Iterable[TestRecord]) -> dict[str, Measured]:
+    modules: dict[str, Measured] = {}
+    for record in filter(recordable, records):
+        module, test = split_id(record.id)
+        for profile in record.instances:
+            measured = modules.setdefault(module, {})
+            key, candidate = Key(test, profile.device, profile.key), (profile, record.policy)
+            # A test may have run more than once. Keep the same run whichever came first.
+            if key not in measured or _rank(*candidate) > _rank(*measured[key]):
+                measured[key] = candidate
+    return modules
+
+
+def _rank(profile: Profile, policy: Policy) -> tuple[object, ...]:
+    figures = figures_of(profile)
+    peaks = (figures.startup_peak_bytes or 0) + (figures.requests_peak_bytes or 0)
+    sizes, context = sorted(_sizes(figures).items()), sorted(figures.context.items())
+    return profile.first_test, peaks, sizes, context, repr(policy)
+
+
+def describe_change(module: str, key: Key, old: Figures | None, new: Figures) -> str:
+    subject = f"{module}::{key.test}, {key.instance} on {key.device}"
+    if old is None:
+        return f"added {subject}"
+    return f"changed {subject}: {', '.join(_differences(old, new))}"
+
+
+def _differences(old: Figures, new: Figures) -> Iterator[str]:
+    before, after = _sizes(old), _sizes(new)
+    for name in before | after:
+        if name not in before:
+            yield f"{name} {format_size(after[name])} (new)"
+        elif name not in after:
+            yield f"{name} dropped"
+        elif change := after[name] - before[name]:
+            was, now = format_size(before[name]), format_size(after[name])
+            yield f"{name} {was} → {now} ({format_change(change)})"
+    for name in sorted(old.context | new.context):
+        was, now = old.context.get(name, "unset"), new.context.get(name, "unset")
+        if was != now:
+            yield f"{name} {was} → {now}"
+
+
+def _sizes(figures: Figures) -> dict[str, int]:
+    sizes = {
+        name.removesuffix("_bytes"): size
+        for name in SIZES
+        if (size := getattr(figures, name)) is not None
+    }
+    for phase, stacks in sorted(figures.growth_bytes_per_layer.items()):
+        sizes |= {f"growth of {stack} in {phase}": size for stack, size in sorted(stacks.items())}
+    return sizes

@@ -1,0 +1,138 @@
+"""One module's baselines as JSON."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pytest_memprofile._data.figures import Figures
+from pytest_memprofile._data.sizes import GiB, KiB, MiB, format_size, parse_size
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._stored_files import encode, read_document
+
+BASELINE_FORMAT = 1
+MAX_BYTES = 128 * MiB
+
+SIZES = tuple(field.name for field in dataclasses.fields(Figures) if field.name.endswith("_bytes"))
+_GROWTH, _CONTEXT = "growth_bytes_per_layer", "context"
+
+
+class Key(NamedTuple):
+    test: str  # the id without its module, so that the file can move with the module
+    device: str
+    instance: str
+
+
+Entries = dict[Key, Figures]
+
+
+def read_entries(path: Path) -> Entries:
+    document = read_document(
+        path, kind="baseline file", newest_format=BASELINE_FORMAT, max_bytes=MAX_BYTES
+    )
+    try:
+        if unknown := document.keys() - {"format", "tests"}:
+            raise _invalid((min(unknown),), 'unknown key; only "format" and "tests" go here')
+        return {
+            Key(test, device, instance): _figures(figures, ("tests", test, device, instance))
+            for test, devices in _members(document.get("tests"), ("tests",))
+            for device, instances in _members(devices, ("tests", test))
+            for instance, figures in _members(instances, ("tests", test, device))
+        }
+    except MemprofileError as error:
+        raise MemprofileError(f"{path}, {error}") from None
+
+
+def _figures(stored: object, where: tuple[str, ...]) -> Figures:
+    fields: dict[str, Any] = {}
+    for name, value in _members(stored, where):
+        here = (*where, name)
+        if name in SIZES:
+            if value is not None:
+                fields[name] = _size(value, here)
+        elif name == _GROWTH:
+            fields[name] = {
+                phase: {
+                    stack: _size(size, (*here, phase, stack))
+                    for stack, size in _members(stacks, (*here, phase))
+                }
+                for phase, stacks in _members(value, here)
+            }
+        elif name == _CONTEXT:
+            fields[name] = {key: _text(text, (*here, key)) for key, text in _members(value, here)}
+        else:
+            raise _invalid(here, f"unknown figure; use {', '.join((*SIZES, _GROWTH, _CONTEXT))}")
+    return Figures(**fields)
+
+
+def _members(value: object, where: tuple[str, ...]) -> Iterator[tuple[str, object]]:
+    if not isinstance(value, dict):
+        raise _invalid(where, "expected a JSON object")
+    return iter(value.items())
+
+
+def _text(value: object, where: tuple[str, ...]) -> str:
+    if not isinstance(value, str):
+        raise _invalid(where, "expected text; put it in quotes")
+    return value
+
+
+def _size(value: object, where: tuple[str, ...]) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    text = str(value).strip()
+    try:
+        return -parse_size(text[1:]) if text.startswith("-") else parse_size(value)
+    except MemprofileError as error:
+        raise _invalid(where, str(error)) from None
+
+
+def _invalid(where: tuple[str, ...], problem: str) -> MemprofileError:
+    return MemprofileError(f"at {' > '.join(map(repr, where))}: {problem}")
+
+
+def render_entries(entries: Entries, path: Path) -> bytes:
+    tests: dict[str, dict[str, dict[str, object]]] = {}
+    for key in sorted(entries):
+        instances = tests.setdefault(key.test, {}).setdefault(key.device, {})
+        instances[key.instance] = _stored(entries[key])
+    document = {"format": BASELINE_FORMAT, "tests": tests}
+    data = encode(json.dumps(document, indent=2, ensure_ascii=False) + "\n")
+    if len(data) > MAX_BYTES:
+        raise MemprofileError(f"{path} would pass {format_size(MAX_BYTES)}; split its module up")
+    return data
+
+
+def _stored(figures: Figures) -> dict[str, object]:
+    stored: dict[str, object] = {
+        name: exact_size(size) for name in SIZES if (size := getattr(figures, name)) is not None
+    }
+    if figures.growth_bytes_per_layer:
+        stored[_GROWTH] = {
+            phase: {stack: exact_size(size) for stack, size in sorted(stacks.items())}
+            for phase, stacks in sorted(figures.growth_bytes_per_layer.items())
+        }
+    if figures.context:
+        stored[_CONTEXT] = dict(sorted(figures.context.items()))
+    return stored
+
+
+def exact_size(size: int) -> str:
+    """The shortest decimal that reads back as this very byte count: "256.567017 MiB"."""
+    if size < 0:
+        return f"-{exact_size(-size)}"
+    for unit, name in ((GiB, "GiB"), (MiB, "MiB"), (KiB, "KiB")):
+        if size >= unit:
+            return f"{_shortest_decimal(size, unit)} {name}"
+    return f"{size} B"
+
+
+def _shortest_decimal(size: int, unit: int) -> str:
+    places, scale = 0, 1
+    while True:
+        digits = (size * scale + unit // 2) // unit
+        if 2 * abs(digits * unit - size * scale) < scale:  # within half a byte
+            whole, part = divmod(digits, scale)
+            return f"{whole}.{part:0{places}}" if places else str(whole)
+        places, scale = places + 1, scale * 10

@@ -1,0 +1,147 @@
+"""The baselines folder."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+
+from pytest_memprofile._baselines.entries import describe_change, measured_by_module
+from pytest_memprofile._baselines.file_format import Entries, Key, read_entries, render_entries
+from pytest_memprofile._baselines.layout import file_of, is_under_root, split_id, stored_modules
+from pytest_memprofile._baselines.stale import StaleEntry, instances_seen, stale_in_module
+from pytest_memprofile._checks.limits import settle
+from pytest_memprofile._data.figures import Figures, figures_of
+from pytest_memprofile._data.profile import Profile
+from pytest_memprofile._data.report import TestRecord
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._printable import log_line
+from pytest_memprofile._stored_files import DRAFT_SUFFIX, write_atomically, writing
+
+
+class BaselineStore:
+    def __init__(self, folder: Path, root: Path | None = None) -> None:
+        """`root` is pytest's root. Without it, no module is ever taken for deleted."""
+        self.folder = folder
+        self._root = root
+        self._cache: dict[str, Entries | str] = {}  # by module; text is why it is unreadable
+
+    def lookup(self, test_id: str, profiles: Iterable[Profile]) -> dict[str, Figures]:
+        """The stored figures of those profiles that have any, by `Profile.key`."""
+        module, test = split_id(test_id)
+        keys = [Key(test, profile.device, profile.key) for profile in profiles]
+        entries = self._cached(module) if keys else {}
+        return {key.instance: entries[key] for key in keys if key in entries}
+
+    def update(self, records: Iterable[TestRecord]) -> list[str]:
+        """Merge in the records that may be recorded, and say what changed."""
+        modules = measured_by_module(records)
+        if not modules:
+            return []
+        files = {module: file_of(self.folder, module) for module in sorted(modules)}
+        lines = []
+        with self._editing() as edits:
+            for module, file in files.items():
+                entries = edits.open(file)
+                for key, (profile, policy) in sorted(modules[module].items()):
+                    old = entries.get(key)
+                    new = entries[key] = settle(old, figures_of(profile), profile, policy)
+                    if new != old:
+                        lines.append(log_line(describe_change(module, key, old, new)))
+        return lines
+
+    def stale(
+        self, records: Iterable[TestRecord], collected: Mapping[str, Collection[str]]
+    ) -> list[StaleEntry]:
+        """`collected` has all test ids of each fully collected module, deselected ones too."""
+        seen = instances_seen(records)
+        visited = collected.keys() | {split_id(test_id)[0] for test_id, _ in seen}
+        stale: list[StaleEntry] = []
+        for names in stored_modules(self.folder):
+            # A file that cannot be read may be another tool's. If it is ours, lookup says so.
+            with contextlib.suppress(MemprofileError):
+                if module := next((name for name in names if name in visited), None):
+                    keys = self._cached(module)
+                    stale += stale_in_module(module, keys, collected.get(module), seen)
+                elif self._root and not any(os.path.lexists(self._root / n) for n in names):
+                    module, reason = names[0], "the module no longer exists"
+                    stale += (StaleEntry(module, k, reason) for k in sorted(self._cached(module)))
+        return stale
+
+    def prune(self, entries: Iterable[StaleEntry]) -> None:
+        """Remove the entries, and the files and folders that this leaves empty."""
+        by_module: dict[str, list[Key]] = {}
+        for entry in entries:
+            by_module.setdefault(entry.module, []).append(entry.key)
+        if not by_module:
+            return
+        with self._editing() as edits:
+            for module, keys in by_module.items():
+                stored = edits.open(file_of(self.folder, module))
+                for key in keys:
+                    stored.pop(key, None)
+
+    def _cached(self, module: str) -> Entries:
+        if module not in self._cache:
+            try:
+                placed = is_under_root(module)
+                self._cache[module] = _read(file_of(self.folder, module)) if placed else {}
+            except MemprofileError as error:
+                self._cache[module] = str(error)
+        entries = self._cache[module]
+        if isinstance(entries, str):
+            raise MemprofileError(entries)
+        return entries
+
+    @contextlib.contextmanager
+    def _editing(self) -> Iterator["_Edits"]:
+        """Files are read afresh under the lock, so that another run's update is not lost."""
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            # Locking the folder itself leaves no file behind, and ends with the process.
+            lock = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            with writing(self.folder):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            for draft in self.folder.rglob(f".*{DRAFT_SUFFIX}"):  # left by a killed update
+                with contextlib.suppress(OSError):
+                    draft.unlink()
+            edits = _Edits(self.folder)
+            yield edits
+            edits.save()
+        finally:
+            self._cache.clear()
+            os.close(lock)
+
+
+class _Edits:
+    """Files opened for change, which are saved together."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._before: dict[Path, Entries] = {}
+        self._after: dict[Path, Entries] = {}
+
+    def open(self, file: Path) -> Entries:
+        if file not in self._after:
+            self._before[file] = _read(file)
+            self._after[file] = dict(self._before[file])
+        return self._after[file]
+
+    def save(self) -> None:
+        changed = {file: new for file, new in self._after.items() if new != self._before[file]}
+        write_atomically({file: render_entries(new, file) for file, new in changed.items() if new})
+        for file, new in changed.items():
+            if not new:
+                self._remove(file)
+
+    def _remove(self, file: Path) -> None:
+        with writing(file):
+            file.unlink()
+        with contextlib.suppress(OSError):  # not empty
+            for parent in file.relative_to(self._folder).parents[:-1]:
+                (self._folder / parent).rmdir()
+
+
+def _read(file: Path) -> Entries:
+    return read_entries(file) if os.path.lexists(file) else {}

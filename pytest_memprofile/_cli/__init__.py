@@ -1,0 +1,50 @@
+"""The `memprofile` command. Each subcommand is a module with `add_parser` and `run`."""
+
+import argparse
+import importlib
+import importlib.metadata
+import importlib.util
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._printable import log_line
+
+_COMMANDS = ("doctor", "estimate", "merge", "diff", "report")
+_BAD_INPUT = 2  # as for a usage error; 1 is a result
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    args = _parser().parse_args(argv)
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except MemprofileError as error:
+        for line in f"memprofile {args.command}: {error}".split("\n"):
+            print(log_line(line), file=sys.stderr)
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as under `| head`; Python would flush again on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="memprofile", description="Tools around the pytest-memprofile gate."
+    )
+    version = importlib.metadata.version("pytest-memprofile")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name in _COMMANDS:
+        if importlib.util.find_spec(f"{__name__}.{name}"):
+            importlib.import_module(f"{__name__}.{name}").add_parser(subparsers)
+    return parser

@@ -1,0 +1,73 @@
+"""`memprofile merge`: join the reports of shards, and record baselines from them."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from pytest_memprofile._baselines import BaselineStore, recordable
+from pytest_memprofile._cli.inputs import read_all
+from pytest_memprofile._cli.outputs import STDOUT, save
+from pytest_memprofile._data.report import Report, TestRecord
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._printable import log_line
+from pytest_memprofile._reports.digest import plural
+
+
+def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = subparsers.add_parser(
+        "merge",
+        help="join the reports of shards, and record baselines from them",
+        description="Join JSON reports. Needs no device and no torch. With --update-baselines, "
+        "exits with 1 if a failure kept any measured test from being recorded.",
+    )
+    parser.add_argument("reports", nargs="+", metavar="REPORT", help="a JSON report, or a folder")
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="F",
+        help="the joined report (default: stdout, or none with --update-baselines)",
+    )
+    parser.add_argument(
+        "--update-baselines", action="store_true", help="record the figures, and print what changed"
+    )
+    parser.add_argument(
+        "--baselines", metavar="DIR", type=Path, help="where to record them (default: baselines)"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.baselines and not args.update_baselines:
+        raise MemprofileError("--baselines only says where; add --update-baselines to record them")
+    if args.update_baselines and args.output == STDOUT:
+        raise MemprofileError("--update-baselines prints to stdout; give --output a file")
+    report = read_all(args.reports, output=args.output)
+    if args.output or not args.update_baselines:
+        save(report, "json", args.output or STDOUT)
+    return _record(report, args.baselines or Path("baselines")) if args.update_baselines else 0
+
+
+def _record(report: Report, folder: Path) -> int:
+    measured = [
+        record
+        for record in report.tests
+        if record.instances and record.outcome in ("passed", "failed", "error")
+    ]
+    if not measured:
+        raise MemprofileError("these reports hold no measured test, so there is nothing to record")
+    changes = BaselineStore(folder).update(measured)
+    refused = [record for record in measured if not recordable(record)]
+    lines = [
+        *changes,
+        *(f"not recorded {record.id}: {_why_not(record)}" for record in refused),
+        *(f"the run had a problem: {problem}" for problem in report.problems),
+        f"{plural(len(changes), 'baseline')} changed in {folder}",
+    ]
+    print("\n".join(map(log_line, lines)))
+    return 1 if refused or report.problems else 0
+
+
+def _why_not(record: TestRecord) -> str:
+    checks = sorted({v.check for v in record.verdicts if v.fails and not v.needs_baseline})
+    return f"no baseline can settle {', '.join(checks)}" if checks else "the test itself failed"

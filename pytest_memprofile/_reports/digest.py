@@ -1,0 +1,205 @@
+"""What every report says, whatever its format: the result, the counts, and what is worst."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from pytest_memprofile._data.profile import Profile
+from pytest_memprofile._data.report import WORST_FIRST, Report, TestRecord, Verdict
+from pytest_memprofile._data.sizes import format_size
+from pytest_memprofile._printable import printable
+
+# A verdict's status, or "expected" for one that fails a test marked xfail.
+Level = Literal["error", "fail", "warn", "expected", "pass", "not_measured"]
+_LEVELS: tuple[Level, ...] = (*WORST_FIRST[:3], "expected", *WORST_FIRST[3:])
+
+LEVEL_NAMES: dict[Level, str] = {
+    "error": "could not measure",
+    "fail": "failed",
+    "warn": "warned",
+    "expected": "failed as expected",
+    "pass": "passed",
+    "not_measured": "not measured",
+}
+
+COLUMNS: dict[str, Callable[[Profile], int | None]] = {
+    "budget": lambda profile: profile.budget_bytes,
+    "peak": lambda profile: profile.peak_bytes,
+    "weights": lambda profile: profile.weights_bytes,
+    "activation": lambda profile: profile.activation_bytes,
+    "KV cache": lambda profile: profile.kv_cache_bytes,
+}
+
+RECORD_COMMAND = "pytest --memprofile-update"
+RECORD_FROM_REPORT_COMMAND = "memprofile merge REPORT.json --update-baselines"
+
+
+@dataclass(frozen=True)
+class Finding:
+    record: TestRecord
+    verdict: Verdict
+
+    @property
+    def level(self) -> Level:
+        expected = self.verdict.fails and self.record.outcome == "xfailed"
+        return "expected" if expected else self.verdict.status
+
+    @property
+    def fails(self) -> bool:
+        return self.level in ("error", "fail")
+
+    @property
+    def severity(self) -> tuple[int, bool, int]:
+        """Sorts worst first. A missing baseline has no figures, and comes after regressions."""
+        measured, allowed = self.verdict.measured_bytes, self.verdict.allowed_bytes
+        if measured is None or allowed is None:
+            return _LEVELS.index(self.level), self.verdict.needs_baseline, 0
+        return _LEVELS.index(self.level), False, -abs(measured - allowed)
+
+
+class Digest:
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+    @cached_property
+    def tests(self) -> list[TestRecord]:
+        """Those with anything to show, worst first, and then largest first."""
+
+        def order(record: TestRecord) -> tuple[object, ...]:
+            worst = min((f.severity for f in findings_of(record) if _notable(f)), default=None)
+            peak = max((profile.peak_bytes for profile in record.instances), default=0)
+            return worst is None, worst, record.body_passed, -peak, record.id
+
+        return sorted((t for t in self.report.tests if t.instances or t.verdicts), key=order)
+
+    @cached_property
+    def profiles(self) -> list[Profile]:
+        return [profile for record in self.tests for profile in record.instances]
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        found = [finding for record in self.tests for finding in findings_of(record)]
+        return sorted(found, key=lambda finding: finding.severity)
+
+    @cached_property
+    def notable(self) -> list[Finding]:
+        """Failures and warnings, worst first."""
+        return list(filter(_notable, self.findings))
+
+    @cached_property
+    def counts(self) -> Counter[Level]:
+        return Counter(finding.level for finding in self.findings)
+
+    @cached_property
+    def broken(self) -> list[TestRecord]:
+        """Measured tests that failed by themselves, so that their figures may be partial."""
+        return [
+            record
+            for record in self.tests
+            if record.outcome in ("failed", "error")
+            and not (record.body_passed and any(verdict.fails for verdict in record.verdicts))
+        ]
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.counts["error"] or self.counts["fail"] or self.report.problems)
+
+    @property
+    def level(self) -> Level:
+        if self.failed:
+            return "warn" if self.report.report_only else "fail"
+        if not self.counts["pass"] and not self.notable:
+            return "not_measured"
+        return "warn" if self.counts["warn"] or self.broken else "pass"
+
+    @property
+    def title(self) -> str:
+        if self.failed:
+            if self.report.report_only:
+                return "Memory gate would fail (report only)"
+            return "Memory gate failed"
+        if not self.profiles:
+            return "Nothing was measured"
+        if self.level == "not_measured":
+            return "Nothing was judged"
+        if self.broken:
+            return f"No memory check failed, but {plural(len(self.broken), 'measured test')} did"
+        return "Memory gate passed" + (" with warnings" if self.counts["warn"] else "")
+
+    @property
+    def tally(self) -> str:
+        tests = plural(sum(bool(record.instances) for record in self.tests), "test")
+        measured = f"{plural(len(self.profiles), 'instance')} in {tests}"
+        checks = [f"{self.counts[lv]:,} {LEVEL_NAMES[lv]}" for lv in _LEVELS if self.counts[lv]]
+        return f"{measured}; checks: {', '.join(checks)}" if checks else measured
+
+    @property
+    def devices(self) -> list[str]:
+        """Each label says whether it is a real device, a virtual one or a dry run."""
+        return sorted({profile.device for profile in self.profiles})
+
+    @property
+    def unmeasured(self) -> list[tuple[str, str, int]]:
+        """Check, reason and count of what was not measured, the commonest first."""
+        reasons = Counter(
+            (finding.verdict.check, message_lines(finding.verdict)[0])
+            for finding in self.findings
+            if finding.level == "not_measured"
+        )
+        return [(check, reason, count) for (check, reason), count in _commonest(reasons)]
+
+    @property
+    def notes(self) -> list[tuple[str, int]]:
+        counts = Counter(note for profile in self.profiles for note in profile.notes)
+        return sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+
+    @property
+    def needs_baselines(self) -> bool:
+        return any(f.verdict.needs_baseline and f.level != "expected" for f in self.notable)
+
+
+def _commonest(counts: Counter[tuple[str, str]]) -> list[tuple[tuple[str, str], int]]:
+    return sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+
+
+def _notable(finding: Finding) -> bool:
+    return finding.level not in ("pass", "not_measured")
+
+
+def findings_of(record: TestRecord) -> list[Finding]:
+    found = (Finding(record, verdict) for verdict in record.verdicts)
+    return sorted(found, key=lambda finding: finding.severity)
+
+
+def message_lines(verdict: Verdict) -> list[str]:
+    """The headline and the evidence, each printable. A newline in a name starts no line."""
+    message = verdict.message
+    if verdict.instance.strip():
+        message = message.replace(verdict.instance, printable(verdict.instance))
+    return [printable(line) for line in message.rstrip("\n").split("\n")]
+
+
+def verdict_lines(verdict: Verdict) -> list[str]:
+    headline, *evidence = message_lines(verdict)
+    return [f"{printable(verdict.check)}: {headline}", *evidence]
+
+
+def size_cell(size: int | None) -> str:
+    return "-" if size is None else format_size(size)
+
+
+def columns_in_use(profiles: Iterable[Profile]) -> list[str]:
+    profiles = list(profiles)
+    return [name for name, get in COLUMNS.items() if any(get(p) is not None for p in profiles)]
+
+
+def engine_figures(profile: Profile) -> str:
+    """The engine's own arithmetic, which is what is under test."""
+    figures = profile.sizing.engine_figures if profile.sizing else {}
+    return ", ".join(f"{name} {format_size(size)}" for name, size in figures.items())
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,167 @@
+"""Markdown for a job summary or a pull-request comment."""
+
+import re
+from collections.abc import Iterable
+
+from pytest_memprofile._data.profile import Profile
+from pytest_memprofile._data.report import Report, TestRecord
+from pytest_memprofile._printable import log_line, printable
+from pytest_memprofile._reports.digest import (
+    COLUMNS,
+    RECORD_COMMAND,
+    RECORD_FROM_REPORT_COMMAND,
+    Digest,
+    Finding,
+    Level,
+    columns_in_use,
+    findings_of,
+    plural,
+    size_cell,
+    verdict_lines,
+)
+
+# A comment holds 65,536 characters and a job summary 1 MiB. The parts' shares, in bytes, add
+# up to less than the first, so that one text suits both.
+_DEVICES, _PROBLEMS, _IN_FULL, _IN_BRIEF, _TABLE, _REMARKS = 1000, 3000, 22000, 9000, 20000, 3000
+_MAX_IN_FULL = 10
+_MAX_NAME, _MAX_LINE, _MAX_LINES = 200, 400, 24
+
+_MARKS: dict[Level, str] = {
+    "error": "❌",
+    "fail": "❌",
+    "warn": "⚠️",
+    "expected": "☑️",
+    "pass": "✅",
+    "not_measured": "⚪",
+}
+
+
+def render_markdown(report: Report) -> str:
+    digest = Digest(report)
+    devices = _bounded([_code(device) for device in digest.devices], _DEVICES, "device", ", ")
+    problems = [f"- {_MARKS['error']} {_code(problem, _MAX_LINE)}" for problem in report.problems]
+    parts = [
+        f"## {_MARKS[digest.level]} {digest.title}",
+        f"{digest.tally}.",
+        f"Measured on {devices}." if devices else "",
+        _bounded(problems, _PROBLEMS, "problem"),
+        *_findings(digest.notable),
+        _advice() if digest.needs_baselines else "",
+        _table(digest),
+        _remarks(digest),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _findings(findings: list[Finding]) -> list[str]:
+    blocks = _fitting(map(_in_full, findings[:_MAX_IN_FULL]), _IN_FULL)
+    if rest := findings[len(blocks) :]:
+        rows = [
+            f"- {_heading(finding)}: {_code(verdict_lines(finding.verdict)[0], _MAX_LINE)}"
+            for finding in rest
+        ]
+        blocks += [f"### {len(rest):,} more", _bounded(rows, _IN_BRIEF, "finding")]
+    return blocks
+
+
+def _heading(finding: Finding) -> str:
+    instance, test = _code(finding.verdict.instance_key), _code(finding.record.id)
+    expected = " (expected)" if finding.level == "expected" else ""
+    return f"{_MARKS[finding.level]} {instance} in {test}{expected}"
+
+
+def _in_full(finding: Finding) -> str:
+    lines = verdict_lines(finding.verdict)
+    if len(lines) > _MAX_LINES:
+        lines[_MAX_LINES:] = ["  …"]
+    text = "\n".join(log_line(_cut(line, _MAX_LINE)) for line in lines)
+    fence = _fence(text, at_least=3)
+    return f"### {_heading(finding)}\n\n{fence}text\n{text}\n{fence}"
+
+
+def _advice() -> str:
+    return (
+        f"Where a change is intended or a baseline is missing, record it with `{RECORD_COMMAND}`,"
+        f" or from this run's JSON report with `{RECORD_FROM_REPORT_COMMAND}`."
+    )
+
+
+def _table(digest: Digest) -> str:
+    if not digest.profiles:
+        return ""
+    columns = columns_in_use(digest.profiles)
+    names = ["", "test", "instance", *(["device"] if len(digest.devices) > 1 else [])]
+    rows = [
+        _row(record, profile, columns, with_device="device" in names)
+        for record in digest.tests
+        for profile in record.instances
+    ]
+    header = _cells([*names, *columns]) + "\n" + _cells(["-"] * len(names) + ["-:"] * len(columns))
+    table = f"{header}\n{_bounded(rows, _TABLE, 'instance')}"
+    return _folded(plural(len(rows), "instance"), table, shown=len(rows) <= 10)
+
+
+def _row(record: TestRecord, profile: Profile, columns: list[str], *, with_device: bool) -> str:
+    levels = (f.level for f in findings_of(record) if f.verdict.instance_key == profile.key)
+    names = [record.id, profile.key, *([profile.device] if with_device else [])]
+    # A table splits its rows at bare pipes, even inside a code span.
+    quoted = [_code(name).replace("|", "\\|") for name in names]
+    sizes = [size_cell(COLUMNS[name](profile)).replace(" ", "&nbsp;") for name in columns]
+    return _cells([_MARKS[next(levels, "not_measured")], *quoted, *sizes])
+
+
+def _cells(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _remarks(digest: Digest) -> str:
+    reasons = [
+        f"- {_code(f'{check}: {reason}', _MAX_LINE)} ({plural(count, 'instance')})"
+        for check, reason, count in digest.unmeasured
+    ]
+    notes = [f"- {_code(note, _MAX_LINE)} ({plural(n, 'instance')})" for note, n in digest.notes]
+    parts = [
+        _folded("Not measured", _bounded(reasons, _REMARKS, "reason")) if reasons else "",
+        _folded("Notes", _bounded(notes, _REMARKS, "note"), shown=True) if notes else "",
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _folded(summary: str, body: str, *, shown: bool = False) -> str:
+    return (
+        f"<details{' open' if shown else ''}><summary>{summary}</summary>\n\n{body}\n\n</details>"
+    )
+
+
+def _bounded(entries: list[str], room: int, noun: str, separator: str = "\n") -> str:
+    kept = _fitting(entries, room)
+    if rest := len(entries) - len(kept):
+        more = f"and {plural(rest, f'more {noun}')}"
+        kept.append(f"\n… {more}, in the HTML and JSON reports." if separator == "\n" else more)
+    return separator.join(kept)
+
+
+def _fitting(entries: Iterable[str], room: int) -> list[str]:
+    kept = []
+    for entry in entries:
+        room -= len(entry.encode()) + 2
+        if room < 0:
+            break
+        kept.append(entry)
+    return kept
+
+
+def _code(text: str, limit: int = _MAX_NAME) -> str:
+    """A code span: the one place where GitHub makes no markup, link, mention or emoji of text."""
+    text = _cut(printable(text), limit).replace("##[", "##\\[")
+    fence = _fence(text, at_least=1)
+    padded = not text or text[0] in "` " or text[-1] in "` "
+    return f"{fence} {text} {fence}" if padded else f"{fence}{text}{fence}"
+
+
+def _fence(text: str, *, at_least: int) -> str:
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-(limit // 2) :]}"

@@ -1,0 +1,177 @@
+"""The summary at the end of a run, and the text of a failure."""
+
+import unicodedata
+from collections.abc import Iterable, Iterator, Sized
+
+from pytest_memprofile._data.report import WORST_FIRST, Report, TestRecord, Verdict
+from pytest_memprofile._printable import log_line, printable
+from pytest_memprofile._reports.digest import (
+    COLUMNS,
+    Digest,
+    Level,
+    columns_in_use,
+    engine_figures,
+    plural,
+    size_cell,
+    verdict_lines,
+)
+
+Markup = dict[str, bool]
+Line = tuple[str, Markup]
+
+# How many entries each part lists, plainly and under -v.
+_LIMIT, _VERBOSE_LIMIT = 15, 300
+
+_COLOURS: dict[Level, Markup] = {
+    "error": {"red": True},
+    "fail": {"red": True},
+    "warn": {"yellow": True},
+    "expected": {"yellow": True},
+    "pass": {"green": True},
+    "not_measured": {"yellow": True},
+}
+_TAGS = {"error": "ERROR", "fail": "FAIL", "warn": "WARN", "expected": "XFAIL"}
+_FAINT = {"light": True}
+
+
+def failure_text(verdicts: Iterable[Verdict]) -> str:
+    """Every failing verdict in full, worst first."""
+    verdicts = list(verdicts)
+    several = len({verdict.instance_key for verdict in verdicts}) > 1
+    failing = [verdict for verdict in verdicts if verdict.fails]
+    failing.sort(key=lambda verdict: (WORST_FIRST.index(verdict.status), verdict.needs_baseline))
+    lines = []
+    for verdict in failing:
+        headline, *evidence = verdict_lines(verdict)
+        name = printable(verdict.instance_key)
+        lines += [f"{headline} [{name}]" if several and name not in headline else headline]
+        lines += evidence
+    return "\n".join(map(log_line, lines))
+
+
+def summary_lines(
+    report: Report, *, width: int, verbose: bool, evidence: bool = False
+) -> list[Line]:
+    """Text and pytest's markup. `evidence` is for where pytest has not shown the failures."""
+    digest = Digest(report)
+    limit = _VERBOSE_LIMIT if verbose else _LIMIT
+    parts = [
+        _table(digest, width, limit, verbose),
+        _remarks(digest, limit, verbose),
+        _findings(digest, limit, evidence or report.report_only, verbose),
+        _result(digest, limit),
+    ]
+    lines: list[Line] = []
+    for part in filter(None, map(list, parts)):
+        lines += [("", {}), *part] if lines else part
+    return [(log_line(text), dict(markup)) for text, markup in lines]
+
+
+def _table(digest: Digest, width: int, limit: int, verbose: bool) -> Iterator[Line]:
+    measured = [record for record in digest.tests if record.instances]
+    shown = measured[:limit]
+    profiles = [profile for record in shown for profile in record.instances[:limit]]
+    if not profiles:
+        return
+    columns = columns_in_use(profiles)
+    header = ["instance", "pid", *columns]
+    rows = {
+        id(p): [f"  {printable(p.key)}", str(p.pid), *(size_cell(COLUMNS[c](p)) for c in columns)]
+        for p in profiles
+    }
+    widths = [max(map(_columns_taken, cells)) for cells in zip(header, *rows.values(), strict=True)]
+    widths[0] = min(widths[0], max(16, width - sum(widths[1:]) - 2 * len(widths)))
+
+    for device in digest.devices[:limit]:
+        yield f"device: {device}", {}
+    yield _row(header, widths), {"bold": True}
+    for record in shown:
+        yield _fit(printable(record.id), max(width - 1, 40)), _test_markup(record)
+        for profile in record.instances[:limit]:
+            yield _row(rows[id(profile)], widths), {}
+            if len(digest.devices) > 1:
+                yield f"    on {profile.device}", _FAINT
+            if verbose and (figures := engine_figures(profile)):
+                yield f"    the engine's own figures: {figures}", _FAINT
+        yield from _rest(record.instances, limit, "instance")
+    yield from _rest(measured, limit, "test")
+
+
+def _test_markup(record: TestRecord) -> Markup:
+    return {"red": True} if record.outcome in ("failed", "error") else {}
+
+
+def _remarks(digest: Digest, limit: int, verbose: bool) -> Iterator[Line]:
+    unmeasured = digest.unmeasured
+    if verbose:
+        for check, reason, count in unmeasured[:limit]:
+            yield f"not measured: {check}: {reason}{_times(count)}", _FAINT
+        yield from _rest(unmeasured, limit, "reason")
+    else:
+        by_check: dict[str, list[tuple[str, int]]] = {}
+        for check, reason, count in unmeasured:
+            by_check.setdefault(check, []).append((reason, count))
+        for check, ((reason, count), *others) in list(by_check.items())[:limit]:
+            more = f", and {plural(len(others), 'other reason')}" if others else ""
+            yield f"not measured: {check}: {reason}{_times(count)}{more}", _FAINT
+    notes = digest.notes
+    for note, count in notes[:limit]:
+        yield f"note: {note}{_times(count)}", {}
+    yield from _rest(notes, limit, "note")
+
+
+def _findings(digest: Digest, limit: int, evidence: bool, verbose: bool) -> Iterator[Line]:
+    for finding in digest.notable[:limit]:
+        verdict, tag = finding.verdict, _TAGS[finding.level]
+        yield f"{tag} {finding.record.id}, {verdict.instance_key}", _COLOURS[finding.level]
+        # pytest shows no warning's evidence, so -v does.
+        in_full = evidence or (verbose and not finding.fails)
+        for line in verdict_lines(verdict)[: None if in_full else 1]:
+            yield f"  {line}", {}
+    yield from _rest(digest.notable, limit, "finding")
+
+
+def _result(digest: Digest, limit: int) -> Iterator[Line]:
+    for problem in digest.report.problems[:limit]:
+        yield f"ERROR {problem}", _COLOURS["error"]
+    yield from _rest(digest.report.problems, limit, "problem")
+    markup = {**_COLOURS[digest.level], "bold": True}
+    if digest.tests:
+        yield f"{digest.title}: {digest.tally}", markup
+    elif digest.failed:
+        yield f"{digest.title}: nothing was measured", markup
+    else:
+        yield f"{digest.title}: no test started an engine or watched a module", markup
+
+
+def _rest(entries: Sized, limit: int, noun: str) -> Iterator[Line]:
+    if len(entries) > limit:
+        where = "an HTML or JSON report has" if limit == _VERBOSE_LIMIT else "-v shows"
+        yield f"... and {plural(len(entries) - limit, f'more {noun}')}, which {where}", _FAINT
+
+
+def _times(count: int) -> str:
+    return f" ({plural(count, 'instance')})" if count > 1 else ""
+
+
+def _row(cells: list[str], widths: list[int]) -> str:
+    name = _fit(cells[0], widths[0])
+    figures = (cell.rjust(width) for cell, width in zip(cells[1:], widths[1:], strict=True))
+    return "  ".join([name + " " * (widths[0] - _columns_taken(name)), *figures])
+
+
+def _fit(text: str, width: int) -> str:
+    """Cut from the middle, since both ends of a name tell it from its neighbours."""
+    kept = min(len(text), width)
+    fitted = text
+    while _columns_taken(fitted) > width:
+        kept -= 1
+        fitted = f"{text[: kept // 2]}…{text[len(text) - (kept + 1) // 2 :]}"
+    return fitted
+
+
+def _columns_taken(text: str) -> int:
+    return sum(
+        0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in ("W", "F"))
+        for char in text
+    )
