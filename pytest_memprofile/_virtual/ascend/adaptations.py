@@ -1,0 +1,57 @@
+"""All that is changed in vLLM and vllm-ascend themselves. Does not import torch."""
+
+import functools
+from typing import Any
+
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._virtual.ascend import chips
+from pytest_memprofile._virtual.ascend.imports import after_import, provide, refuse_import
+
+
+def register() -> None:
+    # Without its extension, vllm-ascend calls torch_npu's operators instead.
+    refuse_import("vllm_ascend.vllm_ascend_C", ImportError("the virtual NPU has no CANN"))
+    after_import("vllm.triton_utils", _stand_in_for_kernels)
+    after_import("vllm_ascend", _name_the_chip)
+    after_import("vllm_ascend.platform", _refuse_graphs)
+    after_import("vllm_ascend.device_allocator.camem", _sleep_in_pools)
+    after_import("vllm_ascend.worker.model_runner_v1", _leave_kv_cache_untouched)
+
+
+def _stand_in_for_kernels(module: Any) -> None:
+    from pytest_memprofile._virtual.ascend.triton_kernels import jit
+
+    module.triton.jit = jit
+
+
+def _name_the_chip(package: Any) -> None:
+    """A build of vllm-ascend serves one family of chips, and a bare checkout serves none."""
+    provide("vllm_ascend._build_info", __device_type__=chips.family())
+
+
+def _refuse_graphs(module: Any) -> None:
+    update = module.NPUPlatform.check_and_update_config.__func__
+
+    @functools.wraps(update)
+    def check_and_update_config(cls: type, vllm_config: Any) -> None:
+        update(cls, vllm_config)
+        if vllm_config.model_config and vllm_config.compilation_config.cudagraph_mode:
+            raise MemprofileError(
+                "the virtual NPU cannot capture ACL graphs; pass enforce_eager=True "
+                "(--enforce-eager to vllm serve), or run this test on an NPU"
+            )
+
+    module.NPUPlatform.check_and_update_config = classmethod(check_and_update_config)
+
+
+def _sleep_in_pools(module: Any) -> None:
+    from pytest_memprofile._virtual.ascend.sleep import SleepAllocator
+
+    module.CaMemAllocator.instance = SleepAllocator()
+
+
+def _leave_kv_cache_untouched(module: Any) -> None:
+    from pytest_memprofile._virtual.memory import untouched_zeros
+
+    runner = module.NPUModelRunner
+    runner.initialize_kv_cache_tensors = untouched_zeros()(runner.initialize_kv_cache_tensors)

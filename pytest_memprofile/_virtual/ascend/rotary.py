@@ -1,0 +1,90 @@
+"""torch_npu's rotary embedding operators, under their own signatures."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pytest_memprofile._virtual.ascend.fused import fill, in_place, like, no_stand_in
+
+
+def npu_rotary_mul(input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half") -> Tensor:
+    tensors = (input, r1, r2)
+    return fill(
+        [like(input)], lambda: [_rotate(*tensors, rotary_mode)], inputs=tensors, saved=tensors
+    )[0]
+
+
+def npu_apply_rotary_pos_emb(
+    query: Tensor,
+    key: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    layout: str = "BSND",
+    rotary_mode: str = "half",
+) -> tuple[Tensor, Tensor]:
+    in_place(lambda: [x.copy_(_rotate(x, cos, sin, rotary_mode)) for x in (query, key)])
+    return query, key
+
+
+def _npu_rotary_embedding(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox_style: bool,
+) -> None:
+    def compute() -> None:
+        angles = cos_sin_cache[positions]
+        for x in (query, key):
+            x.copy_(_rotate_heads(x, angles, head_size, "half" if is_neox_style else "interleave"))
+
+    in_place(compute)
+
+
+def npu_mrope(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    *,
+    mrope_section: Sequence[int] | None = None,
+    rotary_mode: str = "half",
+    cache_mode: str = "default",
+) -> tuple[Tensor, ...]:
+    if cache_mode != "default":
+        raise no_stand_in(f"torch_npu.npu_mrope with cache_mode={cache_mode!r}")
+
+    def compute() -> list[Tensor]:
+        angles = cos_sin_cache[positions]
+        if mrope_section and any(mrope_section):  # each axis supplies its own frequencies
+            parts = angles.split([*mrope_section, *mrope_section], -1)
+            angles = torch.cat([p[i % len(mrope_section)] for i, p in enumerate(parts)], -1)
+        return [_rotate_heads(x, angles, head_size, rotary_mode) for x in (query, key)]
+
+    return fill((like(query), like(key)), compute, inputs=(query, key))
+
+
+def _rotate_heads(x: Tensor, angles: Tensor, head_size: int, mode: str) -> Tensor:
+    """Rotate the start of each head. `angles` has a row a token: its cosines, then its sines."""
+    cos, sin = (
+        torch.cat((half, half), -1) if mode == "half" else half.repeat_interleave(2, -1)
+        for half in angles[:, None].chunk(2, -1)
+    )
+    heads, width = x.reshape(len(x), -1, head_size), angles.shape[-1]
+    rotated = _rotate(heads[..., :width], cos, sin, mode)
+    return torch.cat((rotated, heads[..., width:]), -1).reshape(x.shape)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
+    x = x.float()
+    if mode == "half":
+        first, second = x.chunk(2, -1)
+        turned = torch.cat((-second, first), -1)
+    elif mode in ("interleave", "interleaved"):
+        turned = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+    else:
+        raise no_stand_in(f"rotary_mode={mode!r}")
+    return x * cos + turned * sin

@@ -1,0 +1,125 @@
+"""This module is `torch.npu`: devices, streams and memory figures, from the native meter."""
+
+import contextlib
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from pytest_memprofile._virtual.activation import active_spec
+from pytest_memprofile._virtual.ascend import chips
+from pytest_memprofile._virtual.ascend.streams import Event as Event
+from pytest_memprofile._virtual.ascend.streams import Stream as Stream
+from pytest_memprofile._virtual.memory import DeviceMemory
+
+config = SimpleNamespace(allow_internal_format=False)
+
+_memory_of = functools.lru_cache(maxsize=1)(DeviceMemory)
+_only_stream = Stream()
+
+
+def _memory() -> DeviceMemory:
+    return _memory_of(active_spec())
+
+
+def _index(device: Any) -> int:
+    if isinstance(device, str):
+        device = torch.device(device)
+    index = device.index if isinstance(device, torch.device) else device
+    return current_device() if index is None else int(index)
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return _memory_of.cache_info().currsize > 0
+
+
+def device_count() -> int:
+    return active_spec().count
+
+
+def current_device() -> int:
+    return _memory().current_device_index()
+
+
+def set_device(device: Any) -> None:
+    _memory().set_device_index(_index(device))
+
+
+def device(device: Any) -> contextlib.AbstractContextManager[None]:
+    return _memory().device_index(_index(device))
+
+
+def get_device_name(device_name: object = None) -> str:
+    return active_spec().virtual_device().model
+
+
+def get_device_properties(device_name: object = None) -> SimpleNamespace:
+    return SimpleNamespace(name=get_device_name(), total_memory=active_spec().total_bytes)
+
+
+def get_soc_version() -> int:
+    return chips.soc_version()
+
+
+def is_bf16_supported(including_emulation: bool = False) -> bool:
+    return chips.family() != "_310P"
+
+
+def mem_get_info(device: Any = None) -> tuple[int, int]:
+    return _memory().get_memory_info(_index(device))
+
+
+def memory_stats(device: Any = None) -> dict[str, int]:
+    return _memory().memory_stats(_index(device))
+
+
+def memory_allocated(device: Any = None) -> int:
+    return _memory().memory_allocated(_index(device))
+
+
+def max_memory_allocated(device: Any = None) -> int:
+    return _memory().max_memory_allocated(_index(device))
+
+
+def memory_reserved(device: Any = None) -> int:
+    return _memory().memory_reserved(_index(device))
+
+
+def max_memory_reserved(device: Any = None) -> int:
+    return _memory().max_memory_reserved(_index(device))
+
+
+def reset_peak_memory_stats(device: Any = None) -> None:
+    _memory().reset_peak_memory_stats(_index(device))
+
+
+def current_stream(device: object = None) -> Stream:
+    return _only_stream
+
+
+default_stream = current_stream
+
+
+def stream(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
+def is_current_stream_capturing() -> bool:
+    return False
+
+
+def _is_in_bad_fork() -> bool:
+    return False
+
+
+def _nothing_to_do(*args: object, **kwargs: object) -> None:
+    """Nothing is cached, queued or compiled, and random numbers come from the CPU's generator."""
+
+
+empty_cache = synchronize = set_stream = set_compile_mode = _nothing_to_do
+manual_seed = manual_seed_all = _nothing_to_do
