@@ -4,12 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from itertools import groupby
+from typing import Literal, TypeVar
 
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import WORST_FIRST, Report, TestRecord, Verdict
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._printable import printable
+
+_Key = TypeVar("_Key", str, tuple[str, str])
 
 # A verdict's status, or "expected" for one that fails a test marked xfail.
 Level = Literal["error", "fail", "warn", "expected", "pass", "not_measured"]
@@ -32,8 +35,9 @@ COLUMNS: dict[str, Callable[[Profile], int | None]] = {
     "KV cache": lambda profile: profile.kv_cache_bytes,
 }
 
-RECORD_COMMAND = "pytest --memprofile-update"
-RECORD_FROM_REPORT_COMMAND = "memprofile merge REPORT.json --update-baselines"
+# For a reader who does not have the device that the run had.
+ADVICE = "Where new figures are intended, download this run's JSON report and record them with"
+ADVISED_COMMAND = "memprofile merge REPORT.json --update-baselines"
 
 
 @dataclass(frozen=True)
@@ -51,12 +55,19 @@ class Finding:
         return self.level in ("error", "fail")
 
     @property
-    def severity(self) -> tuple[int, bool, int]:
-        """Sorts worst first. A missing baseline has no figures, and comes after regressions."""
+    def notable(self) -> bool:
+        return self.level not in ("pass", "not_measured")
+
+    @property
+    def rank(self) -> tuple[int, bool]:
+        """Sorts worst first, and a regression before a baseline that is only missing."""
+        missing = self.verdict.needs_baseline and self.verdict.allowed_bytes is None
+        return _LEVELS.index(self.level), missing
+
+    @property
+    def excess_bytes(self) -> int:
         measured, allowed = self.verdict.measured_bytes, self.verdict.allowed_bytes
-        if measured is None or allowed is None:
-            return _LEVELS.index(self.level), self.verdict.needs_baseline, 0
-        return _LEVELS.index(self.level), False, -abs(measured - allowed)
+        return 0 if measured is None or allowed is None else abs(measured - allowed)
 
 
 class Digest:
@@ -68,7 +79,8 @@ class Digest:
         """Those with anything to show, worst first, and then largest first."""
 
         def order(record: TestRecord) -> tuple[object, ...]:
-            worst = min((f.severity for f in findings_of(record) if _notable(f)), default=None)
+            notable = (finding for finding in findings_of(record) if finding.notable)
+            worst = min(((f.rank, -f.excess_bytes) for f in notable), default=None)
             peak = max((profile.peak_bytes for profile in record.instances), default=0)
             return worst is None, worst, record.body_passed, -peak, record.id
 
@@ -81,12 +93,12 @@ class Digest:
     @cached_property
     def findings(self) -> list[Finding]:
         found = [finding for record in self.tests for finding in findings_of(record)]
-        return sorted(found, key=lambda finding: finding.severity)
+        return sorted(found, key=lambda finding: finding.rank)
 
     @cached_property
     def notable(self) -> list[Finding]:
         """Failures and warnings, worst first."""
-        return list(filter(_notable, self.findings))
+        return [finding for finding in self.findings if finding.notable]
 
     @cached_property
     def counts(self) -> Counter[Level]:
@@ -152,25 +164,27 @@ class Digest:
 
     @property
     def notes(self) -> list[tuple[str, int]]:
-        counts = Counter(note for profile in self.profiles for note in profile.notes)
-        return sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+        return _commonest(Counter(note for profile in self.profiles for note in profile.notes))
 
     @property
     def needs_baselines(self) -> bool:
         return any(f.verdict.needs_baseline and f.level != "expected" for f in self.notable)
 
 
-def _commonest(counts: Counter[tuple[str, str]]) -> list[tuple[tuple[str, str], int]]:
+def _commonest(counts: Counter[_Key]) -> list[tuple[_Key, int]]:
     return sorted(counts.items(), key=lambda item: (-item[1], item[0]))
 
 
-def _notable(finding: Finding) -> bool:
-    return finding.level not in ("pass", "not_measured")
-
-
 def findings_of(record: TestRecord) -> list[Finding]:
+    """Worst first, and otherwise as judged: causes before their symptoms."""
     found = (Finding(record, verdict) for verdict in record.verdicts)
-    return sorted(found, key=lambda finding: finding.severity)
+    return sorted(found, key=lambda finding: finding.rank)
+
+
+def by_instance(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Runs of findings that can share a heading."""
+    runs = groupby(findings, lambda f: (id(f.record), f.verdict.instance_key, f.level))
+    return [list(run) for _, run in runs]
 
 
 def message_lines(verdict: Verdict) -> list[str]:

@@ -7,12 +7,13 @@ from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import Report, TestRecord
 from pytest_memprofile._printable import log_line, printable
 from pytest_memprofile._reports.digest import (
+    ADVICE,
+    ADVISED_COMMAND,
     COLUMNS,
-    RECORD_COMMAND,
-    RECORD_FROM_REPORT_COMMAND,
     Digest,
     Finding,
     Level,
+    by_instance,
     columns_in_use,
     findings_of,
     plural,
@@ -24,7 +25,7 @@ from pytest_memprofile._reports.digest import (
 # up to less than the first, so that one text suits both.
 _DEVICES, _PROBLEMS, _IN_FULL, _IN_BRIEF, _TABLE, _REMARKS = 1000, 3000, 22000, 9000, 20000, 3000
 _MAX_IN_FULL = 10
-_MAX_NAME, _MAX_LINE, _MAX_LINES = 200, 400, 24
+_MAX_NAME, _MAX_LINE, _MAX_LINES = 200, 400, 60
 
 _MARKS: dict[Level, str] = {
     "error": "❌",
@@ -46,7 +47,7 @@ def render_markdown(report: Report) -> str:
         f"Measured on {devices}." if devices else "",
         _bounded(problems, _PROBLEMS, "problem"),
         *_findings(digest.notable),
-        _advice() if digest.needs_baselines else "",
+        f"{ADVICE} `{ADVISED_COMMAND}`." if digest.needs_baselines else "",
         _table(digest),
         _remarks(digest),
     ]
@@ -54,8 +55,9 @@ def render_markdown(report: Report) -> str:
 
 
 def _findings(findings: list[Finding]) -> list[str]:
-    blocks = _fitting(map(_in_full, findings[:_MAX_IN_FULL]), _IN_FULL)
-    if rest := findings[len(blocks) :]:
+    runs = by_instance(findings)
+    blocks = _fitting(map(_in_full, runs[:_MAX_IN_FULL]), _IN_FULL)
+    if rest := [finding for run in runs[len(blocks) :] for finding in run]:
         rows = [
             f"- {_heading(finding)}: {_code(verdict_lines(finding.verdict)[0], _MAX_LINE)}"
             for finding in rest
@@ -70,20 +72,13 @@ def _heading(finding: Finding) -> str:
     return f"{_MARKS[finding.level]} {instance} in {test}{expected}"
 
 
-def _in_full(finding: Finding) -> str:
-    lines = verdict_lines(finding.verdict)
+def _in_full(run: list[Finding]) -> str:
+    lines = [line for finding in run for line in verdict_lines(finding.verdict)]
     if len(lines) > _MAX_LINES:
         lines[_MAX_LINES:] = ["  …"]
     text = "\n".join(log_line(_cut(line, _MAX_LINE)) for line in lines)
     fence = _fence(text, at_least=3)
-    return f"### {_heading(finding)}\n\n{fence}text\n{text}\n{fence}"
-
-
-def _advice() -> str:
-    return (
-        f"Where a change is intended or a baseline is missing, record it with `{RECORD_COMMAND}`,"
-        f" or from this run's JSON report with `{RECORD_FROM_REPORT_COMMAND}`."
-    )
+    return f"### {_heading(run[0])}\n\n{fence}text\n{text}\n{fence}"
 
 
 def _table(digest: Digest) -> str:

@@ -9,6 +9,7 @@ from pytest_memprofile._reports.digest import (
     COLUMNS,
     Digest,
     Level,
+    by_instance,
     columns_in_use,
     engine_figures,
     plural,
@@ -57,7 +58,8 @@ def summary_lines(
     limit = _VERBOSE_LIMIT if verbose else _LIMIT
     parts = [
         _table(digest, width, limit, verbose),
-        _remarks(digest, limit, verbose),
+        _unmeasured(digest, limit, verbose),
+        _notes(digest, limit),
         _findings(digest, limit, evidence or report.report_only, verbose),
         _result(digest, limit),
     ]
@@ -101,19 +103,26 @@ def _test_markup(record: TestRecord) -> Markup:
     return {"red": True} if record.outcome in ("failed", "error") else {}
 
 
-def _remarks(digest: Digest, limit: int, verbose: bool) -> Iterator[Line]:
-    unmeasured = digest.unmeasured
-    if verbose:
-        for check, reason, count in unmeasured[:limit]:
-            yield f"not measured: {check}: {reason}{_times(count)}", _FAINT
-        yield from _rest(unmeasured, limit, "reason")
-    else:
-        by_check: dict[str, list[tuple[str, int]]] = {}
-        for check, reason, count in unmeasured:
-            by_check.setdefault(check, []).append((reason, count))
-        for check, ((reason, count), *others) in list(by_check.items())[:limit]:
-            more = f", and {plural(len(others), 'other reason')}" if others else ""
-            yield f"not measured: {check}: {reason}{_times(count)}{more}", _FAINT
+def _unmeasured(digest: Digest, limit: int, verbose: bool) -> Iterator[Line]:
+    reasons, partly = digest.unmeasured, []
+    if not verbose:
+        # Few checks apply to every instance, so explain only those that judged none. Layers
+        # are the exception, since a compiled graph hides them without the test's author knowing.
+        judged = {f.verdict.check for f in digest.findings if f.level != "not_measured"}
+        commonest = {check: (check, why, count) for check, why, count in reversed(reasons)}
+        partly = sorted(commonest.keys() & judged - {"layer_growth"})
+        reasons = [commonest[check] for check in sorted(commonest) if check not in partly]
+    if reasons:
+        yield "not measured", _FAINT
+        width = max(len(check) for check, _, _ in reasons)
+        for check, reason, count in reasons[:limit]:
+            yield f"  {check:<{width}}  {reason}{_times(count)}", _FAINT
+        yield from _rest(reasons, limit, "reason")
+    if partly:
+        yield f"not measured for some instances (-v says why): {', '.join(partly)}", _FAINT
+
+
+def _notes(digest: Digest, limit: int) -> Iterator[Line]:
     notes = digest.notes
     for note, count in notes[:limit]:
         yield f"note: {note}{_times(count)}", {}
@@ -121,13 +130,14 @@ def _remarks(digest: Digest, limit: int, verbose: bool) -> Iterator[Line]:
 
 
 def _findings(digest: Digest, limit: int, evidence: bool, verbose: bool) -> Iterator[Line]:
-    for finding in digest.notable[:limit]:
-        verdict, tag = finding.verdict, _TAGS[finding.level]
-        yield f"{tag} {finding.record.id}, {verdict.instance_key}", _COLOURS[finding.level]
-        # pytest shows no warning's evidence, so -v does.
-        in_full = evidence or (verbose and not finding.fails)
-        for line in verdict_lines(verdict)[: None if in_full else 1]:
-            yield f"  {line}", {}
+    for run in by_instance(digest.notable[:limit]):
+        level, record, instance = run[0].level, run[0].record, run[0].verdict.instance_key
+        yield f"{_TAGS[level]} {record.id}, {instance}", _COLOURS[level]
+        for finding in run:
+            # pytest shows no warning's evidence, so -v does.
+            in_full = evidence or (verbose and not finding.fails)
+            for line in verdict_lines(finding.verdict)[: None if in_full else 1]:
+                yield f"  {line}", {}
     yield from _rest(digest.notable, limit, "finding")
 
 
