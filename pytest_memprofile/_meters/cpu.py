@@ -30,7 +30,7 @@ class CpuMeter:
 
     @contextlib.contextmanager
     def unseen(self) -> Iterator[None]:
-        process = native.Counters.from_address(self._library.mp_process_account())
+        process = native.process_counters()
         peaks = list(process.peak)
         try:
             yield
@@ -62,7 +62,7 @@ class CpuAccount:
         return self._spec.virtual_device(self._index)
 
     def bind(self) -> None:
-        self._index = self._current_device()
+        self._index = self._counters.own_device = self._current_device()
 
     def enter(self) -> None:
         self._library.mp_enter(self._address, self._index)
@@ -75,7 +75,8 @@ class CpuAccount:
 
     def usage(self) -> Usage:
         live = self._counters.live[self._index]
-        return Usage(allocated=live, requested=live, reserved=None, outside_torch=0)
+        charged = max(self._counters.charged[self._index], 0)
+        return Usage(allocated=live, requested=live, reserved=None, outside_torch=charged)
 
     def take_peak(self) -> int:
         return int(self._library.mp_take_peak(self._address, self._index))

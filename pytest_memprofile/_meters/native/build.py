@@ -22,7 +22,7 @@ def built_library() -> Path:
     """The cached library, which is built now if this torch has none yet."""
     name = f"meter-{_fingerprint()}.so"
     try:
-        return _find_or_build(private_folder(_cache_folder()) / name)
+        return _find_or_build(_cache_folder() / name)
     except OSError as cache_error:  # a read-only home is common in CI containers
         try:
             return _find_or_build(user_temp_folder() / name)
@@ -45,16 +45,24 @@ def compile_command(source: Path, output: Path, *flags: str) -> list[str]:
 
 def _cache_folder() -> Path:
     if chosen := os.environ.get("MEMPROFILE_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pytest-memprofile"
+        return private_folder(Path(chosen).absolute())
+    try:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        return private_folder(caches.absolute() / "pytest-memprofile")
+    except (RuntimeError, MemprofileError):  # a container's user with no home, or with root's
+        return user_temp_folder()
 
 
 def _fingerprint() -> str:
-    digest = hashlib.sha256(
-        f"{torch.__version__} {torch.version.git_version} {platform.machine()}".encode()
+    built_for = (
+        torch.__version__,
+        torch.version.git_version,
+        platform.machine(),
+        platform.libc_ver(),
     )
-    for name in ("meter.cpp", "ledger.h"):
-        digest.update((SOURCES / name).read_bytes())
+    digest = hashlib.sha256(repr(built_for).encode())
+    for source in sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]):
+        digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 
@@ -63,14 +71,21 @@ def _find_or_build(library: Path) -> Path:
         with library.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not library.exists():
-                partial = library.with_suffix(".partial")
-                _compile(partial)
-                partial.replace(library)
+                # A killed builder's compiler may still be writing to its own.
+                partial = library.with_suffix(f".{os.getpid()}.partial")
+                try:
+                    _compile(partial)
+                    partial.replace(library)
+                finally:
+                    partial.unlink(missing_ok=True)
     return library
 
 
 def _compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CXX", ""))
+    try:
+        chosen = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise MemprofileError(f"cannot read CXX as a command ({error}); correct it") from None
     for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):
             return command
@@ -83,15 +98,17 @@ def _compiler() -> list[str]:
 
 def _compile(output: Path) -> None:
     command = compile_command(SOURCES / "meter.cpp", output, "-O2", "-shared", "-fPIC")
-    output.unlink(missing_ok=True)
+    output.write_bytes(b"")  # so that a read-only folder is not blamed on the compiler
     try:
         result = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=_COMPILE_SECONDS
         )
     except subprocess.TimeoutExpired:
         said = f"it had not finished after {_COMPILE_SECONDS} s"
+    except OSError as error:
+        said = str(error)
     else:
-        if result.returncode == 0 and output.exists():
+        if result.returncode == 0 and output.exists() and output.stat().st_size:
             return
         said = result.stderr[-2000:].strip() or f"it exited with status {result.returncode}"
     raise MemprofileError(

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <fcntl.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -48,6 +49,20 @@ class Ledger {
   bool has_row() { return row_ >= 0 || take_row(); }
 
   void add(int device, int64_t bytes) { table_->rows[row_][device] += bytes; }
+
+  // Checked before, so that a hopeless request never shows in another process's reading, and after,
+  // so that two processes cannot both get the last byte.
+  bool take(int device, int64_t bytes, int64_t capacity) {
+    while (bytes <= capacity - used(device)) {
+      add(device, bytes);
+      if (used(device) <= capacity) return true;
+      add(device, -bytes);
+      sched_yield();
+    }
+    return false;
+  }
+
+  int64_t used_here(int device) const { return row_ < 0 ? 0 : table_->rows[row_][device].load(); }
 
   // May still count the dead: call reclaim() before trusting a high figure.
   int64_t used(int device) const {

@@ -23,13 +23,15 @@ _MAP_FROM = 32 * MiB
 DRY_RUN_MAP_FROM = 128 * KiB
 _HOST_SHARE = 0.8  # the rest is left for Python, libraries and the system
 
+_PerDevice = c_int64 * MAX_VIRTUAL_DEVICES
+
 
 class Counters(ctypes.Structure):
     _fields_ = (
-        ("live", c_int64 * MAX_VIRTUAL_DEVICES),
-        ("peak", c_int64 * MAX_VIRTUAL_DEVICES),
-        ("highest", c_int64 * MAX_VIRTUAL_DEVICES),
+        *((name, _PerDevice) for name in ("live", "peak", "highest")),
+        *((name, _PerDevice) for name in ("blocks", "blocks_ever", "bytes_ever", "charged")),
         ("trace_from", c_int64),
+        ("own_device", c_int64),
     )
 
 
@@ -43,9 +45,8 @@ class _Block(ctypes.Structure):
     )
 
 
-_SiteNamer = ctypes.CFUNCTYPE(c_int32)
 _SIGNATURES: dict[str, tuple[type | None, ...]] = {
-    "mp_attach": (c_int, c_char_p, c_int64, c_int64, c_int64, _SiteNamer),
+    "mp_attach": (c_int, c_char_p, c_int64, c_int64, c_int64, ctypes.py_object),
     "mp_new_account": (c_void_p,),
     "mp_process_account": (c_void_p,),
     "mp_enter": (None, c_void_p, c_int),
@@ -56,6 +57,8 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "mp_take_peak": (c_int64, c_void_p, c_int),
     "mp_serial": (c_int64,),
     "mp_device_used": (c_int64, c_int),
+    "mp_process_used": (c_int64, c_int),
+    "mp_device_of": (c_int, c_void_p),
     "mp_charge": (c_bool, c_int, c_int64),
     "mp_host_bytes": (c_int64, c_bool),
     "mp_blocks": (c_int64, c_void_p, c_void_p, c_int64),
@@ -64,7 +67,7 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
 }
 
 _sites = SiteTable()
-_name_site = _SiteNamer(_sites.number_of_caller)
+_name_site = _sites.number_of_caller  # the library borrows this reference
 _attached: DeviceSpec | None = None
 
 
@@ -96,6 +99,11 @@ def attach(spec: DeviceSpec) -> ctypes.PyDLL:
             )
         _attached = spec
     return library()
+
+
+def process_counters() -> Counters:
+    """All of this process's device memory, whoever owns it."""
+    return Counters.from_address(library().mp_process_account())
 
 
 @contextlib.contextmanager

@@ -7,12 +7,14 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cmath>
 #include <cstring>
 #include <mutex>
 #include <unordered_map>
 #include <vector>
 
 #include "ledger.h"
+#include "python_call.h"
 
 namespace memprofile {
 namespace {
@@ -25,7 +27,12 @@ struct Account {
   int64_t live[kDevices] = {};
   int64_t peak[kDevices] = {};     // since it was last taken
   int64_t highest[kDevices] = {};  // ever
+  int64_t blocks[kDevices] = {};
+  int64_t blocks_ever[kDevices] = {};
+  int64_t bytes_ever[kDevices] = {};
+  int64_t charged[kDevices] = {};  // memory that no tensor holds
   int64_t trace_from = kNever;
+  int64_t own_device = 0;
 };
 
 struct Scope {
@@ -60,7 +67,7 @@ struct State {
   int64_t host_limit = 0;
   int64_t map_from = 0;
   int32_t generation = 0;  // blocks of an earlier ledger, or of a parent process, are not in ours
-  int32_t (*name_site)() = nullptr;
+  void* name_site = nullptr;  // a Python function
 
   std::vector<Scope> scopes;  // of all threads, oldest first
   Scope unscoped;
@@ -91,6 +98,10 @@ void count(Account& account, int device, int64_t bytes) {
   int64_t live = account.live[device] += bytes;
   account.peak[device] = std::max(account.peak[device], live);
   account.highest[device] = std::max(account.highest[device], live);
+  account.blocks[device] += bytes > 0 ? 1 : -1;
+  if (bytes < 0) return;
+  account.blocks_ever[device] += 1;
+  account.bytes_ever[device] += bytes;
 }
 
 void count(const Block& block, int sign) {
@@ -101,16 +112,13 @@ void count(const Block& block, int sign) {
   if (block.generation == state.generation) count(state.process, block.device, bytes);
 }
 
-double mebibytes(int64_t bytes) { return (bytes * 100 >> 20) / 100.0; }
+double mebibytes(int64_t bytes) { return std::floor(bytes * 100.0 / (1 << 20)) / 100; }
 
-// Taken first and checked after, so that two processes cannot both get the last byte.
 void take_from_device(int device, int64_t size) {
   TORCH_CHECK(state.ledger.has_row(), "too many processes share the virtual device");
-  state.ledger.add(device, size);
-  if (state.ledger.used(device) <= state.capacity) return;
+  if (state.ledger.take(device, size, state.capacity)) return;
   state.ledger.reclaim();
-  if (state.ledger.used(device) <= state.capacity) return;
-  state.ledger.add(device, -size);
+  if (state.ledger.take(device, size, state.capacity)) return;
   C10_THROW_ERROR(
       OutOfMemoryError,
       c10::str("Virtual device ", device, " is out of memory. Tried to allocate ", mebibytes(size),
@@ -135,8 +143,8 @@ void note_free(const Block& block) {
 
 void note_peak(const Block& block) {
   Account& account = *block.account;
-  if (account.trace_from == kNever || account.live[block.device] < account.peak[block.device])
-    return;
+  if (account.trace_from == kNever || block.device != account.own_device) return;
+  if (account.live[block.device] < account.peak[block.device]) return;
   PeakRecord& record = state.peaks[&account];
   record.serial = block.serial;
   record.freed.clear();
@@ -162,8 +170,8 @@ void release(void* address) {
     state.inner->raw_deallocate(address);
 }
 
-// Returns null for host memory. Sets `traced` if Python should name the allocation's site.
-void* allocate_on_device(int64_t size, bool& traced) {
+// Returns null for host memory. Sets `name_site` if Python should name the allocation's site.
+void* allocate_on_device(int64_t size, void*& name_site) {
   Lock lock(state.mutex);
   const Scope& scope = current_scope();
   if (scope.device == kHost) return nullptr;
@@ -193,18 +201,19 @@ void* allocate_on_device(int64_t size, bool& traced) {
   if (block.account) {
     note_peak(block);
     // Only the thread that entered the scope: a helper thread could wait for the GIL for ever.
-    traced = size >= block.account->trace_from && scope.thread == &this_thread;
+    if (size >= block.account->trace_from && scope.thread == &this_thread)
+      name_site = state.name_site;
   }
   return block.address;
 }
 
 struct Meter final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
-    bool traced = false;
-    void* address = size ? allocate_on_device(size, traced) : nullptr;
+    void* name_site = nullptr;
+    void* address = size ? allocate_on_device(size, name_site) : nullptr;
     if (!address) return state.inner->allocate(size);
-    if (traced) {
-      int32_t site = state.name_site();  // takes the GIL, so not under our lock
+    if (name_site) {
+      int32_t site = call_python(name_site);  // takes the GIL, so not under our lock
       Lock lock(state.mutex);
       state.blocks.at(address).site = site;
     }
@@ -242,7 +251,7 @@ extern "C" {
 
 // Returns 0, or an errno.
 int mp_attach(const char* ledger, int64_t capacity, int64_t host_limit, int64_t map_from,
-              int32_t (*name_site)()) {
+              void* name_site) {
   Lock lock(state.mutex);
   if (!state.ledger.open(ledger)) return errno;
   start_generation();
@@ -314,11 +323,25 @@ int64_t mp_device_used(int device) {
   return state.ledger.used(device);
 }
 
-// Charges the device for memory that no tensor holds, such as a driver's context.
+int64_t mp_process_used(int device) {
+  Lock lock(state.mutex);
+  return state.ledger.used_here(device);
+}
+
+// The device of the live block that starts at this address, or kHost.
+int mp_device_of(void* address) {
+  Lock lock(state.mutex);
+  auto found = state.blocks.find(address);
+  return found == state.blocks.end() ? kHost : found->second.device;
+}
+
+// Charges the device and the running owner for memory that no tensor holds, such as a driver's
+// context. A negative amount gives it back.
 bool mp_charge(int device, int64_t bytes) {
   Lock lock(state.mutex);
   if (!state.ledger.has_row()) return false;
   state.ledger.add(device, bytes);
+  if (Account* account = current_scope().account) account->charged[device] += bytes;
   return true;
 }
 
@@ -346,6 +369,7 @@ int64_t mp_take_peak_blocks(Account* account, Block* out, int64_t room) {
   for (auto& [address, block] : state.blocks)
     if (block.account == account && block.site && block.serial <= record->second.serial)
       found.push_back(block);
+  std::erase_if(found, [&](const Block& block) { return block.device != account->own_device; });
   if (static_cast<int64_t>(found.size()) <= room) state.peaks.erase(record);
   return copy_out(found, out, room);
 }
