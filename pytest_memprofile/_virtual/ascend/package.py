@@ -7,6 +7,8 @@ from typing import NoReturn
 
 import torch
 
+from pytest_memprofile._meters.native import library as native
+from pytest_memprofile._meters.native import statistics
 from pytest_memprofile._virtual.ascend import attention, hccl, operators, placement, rotary, runtime
 from pytest_memprofile._virtual.ascend.fused import no_stand_in
 from pytest_memprofile._virtual.ascend.imports import provide
@@ -26,10 +28,16 @@ def install() -> None:
         "torch_npu",
         **OPERATORS,
         __version__=f"{torch.__version__.partition('+')[0]}+virtual",
+        virtual_process_bytes=_process_bytes,
         __getattr__=_missing_operator,
     )
     provide("torch_npu.npu", runtime)
-    provide("torch_npu._C", _NPUTaskGroupHandle=_absent("torch_npu._C._NPUTaskGroupHandle"))
+    provide(
+        "torch_npu._C",
+        _npu_memoryStats=statistics.memory_stats,
+        _npu_resetPeakMemoryStats=statistics.reset_peak,
+        _NPUTaskGroupHandle=_absent("torch_npu._C._NPUTaskGroupHandle"),
+    )
     provide("torch_npu._C._distributed_c10d", ProcessGroupHCCL=hccl.ProcessGroupHCCL)
     provide("torch_npu.op_plugin.atb._atb_ops", _register_atb_extensions=lambda: None)
     provide("torch_npu.profiler.dynamic_profile", step=_absent("torch_npu.profiler"))
@@ -39,7 +47,9 @@ def install() -> None:
     for name in ("NPUGraph", "ExternalEvent"):
         setattr(runtime, name, _absent(f"torch.npu.{name}"))
     provide(
-        "torch_npu.npu.memory", NPUPluggableAllocator=_absent("torch.npu.NPUPluggableAllocator")
+        "torch_npu.npu.memory",
+        _snapshot=statistics.snapshot,
+        NPUPluggableAllocator=_absent("torch.npu.NPUPluggableAllocator"),
     )
 
     placement.install()
@@ -52,6 +62,11 @@ def install() -> None:
         set_device_index=runtime.set_device,
         synchronize=runtime.synchronize,
     )
+
+
+def _process_bytes(index: int) -> int:
+    """What npu-smi would show for this process. The NPU meter knows the stand-in by this."""
+    return int(native.library().mp_process_used(index))
 
 
 def _absent(name: str) -> type:

@@ -30,7 +30,7 @@ def install() -> None:
             _register_builtin(getattr(torch, name), builtin)
     for name in _NEW:
         setattr(torch.Tensor, f"new_{name}", _placing(getattr(torch.Tensor, f"new_{name}")))
-    for method in (to, npu, pin_memory):
+    for method in (to, cpu, npu, pin_memory):
         setattr(torch.Tensor, method.__name__, method)
     torch.Generator = Generator  # type: ignore[misc]
     _default_to_cpu_for_npu()
@@ -43,11 +43,15 @@ def _as_npu(device: Any) -> torch.device | None:
     return device if isinstance(device, torch.device) and device.type == "npu" else None
 
 
+def _is_host(device: object) -> bool:
+    """An NPU tensor's own device reads as torch.device("cpu"), so only the word means the host."""
+    return isinstance(device, str) and device == "cpu"
+
+
 def _placing(factory: Function) -> Function:
     @functools.wraps(factory)
     def place(*args: Any, **kwargs: Any) -> Any:
-        # An NPU tensor's own device reads as torch.device("cpu"), so only the word means the host.
-        if kwargs.pop("pin_memory", False) or kwargs.get("device") == "cpu":
+        if kwargs.pop("pin_memory", False) or _is_host(kwargs.get("device")):
             with native.scope(on_host=True):
                 return factory(*args, **kwargs)
         if device := _as_npu(kwargs.get("device")):
@@ -61,16 +65,24 @@ def _placing(factory: Function) -> Function:
 def to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     target = args[0] if args else kwargs.get("device")
     device = _as_npu(target)
-    if device is None:
+    if device is None and not _is_host(target):
         return _to(tensor, *args, **kwargs)
     if args:
         args = ("cpu", *args[1:])
     else:
         kwargs["device"] = "cpu"
-    with runtime.device(device):
+    with runtime.device(device) if device else native.scope(on_host=True):
         moved = _to(tensor, *args, **kwargs)
-        holder = native.library().mp_device_of(moved.untyped_storage().data_ptr())
-        return moved if holder == runtime.current_device() else moved.clone()
+        return moved if _holder(moved) == native.library().mp_current_device() else moved.clone()
+
+
+def _holder(tensor: torch.Tensor) -> int:
+    """The index of the device that holds the tensor, or `native.HOST`."""
+    return int(native.library().mp_device_of(tensor.untyped_storage().data_ptr()))
+
+
+def cpu(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+    return to(tensor, "cpu", **options)
 
 
 def npu(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False) -> torch.Tensor:

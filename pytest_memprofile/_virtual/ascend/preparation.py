@@ -24,6 +24,7 @@ def prepare_process() -> None:
         return
     _prepared = True
     sys.path.insert(0, _IMPORTABLE)
+    sys.modules.setdefault("triton", None)  # type: ignore[arg-type]  # its kernels cannot run
     adaptations.register()
     after_import("torch", _autoload)
 

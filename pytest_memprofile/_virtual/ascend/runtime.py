@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -74,28 +75,40 @@ def mem_get_info(device: Any = None) -> tuple[int, int]:
     return _memory().get_memory_info(_index(device))
 
 
-def memory_stats(device: Any = None) -> dict[str, int]:
-    return _memory().memory_stats(_index(device))
-
-
-def memory_allocated(device: Any = None) -> int:
-    return _memory().memory_allocated(_index(device))
-
-
-def max_memory_allocated(device: Any = None) -> int:
-    return _memory().max_memory_allocated(_index(device))
-
-
-def memory_reserved(device: Any = None) -> int:
-    return _memory().memory_reserved(_index(device))
-
-
-def max_memory_reserved(device: Any = None) -> int:
-    return _memory().max_memory_reserved(_index(device))
+def memory_stats_as_nested_dict(device: Any = None) -> dict[str, Any]:
+    if not is_initialized():
+        return {}
+    # Looked up at each call, as in torch_npu, because the NPU meter wraps these bindings.
+    return dict(sys.modules["torch_npu._C"]._npu_memoryStats(_index(device)))
 
 
 def reset_peak_memory_stats(device: Any = None) -> None:
-    _memory().reset_peak_memory_stats(_index(device))
+    sys.modules["torch_npu._C"]._npu_resetPeakMemoryStats(_index(device))
+
+
+def memory_stats(device: Any = None) -> dict[str, int]:
+    return {
+        f"{statistic}.{pool}.{field}": value
+        for statistic, pools in memory_stats_as_nested_dict(device).items()
+        for pool, fields in pools.items()
+        for field, value in fields.items()
+    }
+
+
+def memory_allocated(device: Any = None) -> int:
+    return memory_stats(device).get("allocated_bytes.all.current", 0)
+
+
+def max_memory_allocated(device: Any = None) -> int:
+    return memory_stats(device).get("allocated_bytes.all.peak", 0)
+
+
+def memory_reserved(device: Any = None) -> int:
+    return memory_stats(device).get("reserved_bytes.all.current", 0)
+
+
+def max_memory_reserved(device: Any = None) -> int:
+    return memory_stats(device).get("reserved_bytes.all.peak", 0)
 
 
 def current_stream(device: object = None) -> Stream:

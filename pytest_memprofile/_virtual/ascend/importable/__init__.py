@@ -1,1 +1,1 @@
-"""Put on the import path, so that children find these before the packages of the same names."""
+"""Put on the import path, so that children find this torch_npu before the real one."""
