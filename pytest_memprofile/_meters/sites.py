@@ -48,3 +48,11 @@ class SiteTable:
             self._sites.append(describe_line(*key))
             self._numbers[key] = len(self._sites) - 1
         return self._numbers[key]
+
+
+# An allocation between two compiled graphs would otherwise have torch.compile trace this method.
+_frames = torch._C._dynamo.eval_frame
+_SKIP = _frames._FrameAction.SKIP
+_frames.set_code_exec_strategy(
+    SiteTable.number_of_caller.__code__, _frames._FrameExecStrategy(_SKIP, _SKIP)
+)

@@ -1,0 +1,102 @@
+"""`memprofile doctor`: what a gated run would find here, and whether its meter reads true."""
+
+import argparse
+import dataclasses
+import os
+import platform
+import tempfile
+from importlib import metadata
+
+from pytest_memprofile._data.sizes import format_size
+from pytest_memprofile._devices.detect import resolve_device
+from pytest_memprofile._devices.leases import DeviceLeases
+from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._meters import open_meter
+
+_PACKAGES = ("pytest-memprofile", "pytest", "torch", "torch-npu", "vllm", "vllm-ascend")
+_LEASE_SECONDS = 30
+
+
+def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "show the device, the meter and the versions, and prove the meter"
+    parser = subparsers.add_parser("doctor", help=summary, description=summary)
+    parser.add_argument("--device", default="auto", metavar="D", help="as --memprofile-device")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    versions = {name: version for name in _PACKAGES if (version := _version(name))}
+    installed = (f"{name} {version}" for name, version in versions.items())
+    _show("versions", ", ".join([f"Python {platform.python_version()}", *installed]))
+    problems = []
+    try:
+        spec = resolve_device(args.device, dry_run=False)
+        if "vllm" in versions:
+            problems += _plugin_problems(spec)
+        if "torch" not in versions:
+            raise MemprofileError("torch is not installed; run `pip install torch`")
+        _examine(spec)
+    except MemprofileError as error:
+        problems.append(str(error))
+    for problem in problems:
+        _show("problem", problem)
+    _show("result", "not ready" if problems else "ready")
+    return 1 if problems else 0
+
+
+def _examine(spec: DeviceSpec) -> None:
+    leases = DeviceLeases(spec)
+    os.environ.update(leases.acquire(1, _LEASE_SECONDS))  # before torch reads the variable
+    from pytest_memprofile._meters.proof import prove
+
+    with tempfile.TemporaryDirectory(prefix="memprofile-") as folder:
+        if spec.kind == "virtual":
+            spec = dataclasses.replace(spec, ledger=f"{folder}/ledger")
+        meter = open_meter(spec)
+        account = meter.open_account()
+        account.enter()
+        try:
+            account.bind()
+        except RuntimeError as error:
+            raise MemprofileError(f"torch cannot start the device: {error}") from error
+        finally:
+            account.exit()
+        used = format_size(meter.device_used_bytes(account.device.index))
+        _show("device", f"{account.device.label}, {leases.visible_count} visible, {used} in use")
+        _show("meter", meter.description)
+        if outside := account.usage().outside_torch:
+            _show("driver", f"this process holds {format_size(outside)} outside torch")
+        for line in prove(meter, quick=False):
+            _show("proved", line)
+        for note in meter.take_notes():
+            _show("note", note)
+
+
+def _plugin_problems(spec: DeviceSpec) -> list[str]:
+    """VLLM_PLUGINS is one allow-list for every kind of plugin, and vLLM obeys it silently."""
+    needed = {"memprofile": "vllm.general_plugins"}
+    if spec.kind == "virtual":
+        needed["memprofile_virtual"] = "vllm.platform_plugins"
+    problems = [
+        f"vLLM cannot find the plugin {name}; install pytest-memprofile in this environment"
+        for name, group in needed.items()
+        if name not in metadata.entry_points(group=group).names
+    ]
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if allowed is not None:
+        names = [*needed, "ascend"] if spec.kind == "npu" else [*needed]
+        if missing := ",".join(name for name in names if name not in allowed.split(",")):
+            problems.append(f"VLLM_PLUGINS={allowed} shuts out {missing}; add that, or unset it")
+    return problems
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _show(label: str, text: str) -> None:
+    print(f"{label:<10}{text}".replace("\n", "\n" + " " * 10), flush=True)

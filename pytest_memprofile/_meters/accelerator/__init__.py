@@ -1,0 +1,1 @@
+"""One meter for NPUs and GPUs, whose caching allocators keep the same statistics."""

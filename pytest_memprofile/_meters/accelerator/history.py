@@ -1,0 +1,83 @@
+"""The allocator's own history: the line behind each block, and what was alive at a peak."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+from pytest_memprofile._meters.accelerator.backend import Backend
+from pytest_memprofile._meters.protocol import Block
+from pytest_memprofile._meters.sites import describe_line, is_plumbing
+
+EVENTS_KEPT = 20_000  # between two snapshots; it bounds their cost
+
+Event = dict[str, Any]
+
+
+class History:
+    """There is one history for the process. Once the user records it, it is theirs."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._ours = False
+        for module, name in backend.history_switches:
+            if real := getattr(module, name, None):
+                setattr(module, name, functools.partial(self._switch, real))
+
+    def _switch(self, real: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._ours = False
+        real(*args, **kwargs)
+
+    def restart(self, wanted: bool) -> None:
+        """Drop the events that have been read, and record or not from here on."""
+        if self._ours or (wanted and not self._backend.is_recording()):
+            self._backend.record(EVENTS_KEPT if wanted else None)
+            self._ours = wanted
+
+    def events(self, snapshot: Any, index: int) -> list[Event]:
+        """The device's allocations and frees since the restart; the newest, if they overflowed."""
+        if not self._ours:
+            return []
+        trace = snapshot["device_traces"][index]
+        # torch_npu lists its operators' workspaces as allocations, though no statistic has them.
+        workspaces = {event["addr"] for event in trace if event["action"] == "workspace_snapshot"}
+        return [
+            event
+            for event in trace
+            if event["action"] in ("alloc", "free_completed") and event["addr"] not in workspaces
+        ]
+
+
+def line_of(record: dict[str, Any]) -> str | None:
+    """The innermost line of the user's or the engine's Python that made a block or an event."""
+    for frame in record.get("frames", ()):
+        filename = frame["filename"]
+        if filename.endswith((".py", ">")) and not is_plumbing(filename):
+            return describe_line(filename, frame["line"], frame["name"])
+    return None
+
+
+def find_peak(events: list[Event], foreign: Collection[int]) -> tuple[int, int] | None:
+    """How many events lead up to the owner's peak, and how far its bytes fell after that."""
+    foreign = set(foreign)
+    level, highest = 0, None
+    for count, event in enumerate(events, 1):
+        if event["action"] == "alloc":
+            foreign.discard(event["addr"])
+            level += event["size"]
+            if highest is None or level >= highest[1]:
+                highest = count, level
+        elif event["addr"] not in foreign:
+            level -= event["size"]
+    return None if highest is None else (highest[0], highest[1] - level)
+
+
+def replay(events: list[Event], traced: list[Block], index: int, min_size: int) -> list[Block]:
+    """The traced blocks that are alive once these events have happened."""
+    made: dict[int, Event] = {}
+    for event in events:
+        made[event["addr"]] = event
+    return [block for block in traced if block.address not in made] + [
+        Block(address, event["size"], index, 0, line_of(event))
+        for address, event in made.items()
+        if event["action"] == "alloc" and event["size"] >= min_size
+    ]

@@ -1,0 +1,206 @@
+"""The meter protocol, over a caching allocator."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+
+from pytest_memprofile._data.profile import Device
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._meters.accelerator.addresses import NEGLIGIBLE
+from pytest_memprofile._meters.accelerator.backend import Backend
+from pytest_memprofile._meters.accelerator.books import Books
+from pytest_memprofile._meters.accelerator.holdings import Holding, Owner
+from pytest_memprofile._meters.accelerator.outside import OutsideTorch
+from pytest_memprofile._meters.protocol import Account, Block, Usage
+
+_MOST_NOTES = 16
+
+
+class AcceleratorMeter:
+    def __init__(self, backend: Backend) -> None:
+        self.tensor_device_type = backend.tensor_device_type
+        self.description = backend.description
+        self.backend = backend
+        self.lock = threading.RLock()
+        self.books = Books(backend, self.lock, self._note)
+        self.outside: dict[int, OutsideTorch] = {}  # of the devices that have been bound
+        self._scopes: list[tuple[Owner, int]] = []  # of all threads, each with its thread's id
+        self._notes: list[str] = []
+        os.register_at_fork(after_in_child=self._leave_parents_scopes)
+
+    def open_account(self) -> Account:
+        if not self.backend.is_initialised():
+            self.backend.before_initialisation()
+        return AcceleratorAccount(self)
+
+    @contextlib.contextmanager
+    def unseen(self) -> Iterator[None]:
+        books = self.books
+        with self.lock:
+            books.read()
+            seen = {index: books.peaks.as_others_see(index) for index in range(len(books.readings))}
+            reserved = sum(reading.now.reserved for reading in books.readings)
+        try:
+            yield
+        finally:
+            with self.lock:
+                books.read()
+                if sum(reading.now.reserved for reading in books.readings) > reserved:
+                    self.backend.empty_cache()
+                    books.read()
+                for index in range(len(books.readings)):
+                    books.peaks.put_back(index, seen.get(index, {}))
+
+    def device_used_bytes(self, index: int) -> int:
+        self.require_initialised()
+        return self.backend.used_bytes(index)
+
+    def host_bytes_of_device(self) -> tuple[int, int]:
+        return 0, 0
+
+    def take_notes(self) -> list[str]:
+        notes, self._notes = self._notes, []
+        return notes
+
+    def require_initialised(self) -> None:
+        if not self.backend.is_initialised():
+            raise MemprofileError(
+                "the device cannot be read: this process never initialised it, "
+                "or was forked from one that had"
+            )
+
+    def bind(self) -> int:
+        index = self.backend.current_device()
+        with self.lock:
+            self.books.read()
+            if index not in self.outside:
+                first = None if self.outside else self.books.initialiser
+                self.outside[index] = OutsideTorch(
+                    self.backend, self.books, index, self._note, context_of=first
+                )
+        return index
+
+    def enter(self, owner: Owner) -> None:
+        thread = threading.get_ident()
+        with self.lock:
+            if any(other is not owner and there != thread for other, there in self._scopes):
+                self._note(
+                    "two instances ran at once in threads of one process, and what either "
+                    "allocated meanwhile went to the one that started last"
+                )
+            self._switch(owner)
+            self._scopes.append((owner, thread))
+
+    def exit(self, owner: Owner) -> None:
+        with self.lock:
+            own = [at for at, scope in enumerate(self._scopes) if scope[0] is owner]
+            here = [at for at in own if self._scopes[at][1] == threading.get_ident()]
+            if own:
+                del self._scopes[(here or own)[-1]]
+                self._switch(self._scopes[-1][0] if self._scopes else None)
+
+    def _switch(self, owner: Owner | None) -> None:
+        if owner is self.books.running:
+            return
+        self.books.switch(owner)
+        if self.backend.is_initialised():
+            for outside in self.outside.values():
+                outside.switch(owner)
+
+    def _note(self, note: str) -> None:
+        if note not in self._notes and len(self._notes) < _MOST_NOTES:
+            self._notes.append(note)
+
+    def _leave_parents_scopes(self) -> None:
+        self.lock._at_fork_reinit()  # type: ignore[attr-defined]  # another thread may have held it
+        self._scopes.clear()
+        self.books.running = None
+
+
+class AcceleratorAccount:
+    def __init__(self, meter: AcceleratorMeter) -> None:
+        self._meter = meter
+        self._books = meter.books
+        self._owner = Owner()
+        self._index = 0
+        self._device: Device | None = None
+
+    @property
+    def device(self) -> Device:
+        if self._device is None:  # its start-up failed before it could be bound
+            self._meter.require_initialised()
+            return self._meter.backend.describe(self._meter.backend.current_device())
+        return self._device
+
+    def bind(self) -> None:
+        self._index = self._meter.bind()
+        self._device = self._meter.backend.describe(self._index)
+
+    def enter(self) -> None:
+        self._meter.enter(self._owner)
+
+    def exit(self) -> None:
+        self._meter.exit(self._owner)
+
+    def reader(self) -> Callable[[], int]:
+        return self._read
+
+    def _read(self) -> int:
+        books, index = self._books, self._index
+        with self._meter.lock:
+            if books.running is not self._owner or not books.readings:
+                return self._settled(NEGLIGIBLE).now.requested
+            whole: int = books.peaks.real_statistics(index)["requested_bytes"]["all"]["current"]
+            growth = whole - books.readings[index].now.requested
+            return self._owner.on[index].now.requested + growth
+
+    def _settled(self, tolerance: int = 0) -> Holding:
+        self._books.settle(self._owner, tolerance)
+        return self._owner.on[self._index]
+
+    def usage(self) -> Usage:
+        with self._meter.lock:
+            own = self._settled().now
+            if not self._books.readings:
+                return Usage(0, 0, 0, 0)  # without a runtime there is nothing on the device
+            whole = self._books.readings[self._index].now
+            # Someone else may have emptied the cache, or filled it, since this owner's turn.
+            reserved = min(own.reserved, own.allocated + whole.reserved - whole.allocated)
+            outside = self._meter.outside.get(self._index) if self._device else None
+            beyond = outside.bytes_of(self._owner) if outside else 0
+            return Usage(own.allocated, own.requested, reserved, beyond)
+
+    def take_peak(self) -> int:
+        with self._meter.lock:
+            return self._settled(NEGLIGIBLE).take_peak()
+
+    def take_fragmentation(self) -> int | None:
+        with self._meter.lock:
+            return self._settled(NEGLIGIBLE).take_fragmentation()
+
+    def elsewhere(self) -> dict[int, int] | None:
+        with self._meter.lock:
+            self._books.read()
+            others = (index for index in range(len(self._books.readings)) if index != self._index)
+            return {index: self._owner.on[index].highest for index in others} or None
+
+    def trace(self, min_size: int | None) -> None:
+        with self._meter.lock:
+            self._books.trace(self._owner, min_size)
+
+    def serial(self) -> int:
+        return 0
+
+    def blocks(self) -> list[Block]:
+        with self._meter.lock:
+            return self._books.blocks_of(self._owner)
+
+    def take_peak_blocks(self) -> list[Block]:
+        with self._meter.lock:
+            if self._owner.trace_from is not None:
+                self._books.list_blocks()
+            return self._owner.on[self._index].take_peak_blocks()
+
+    def close(self) -> None:
+        self.trace(None)

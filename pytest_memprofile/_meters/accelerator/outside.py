@@ -1,0 +1,82 @@
+"""Memory that this process holds on one device outside torch's allocator, by owner.
+
+Only the driver knows the amount, and asking can take a second. The device's free memory is quick
+to read, but has other processes in it. So free memory says when to ask, and in whose turn the
+growth came; the driver says how much of it was this process's.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+
+from pytest_memprofile._meters.accelerator.backend import Backend
+from pytest_memprofile._meters.accelerator.books import Books
+from pytest_memprofile._meters.accelerator.holdings import Owner
+
+
+class OutsideTorch:
+    def __init__(
+        self,
+        backend: Backend,
+        books: Books,
+        index: int,
+        note: Callable[[str], None],
+        *,
+        context_of: Owner | None,
+    ) -> None:
+        self._backend, self._books, self._index, self._note = backend, books, index, note
+        self._running = books.running
+        self._unexplained = self._read_unexplained()
+        self._growth = Counter[Owner | None]()  # of `_unexplained`, since the driver was asked
+        self._doubt: str | None = None  # why the driver could not say, last time
+        self._total = self._ask_driver()
+        # A share can be negative: a sleeping engine unmaps memory that torch still counts.
+        self._shares = Counter[Owner | None]({context_of: self._total or 0})
+
+    def switch(self, owner: Owner | None) -> None:
+        # Without the driver, nothing could take a neighbour's growth in a gap off again.
+        if self._doubt or not self._books.steady:
+            self._sample()
+            self._running = owner
+
+    def bytes_of(self, owner: Owner) -> int:
+        self._sample()
+        if any(self._growth.values()):
+            total = self._ask_driver()
+            if total is not None and self._total is not None:
+                self._remove_neighbours(self._growth.total() - (total - self._total), owner)
+            self._total = total
+            self._shares.update(self._growth)
+            self._growth.clear()
+        if self._doubt:
+            self._note(
+                f"{self._doubt}, so memory outside torch is the fall in the device's free memory "
+                "while the instance ran: the driver's context is missing from it, and another "
+                "process's growth may be in it"
+            )
+        share = self._shares[owner]
+        return max(share if self._total is None else min(share, self._total), 0)
+
+    def _remove_neighbours(self, excess: int, asking: Owner) -> None:
+        """Take other processes' growth off the gaps first, and then off the largest claims."""
+        for owner in sorted(self._growth, key=lambda o: (o is not None, -abs(self._growth[o]))):
+            if self._growth[owner] * excess > 0:
+                cut = min(self._growth[owner], excess, key=abs)
+                self._growth[owner] -= cut
+                excess -= cut
+        self._growth[self._running or asking] -= excess
+
+    def _sample(self) -> None:
+        unexplained = self._read_unexplained()
+        self._growth[self._running] += unexplained - self._unexplained
+        self._unexplained = unexplained
+
+    def _read_unexplained(self) -> int:
+        return self._backend.used_bytes(self._index) - self._reserved()
+
+    def _reserved(self) -> int:
+        return self._books.readings[self._index].now.reserved
+
+    def _ask_driver(self) -> int | None:
+        answer = self._backend.process_bytes(self._index, self._reserved())
+        self._doubt = answer if isinstance(answer, str) else None
+        return None if isinstance(answer, str) else answer - self._reserved()
