@@ -11,7 +11,7 @@ class Preset:
     model: str  # as the driver names it; vLLM picks its batch defaults by this and by the size
     vendor: Literal["ascend", "nvidia"]
     total_bytes: int  # as the engine sees it
-    # The rest was logged by engines on such devices. None: no log was found, and nothing is charged.
+    # The rest was logged by engines on such devices. None: not known, and not charged.
     context_bytes: int | None = None  # gone before the engine first looks, and outside its budget
     outside_torch_bytes: int | None = None  # what an engine on one device gains during start-up
     collective_bytes: int | None = None  # what each rank gains on top, under tensor parallel

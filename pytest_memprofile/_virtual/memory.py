@@ -87,7 +87,7 @@ def untouched_zeros() -> Iterator[None]:
     zeros = torch.zeros
 
     def mapped_zeros(*args: Any, **kwargs: Any) -> torch.Tensor:
-        if "out" in kwargs:
+        if "out" in kwargs or kwargs.get("device") in (None, "cpu"):  # as vLLM asks for the host's
             return zeros(*args, **kwargs)
         with native.scope(untouched=True):
             return torch.empty(*args, **kwargs)

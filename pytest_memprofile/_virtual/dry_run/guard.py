@@ -29,10 +29,10 @@ class HostGuard:
         room = self._ceiling - self._process.memory_info().rss
         if size > room:
             raise MemprofileError(
-                f"the dry run stopped at {operator}: it cannot be run on shapes alone and may touch "
-                f"{format_size(size)} of host memory, where {format_size(max(room, 0))} of the "
-                f"dry run's {format_size(self._limit)} are left. Use smaller inputs or a real "
-                f"device, or raise the limit with {LIMIT_VARIABLE}"
+                f"the dry run stopped at {operator}: it cannot be run on shapes alone and may "
+                f"touch {format_size(size)} of host memory, where {format_size(max(room, 0))} "
+                f"of the dry run's {format_size(self._limit)} are left. Use smaller inputs or a "
+                f"real device, or raise the limit with {LIMIT_VARIABLE}"
             )
 
 

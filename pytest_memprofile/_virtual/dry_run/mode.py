@@ -41,10 +41,6 @@ class ShapesOnly(TorchDispatchMode):
         super().__init__()
         self._guard = host_guard()
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping would import the compiler, and slow every operator
-
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None
     ) -> Any:
@@ -117,7 +113,7 @@ class ShapesOnly(TorchDispatchMode):
             sizes = [*map(_pages_touched, _find(torch.Tensor, _written(func, args, kwargs)))]
             self._guard.admit(func, sum(sizes) or max(tensor.nbytes for tensor in tensors))
         with self:
-            return func._op_dk(DispatchKey.CPU, *args, **kwargs)
+            return func.redispatch(torch._C.DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
 
 
 def _has_kernel(func: Any, key: DispatchKey, *, computed: bool = False) -> bool:
@@ -125,7 +121,7 @@ def _has_kernel(func: Any, key: DispatchKey, *, computed: bool = False) -> bool:
     if not torch._C._dispatch_has_kernel(name):
         return False
     if computed:
-        return torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, key)
+        return torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, key.name)
     return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 

@@ -11,6 +11,8 @@ from vllm.v1.attention.backend import (
 )
 
 from pytest_memprofile._meters.native import library as native
+from pytest_memprofile._virtual.dry_run import is_dry_run
+from pytest_memprofile._virtual.generic.versions import keys_and_values
 from pytest_memprofile._virtual.paged_attention import attend, read_pages, write_slots
 
 
@@ -39,6 +41,7 @@ class PagedAttention(AttentionImpl):
     ) -> None:
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.kv_cache_dtype = kv_cache_dtype
+        self._dry_run = is_dry_run()
         self._window = sliding_window
         self._has_cache = attn_type == AttentionType.DECODER
         self._writes_cache = kv_sharing_target_layer_name is None
@@ -62,7 +65,7 @@ class PagedAttention(AttentionImpl):
         output: torch.Tensor,
         **_: Any,
     ) -> torch.Tensor:
-        if attn_metadata is None:  # the profile run
+        if attn_metadata is None or self._dry_run:  # the profile run has no metadata
             return output.zero_()
         if self._not_computed:
             raise NotImplementedError(
@@ -83,16 +86,17 @@ class PagedAttention(AttentionImpl):
         batch: Any,
         output: torch.Tensor,
     ) -> None:
+        halves = keys_and_values(kv_cache) if self._has_cache else ()
         if self._has_cache and self._writes_cache:
             slots = batch.slot_mapping[: batch.num_actual_tokens]
-            write_slots(kv_cache[:, 0], slots, key)
-            write_slots(kv_cache[:, 1], slots, value)
+            write_slots(halves[0], slots, key)
+            write_slots(halves[1], slots, value)
         starts = batch.query_start_loc.tolist()
         for request, length in enumerate(batch.seq_lens.tolist()):
             rows = slice(starts[request], starts[request + 1])
             if self._has_cache:
                 pages = batch.block_table_tensor[request]
-                keys, values = (read_pages(kv_cache[:, half], pages, length) for half in (0, 1))
+                keys, values = (read_pages(half, pages, length) for half in halves)
             else:
                 keys, values = key[rows], value[rows]
             output[rows] = attend(

@@ -3,9 +3,16 @@
 from typing import Any
 
 import torch
-from vllm.platforms.interface import Platform, PlatformEnum
+from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
+from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._virtual.activation import active_spec
+from pytest_memprofile._virtual.generic.versions import choose_runner
+
+_ASCEND_BLOCK_SIZE = 128
+_PLAIN_CAPABILITY = (8, 0)  # the first with bfloat16; vLLM asks before it loads quantised weights
+
+choose_runner()
 
 
 class VirtualPlatform(Platform):
@@ -21,17 +28,28 @@ class VirtualPlatform(Platform):
         from vllm.config import CompilationMode
 
         # There are no device kernels to compile. Asked to compile, it traces the graphs and runs
-        # them operator by operator.
-        if vllm_config.compilation_config.mode is None:
+        # them operator by operator, except in a dry run, which the tracer cannot enter.
+        if vllm_config.compilation_config.mode is None or active_spec().dry_run:
             vllm_config.compilation_config.mode = CompilationMode.NONE
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        from pytest_memprofile._virtual.hosting import configure
+
+        spec, model, cache = active_spec(), vllm_config.model_config, vllm_config.cache_config
+        if model is not None and model.quantization and not spec.dry_run:
+            raise MemprofileError(
+                f"the virtual device does not compute with {model.quantization} weights; "
+                "use --memprofile-dry-run or a real device"
+            )
+        if spec.preset and spec.preset.vendor == "ascend" and not cache.user_specified_block_size:
+            cache.block_size, cache.user_specified_block_size = _ASCEND_BLOCK_SIZE, True
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = f"{__package__}.worker.VirtualWorker"
         vllm_config.parallel_config.disable_custom_all_reduce = True
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.scheduler_config.async_scheduling = False
+        configure(vllm_config)
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
@@ -55,7 +73,13 @@ class VirtualPlatform(Platform):
 
     @classmethod
     def num_compute_units(cls, device_id: int = 0) -> int:
-        return 1
+        preset = active_spec().preset
+        return preset.multiprocessors if preset else 1
+
+    @classmethod
+    def get_device_capability(cls, device_id: int = 0) -> DeviceCapability:
+        preset = active_spec().preset
+        return DeviceCapability(*((preset and preset.capability) or _PLAIN_CAPABILITY))
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

@@ -1,4 +1,4 @@
-"""vLLM's GPU worker with only device set-up, warm-up and the sleep allocator replaced."""
+"""vLLM's GPU worker with only device set-up, kernels, warm-up and the sleep allocator replaced."""
 
 import contextlib
 import gc
@@ -7,33 +7,28 @@ from typing import Any
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  vLLM's own no-op streams, events and pinning
 from vllm.utils.mem_utils import MemorySnapshot
-from vllm.v1.worker import block_table, gpu_worker
-from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+from vllm.v1.worker import gpu_worker
 
 from pytest_memprofile._virtual.activation import active_spec
+from pytest_memprofile._virtual.generic import vendors, versions
+from pytest_memprofile._virtual.generic.kernels import experts, layers
+from pytest_memprofile._virtual.host_memory import HostBuffers, copy_multimodal_batches_to_device
+from pytest_memprofile._virtual.hosting import host_worker
 from pytest_memprofile._virtual.memory import DeviceMemory, untouched_zeros
 from pytest_memprofile._virtual.sleep import SleepPools
 
 
-def compute_slot_mapping(
-    table: Any, num_reqs: int, query_start_loc: torch.Tensor, positions: torch.Tensor
-) -> None:
-    """Stands in for the Triton kernel that finds each token's place in the KV cache."""
-    tokens_of_request = query_start_loc[: num_reqs + 1].diff().long()
-    request = torch.repeat_interleave(tokens_of_request)
-    page = table.block_table.gpu[request, positions // table.block_size].long()
-    slots = table.slot_mapping.gpu
-    slots[: len(positions)] = page * table.block_size + positions % table.block_size
-    slots[len(positions) :] = -1
-
-
 class VirtualWorker(gpu_worker.Worker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._pools = SleepPools()
+        host_worker(self)
+
     def init_device(self) -> None:
         DeviceMemory(active_spec()).serve(torch.accelerator)
-        block_table.BlockTable.compute_slot_mapping = compute_slot_mapping
+        copy_multimodal_batches_to_device()
         torch.accelerator.set_device_index(self.local_rank)
         self.device = torch.device("cpu")
-        self._pools = SleepPools()
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
@@ -41,11 +36,30 @@ class VirtualWorker(gpu_worker.Worker):
         gc.collect()
         self.init_snapshot = MemorySnapshot(device=self.device)
         self.requested_memory = gpu_worker.request_memory(self.init_snapshot, self.cache_config)
-        gpu_worker.init_workspace_manager(self.device, 1)
-        self.model_runner = GPUModelRunner(self.vllm_config, self.device)
+        with HostBuffers():
+            versions.make_runner(self)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        experts.install()
+        if self.model_config.quantization:
+            from pytest_memprofile._virtual.generic.kernels import quantised
+
+            quantised.install()
+            super().load_model(*args, **kwargs)
+            quantised.replace_linear_layers(self.model_runner.get_model())
+        else:
+            super().load_model(*args, **kwargs)
+        preset = active_spec().preset
+        # Unless it runs eagerly, vLLM on CUDA turns its kernels off and leaves fusing to the
+        # compiler, which by default does not see a multimodal encoder.
+        compiled = preset and preset.vendor == "nvidia" and not self.model_config.enforce_eager
+        plain = compiled and not self.vllm_config.compilation_config.compile_mm_encoder
+        layers.fuse_layers(self.model_runner.get_model(), encoder_is_plain=bool(plain))
+        if preset:
+            vendors.imitate(preset, self.model_runner)
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        with untouched_zeros():
+        with untouched_zeros(), HostBuffers():
             super().initialize_from_config(kv_cache_config)
 
     def compile_or_warm_up_model(self) -> Any:

@@ -1,0 +1,1 @@
+"""Stand-ins for vLLM's device kernels: each takes the device memory that its kernel does."""
