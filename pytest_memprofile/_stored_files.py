@@ -115,7 +115,7 @@ def _real(digits: str) -> float:
 def _check_format(document: object, kind: str, newest: int) -> None:
     number = document.get("format") if isinstance(document, dict) else None
     if type(number) is not int or number < 1:
-        raise MemprofileError(f'is not a memprofile {kind}: it has no "format" number')
+        raise MemprofileError(f'is not a memprofile {kind}: it needs "format": {newest}')
     if number > newest:
         raise MemprofileError(
             f"has format {number}, and this release reads up to {newest}; upgrade pytest-memprofile"

@@ -63,6 +63,8 @@ def _figures(stored: object, where: tuple[str, ...]) -> Figures:
             fields[name] = {key: _text(text, (*here, key)) for key, text in _members(value, here)}
         else:
             raise _invalid(here, f"unknown figure; use {', '.join((*SIZES, _GROWTH, _CONTEXT))}")
+    if "weights_bytes" not in fields:
+        raise _invalid(where, "weights_bytes is missing; restore it, or delete the whole entry")
     return Figures(**fields)
 
 

@@ -144,4 +144,10 @@ class _Edits:
 
 
 def _read(file: Path) -> Entries:
-    return read_entries(file) if os.path.lexists(file) else {}
+    try:
+        file.lstat()
+    except FileNotFoundError:
+        return {}
+    except OSError:
+        pass  # out of reach is not absent, and reading it says why
+    return read_entries(file)

@@ -1,0 +1,102 @@
+from dataclasses import replace
+
+import pytest
+
+from pytest_memprofile._data.policy import Policy, Tolerance
+from pytest_memprofile._data.report import Verdict
+from pytest_memprofile._data.sizes import MiB
+from pytest_memprofile._reports import read_report
+from tests.reports.samples import NPU, encoder, engine, record
+
+TEST = "t.py::test_a"
+
+
+def ran(*profiles, test=TEST, **changes):
+    """As in a project that stores no baselines."""
+    return record(test, *profiles, against=[], **changes)
+
+
+@pytest.fixture
+def diff(command, save):
+    def run(base, head, *options, **changes):
+        return command("diff", save("base/", *base), save("head/", *head, **changes), *options)
+
+    return run
+
+
+def test_the_same_figures_pass(diff):
+    result = diff([ran()], [ran()], "--json", "diff.json")
+    assert result.status == 0
+    assert "Memory gate passed:" in result.out
+    assert read_report("diff.json").tests[0].outcome == "passed"
+
+
+def test_growth_fails_even_if_head_recorded_it_or_only_reported(diff):
+    result = diff([ran()], [record(TEST, encoder(growth=MiB))], report_only=True)
+    assert result.status == 1
+    assert "blocks keeps 1 MiB more after every layer (baseline 0 B" in result.out
+
+
+def test_a_smaller_kv_cache_fails(diff):
+    result = diff([ran(engine())], [ran(engine(activation=300 * MiB))])
+    assert result.status == 1
+    assert "kv_floor: the KV cache shrank by 200 MiB" in result.out
+
+
+def test_mending_a_base_that_failed_passes(diff):
+    assert diff([ran(encoder(growth=MiB))], [ran()]).status == 0
+
+
+def test_a_check_that_needs_no_baseline_fails_on_both_sides_alike(diff):
+    over = ran(engine(excess=200 * MiB))
+    assert diff([over], [over]).status == 1
+
+
+def test_the_tests_own_tolerances_hold(diff):
+    lenient = Policy(tolerances={"peak": Tolerance(share=1.0)})
+    assert diff([ran()], [ran(encoder(weights=12 * MiB), policy=lenient)]).status == 0
+
+
+def test_new_and_vanished_tests_warn(diff):
+    result = diff([ran(), ran(test="t.py::test_old")], [ran(), ran(test="t.py::test_new")])
+    assert result.status == 0
+    assert "WARN t.py::test_new" in result.out
+    assert "WARN t.py::test_old" in result.out
+    assert "in BASE, but not in HEAD" in result.out
+
+
+@pytest.mark.parametrize(
+    ("base", "head"),
+    [
+        ([], []),
+        ([ran()], []),
+        ([ran()], [ran(test="t.py::test_other")]),
+        ([ran(encoder(device=NPU))], [ran()]),
+        ([ran(body_passed=False)], [ran()]),
+        ([ran(encoder(errors=("the meter stopped",)))], [ran()]),
+        ([ran()], [ran(outcome="skipped")]),
+    ],
+)
+def test_never_passes_when_nothing_could_be_compared(diff, base, head):
+    result = diff(base, head)
+    assert result.status == 1
+    assert "nothing could be compared" in result.out
+
+
+def test_a_test_that_broke_before_it_was_measured_fails(diff):
+    other = ran(test="t.py::test_b")
+    broken = ran(instances=(), verdicts=(), outcome="failed", body_passed=False)
+    result = diff([ran(), other], [broken, other])
+    assert result.status == 1
+    assert f"{TEST} failed in HEAD" in result.out
+
+
+def test_a_crashed_worker_in_head_fails(diff):
+    assert diff([ran()], [ran()], problems=("a worker crashed",)).status == 1
+
+
+def test_a_failure_that_the_profiles_do_not_hold_is_kept(diff):
+    late = Verdict(check="teardown", instance="vit", status="fail", message="still holds 1 GiB")
+    result = diff([ran()], [replace(ran(), verdicts=(late,))])
+    assert result.status == 1
+    assert "still holds 1 GiB" in result.out
