@@ -13,9 +13,10 @@ def register() -> None:
     refuse_import("vllm_ascend.vllm_ascend_C", ImportError("the virtual NPU has no CANN"))
     after_import("vllm.triton_utils", _stand_in_for_kernels)
     after_import("vllm_ascend", _name_the_chip)
-    after_import("vllm_ascend.platform", _refuse_graphs)
+    after_import("vllm_ascend.platform", _configure_engines)
     after_import("vllm_ascend.device_allocator.camem", _sleep_in_pools)
     after_import("vllm_ascend.worker.model_runner_v1", _leave_kv_cache_untouched)
+    after_import("vllm_ascend.worker.worker", _host_workers)
 
 
 def _stand_in_for_kernels(module: Any) -> None:
@@ -29,7 +30,9 @@ def _name_the_chip(package: Any) -> None:
     provide("vllm_ascend._build_info", __device_type__=chips.family())
 
 
-def _refuse_graphs(module: Any) -> None:
+def _configure_engines(module: Any) -> None:
+    from pytest_memprofile._virtual import hosting
+
     update = module.NPUPlatform.check_and_update_config.__func__
 
     @functools.wraps(update)
@@ -40,6 +43,7 @@ def _refuse_graphs(module: Any) -> None:
                 "the virtual NPU cannot capture ACL graphs; pass enforce_eager=True "
                 "(--enforce-eager to vllm serve), or run this test on an NPU"
             )
+        hosting.configure(vllm_config)
 
     module.NPUPlatform.check_and_update_config = classmethod(check_and_update_config)
 
@@ -55,3 +59,16 @@ def _leave_kv_cache_untouched(module: Any) -> None:
 
     runner = module.NPUModelRunner
     runner.initialize_kv_cache_tensors = untouched_zeros()(runner.initialize_kv_cache_tensors)
+
+
+def _host_workers(module: Any) -> None:
+    from pytest_memprofile._virtual.hosting import host_worker
+
+    initialise = module.NPUWorker.__init__
+
+    @functools.wraps(initialise)
+    def __init__(worker: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(worker, *args, **kwargs)
+        host_worker(worker)
+
+    module.NPUWorker.__init__ = __init__

@@ -58,7 +58,7 @@ def install() -> None:
     # As on hardware, torch.accelerator's memory functions are left for vllm-ascend to redirect.
     vars(torch.accelerator).update(
         current_device_index=runtime.current_device,
-        current_stream=runtime.current_stream,
+        is_available=lambda: False,  # or Dynamo asks the device for real streams
         set_device_index=runtime.set_device,
         synchronize=runtime.synchronize,
     )
