@@ -1,4 +1,4 @@
-# For vllm-ascend's .github/workflows/. It has not yet run on that project's runners.
+# For .github/workflows/ on vllm-ascend's 0.23 branch. It has not run on that project's runners.
 # Set the first two values under `env`, and add the package mirrors that the runners need, as in
 # _selected_tests.yaml. The jobs start in report-only mode: record baselines from their
 # artifacts with `memprofile merge --update-baselines`, then set REPORT_ONLY to false.
@@ -7,7 +7,8 @@ name: Memory gate
 on:
   pull_request:
     types: [opened, synchronize, reopened, labeled]
-    paths: ["vllm_ascend/**", "csrc/**", "tests/e2e/**", "baselines/**", ".github/vllm-*.commit"]
+    branches: [releases/v0.23.0]
+    paths: ["vllm_ascend/**", "csrc/**", "tests/e2e/**", "baselines/**"]
 
 # Pull requests from forks run here, so there is no secret and nothing to write with.
 permissions:
@@ -22,32 +23,19 @@ env:
   MEMPROFILE_REF: main # better, a commit that you have reviewed
   REPORT_ONLY: true
   TESTS: tests/e2e/pull_request/one_card/test_multi_instance.py
-  SOC_VERSION: ascend910b1
+  RELEASE: 0.23.0
   UV_SYSTEM_PYTHON: 1
   VLLM_USE_MODELSCOPE: "True"
   VLLM_WORKER_MULTIPROC_METHOD: spawn
 
-defaults:
-  run:
-    shell: bash -el {0} # a login shell has CANN's environment
-
 jobs:
   virtual-npu:
     runs-on: linux-amd64-cpu-8-hk
-    container: quay.io/ascend/cann:9.1.0-910b-ubuntu22.04-py3.12
+    container: python:3.12-bookworm # has g++ and git; the virtual NPU needs no CANN
     timeout-minutes: 60
     steps:
-      - &tools
-        name: Install tools
-        run: |
-          apt-get update
-          apt-get install -y git g++ cmake libnuma-dev
-          git config --global --add safe.directory "$GITHUB_WORKSPACE"
-          pip install uv
-      - &checkout
-        uses: actions/checkout@v7
+      - uses: actions/checkout@v7
         with:
-          submodules: recursive
           persist-credentials: false
       - &checkout-plugin
         uses: actions/checkout@v7
@@ -56,39 +44,48 @@ jobs:
           ref: ${{ env.MEMPROFILE_REF }}
           path: .memprofile
           persist-credentials: false
-      - &vllm
-        name: Install the vLLM release that this branch is verified with
+      - name: Install vllm-ascend, with no build
         run: |
-          tag="$(tr -d '[:space:]' < .github/vllm-release-tag.commit)"
-          git clone --depth 1 --branch "$tag" https://github.com/vllm-project/vllm "$RUNNER_TEMP/vllm"
-          VLLM_TARGET_DEVICE=empty uv pip install "$RUNNER_TEMP/vllm"
-          pip uninstall -y triton
-      - name: Install vllm-ascend without its kernels
-        run: |
-          uv pip install -r requirements-dev.txt
-          COMPILE_CUSTOM_KERNELS=0 uv pip install -e .
-          # These need an NPU. The virtual NPU stands in for torch-npu.
-          pip uninstall -y torch-npu triton-ascend triton
+          pip install uv
+          uv pip install \
+            --overrides .memprofile/tests/ascend/overrides.txt \
+            --excludes .memprofile/tests/ascend/excludes.txt \
+            "vllm==$RELEASE" "vllm-ascend==$RELEASE" 'pytest>=8,<9' modelscope
+          # The wheel gives entry points and dependencies. The pull request's own code runs.
+          echo "PYTHONPATH=$PWD" >> "$GITHUB_ENV"
       - uses: ./.memprofile/.github/actions/memprofile
         with:
           device: virtual:910b3
-          tests: ${{ env.TESTS }} --memprofile-dry-run
+          tests: ${{ env.TESTS }}
           report-only: ${{ env.REPORT_ONLY }}
           artifact: memprofile-virtual-npu
 
   npu:
     # As for the project's other NPU jobs, a maintainer's label lets a pull request onto a card.
-    if: >-
-      contains(github.event.pull_request.labels.*.name, 'ready-precise') ||
-      contains(github.event.pull_request.labels.*.name, 'ready-all')
+    if: contains(github.event.pull_request.labels.*.name, 'ready')
     runs-on: linux-aarch64-a2b3-1
     container: quay.io/ascend/cann:9.1.0-910b-ubuntu22.04-py3.12
     timeout-minutes: 120
+    defaults:
+      run:
+        shell: bash -el {0} # a login shell has CANN's environment
     steps:
-      - *tools
-      - *checkout
+      - name: Install tools
+        run: |
+          apt-get update
+          apt-get install -y git g++ cmake libnuma-dev
+          git config --global --add safe.directory "$GITHUB_WORKSPACE"
+          pip install uv
+      - uses: actions/checkout@v7
+        with:
+          submodules: recursive
+          persist-credentials: false
       - *checkout-plugin
-      - *vllm
+      - name: Install vLLM
+        run: |
+          git clone --depth 1 --branch "v$RELEASE" https://github.com/vllm-project/vllm "$RUNNER_TEMP/vllm"
+          VLLM_TARGET_DEVICE=empty uv pip install "$RUNNER_TEMP/vllm"
+          pip uninstall -y triton
       - name: Install vllm-ascend
         run: |
           uv pip install -r requirements-dev.txt

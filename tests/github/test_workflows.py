@@ -27,11 +27,12 @@ def test_clean_under_actionlint():
 
 def test_the_actions_scripts_are_clean_under_shellcheck():
     """actionlint does not look inside a composite action."""
-    scripts = [step.get("run", "") for step in load(ACTION / "action.yml")["runs"]["steps"]]
-    command, script = [tool("shellcheck"), "--shell=bash", "-"], "\n".join(scripts)
-    result = subprocess.run(command, input=script, capture_output=True, encoding="utf-8")
-    assert result.returncode == 0, result.stdout
-    assert "${{" not in script
+    command = [tool("shellcheck"), "--shell=bash", "-"]
+    for step in load(ACTION / "action.yml")["runs"]["steps"]:
+        script = step.get("run", "")
+        result = subprocess.run(command, input=script, capture_output=True, encoding="utf-8")
+        assert result.returncode == 0, result.stdout
+        assert "${{" not in script
 
 
 @pytest.mark.parametrize("path", WORKFLOWS, ids=lambda path: path.name)
