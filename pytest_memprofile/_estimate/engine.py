@@ -49,9 +49,12 @@ def _describe(error: Exception) -> str:
 class _StartUp:
     def __init__(self, question: Question, model: str, spec: DeviceSpec) -> None:
         from vllm.engine.arg_utils import EngineArgs
+        from vllm.model_executor.models import registry
         from vllm.platforms import current_platform
         from vllm.usage.usage_lib import UsageContext
 
+        # vLLM imports itself again in a child to inspect a model, lest that initialise a GPU.
+        registry._run_in_subprocess = lambda inspect: inspect()
         self._question, self._spec = question, spec
         self._on_ascend = current_platform.device_name == "npu"
         arguments = {"model": model, **question.engine_args}

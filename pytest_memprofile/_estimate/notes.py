@@ -20,6 +20,11 @@ def notes_on(spec: DeviceSpec, config: Any, on_ascend: bool, graphs: bool) -> It
             yield "vllm-ascend's 310P worker gives the KV cache only half of what is left."
         if config.model_config.quantization or config.model_config.is_moe:
             yield "Experts and quantised layers allocate as on CUDA; vllm-ascend's kernels differ."
+    if getattr(config.quant_config, "layers_were_assumed", False):
+        yield (
+            "There is no checkpoint to say which layers are quantised, so every linear layer of "
+            "the language model is taken to be."
+        )
     if preset is None or preset.outside_torch_bytes is None:
         yield "Memory outside torch is not known for this device, and is left out."
     elif ranks > 1 and preset.collective_bytes is None:

@@ -9,6 +9,7 @@ from pytest_memprofile._estimate.data import Estimate
 from pytest_memprofile._printable import log_line
 
 _COLUMNS = ("rank", "weights", "activation", "outside torch", "KV cache", "tokens")
+_WRAPPER = textwrap.TextWrapper(100, subsequent_indent="  ", break_on_hyphens=False)
 
 
 def as_json(estimate: Estimate) -> str:
@@ -35,11 +36,7 @@ def as_text(estimate: Estimate) -> str:
         "",
         *("  ".join(map(str.rjust, row, widths)) for row in rows),
         "",
-        *(
-            line
-            for remark in remarks
-            for line in textwrap.wrap(remark, 100, subsequent_indent="  ")
-        ),
+        *(line for remark in remarks for line in _WRAPPER.wrap(remark)),
     ]
     return "\n".join(map(log_line, lines))
 

@@ -32,7 +32,7 @@ def other_ranks_absent() -> Iterator[None]:
     with (
         mock.patch.object(dist, "init_process_group", init_alone),
         mock.patch.object(dist, "new_group", lambda ranks=None, *_, **__: new_group(ranks)),
-        mock.patch.object(parallel_state, "_node_count", lambda group: 1),
-        mock.patch.object(MessageQueue, "create_from_process_group", lambda *_, **__: None),
+        mock.patch.object(parallel_state, "_node_count", return_value=1),
+        mock.patch.object(MessageQueue, "create_from_process_group", return_value=None),
     ):
         yield

@@ -45,6 +45,7 @@ class VirtualWorker(gpu_worker.Worker):
             from pytest_memprofile._virtual.generic.kernels import quantised
 
             quantised.install()
+            quantised.assume_quantised_layers(self.vllm_config)
             super().load_model(*args, **kwargs)
             quantised.replace_linear_layers(self.model_runner.get_model())
         else:

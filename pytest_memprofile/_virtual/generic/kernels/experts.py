@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 from vllm import _custom_ops
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.v1.worker.workspace import current_workspace_manager
 
@@ -20,6 +21,9 @@ _GATES = {"silu": functional.silu, "gelu": functional.gelu}
 def install() -> None:
     _custom_ops.topk_softmax = functools.partial(_route, lambda logits: logits.softmax(-1))
     _custom_ops.topk_sigmoid = functools.partial(_route, torch.sigmoid)
+    # vLLM would ask a kernel for these, or build one.
+    UnquantizedFusedMoEMethod.is_monolithic = False
+    FusedMoEMethodBase.supports_internal_mk = True
     RoutedExperts.forward_modular = _forward
     RoutedExperts._ensure_moe_quant_config_init = lambda layer: None
 

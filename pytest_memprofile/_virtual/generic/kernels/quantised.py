@@ -21,7 +21,7 @@ from vllm.platforms.interface import PlatformEnum
 from pytest_memprofile._virtual.generic.kernels.fused import fuse
 
 _KERNEL_TABLES = ("KERNELS", "FP8_KERNELS", "FP8_BLOCK_KERNELS", "INT8_KERNELS", "WFP8A16_KERNELS")
-_EXPERT_BACKENDS = {
+_EXPERT_BACKENDS = {  # for each scheme: vLLM's choices, and the one to try first
     "fp8": ("Fp8MoeBackend", "TRITON"),
     "int8": ("Int8MoeBackend", "TRITON"),
     "int_wna16": ("WNA16MoEBackend", "MARLIN"),
@@ -57,8 +57,8 @@ def install() -> None:
         getattr(linear_kernels, f"_POSSIBLE_{table}")[PlatformEnum.OOT] = [_LinearKernel]
     for name, (choices, choice) in _EXPERT_BACKENDS.items():
         oracle: Any = importlib.import_module(f"vllm.model_executor.layers.fused_moe.oracle.{name}")
-        backend = getattr(oracle, choices)[choice]
-        oracle._get_priority_backends = lambda *_, backend=backend, **__: [backend]
+        order = [getattr(oracle, choices)[choice], *getattr(oracle, choices)]
+        oracle._get_priority_backends = lambda *_, order=order, **__: list(order)
         oracle.backend_to_kernel_cls = lambda *_: [_Experts]
     _custom_ops.scaled_fp8_quant = _to_fp8
 
@@ -73,6 +73,16 @@ def install() -> None:
         return method
 
     RoutedExperts._get_quant_method = choose_without_repacking
+
+
+def assume_quantised_layers(vllm_config: Any) -> None:
+    """vLLM learns from the checkpoint's headers which layers GPTQ packed, and without them packs
+    none. Take what GPTQ's tools do by default: every linear layer of the language model."""
+    scheme = vllm_config.quant_config
+    if hasattr(scheme, "modules_in_block_to_quantize") and not scheme.modules_in_block_to_quantize:
+        multimodal = vllm_config.model_config.is_multimodal_model
+        scheme.modules_in_block_to_quantize = ["language_model" if multimodal else "."]
+        scheme.layers_were_assumed = True
 
 
 def replace_linear_layers(model: torch.nn.Module) -> None:
