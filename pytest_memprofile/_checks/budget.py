@@ -21,7 +21,7 @@ def fraction(case: Case) -> Finding:
     budget = profile.budget_bytes
     if budget is None:
         return not_measured("the instance was given no fraction")
-    held = profile.peak_bytes - profile.graph_bytes
+    held = profile.peak_bytes - profile.graph_bytes - profile.driver_bytes
     slack = case.tolerance.of(budget)
     if held <= budget + slack:
         text = f"held at most {format_size(held)} of its {format_size(budget)}"
@@ -47,14 +47,16 @@ def _account(profile: Profile, held: int, slack: int) -> Evidence:
         "activation": profile.activation_bytes,
         "KV cache": profile.kv_cache_bytes or 0,
     }
-    if profile.outside_torch_bytes:
-        parts["outside torch"] = profile.outside_torch_bytes
+    if outside := profile.outside_torch_bytes - profile.driver_bytes:
+        parts["outside torch"] = outside
     if (rest := held - sum(parts.values())) > 0:
         parts["other"] = rest
     shown = " + ".join(f"{name} {format_size(size)}" for name, size in parts.items())
     yield "peak", f"{format_size(held)} = {shown}"
     if profile.graph_bytes:
         yield "graphs", f"{format_size(profile.graph_bytes)} more, which `peak` holds"
+    if profile.driver_bytes:
+        yield "driver", f"{format_size(profile.driver_bytes)} more, which `peak` holds"
     yield "excess", f"{format_size(held - budget)} (slack {format_size(slack)})"
     if profile.phases:
         highest = max(profile.phases, key=lambda phase: phase.peak_bytes).name

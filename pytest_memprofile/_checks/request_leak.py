@@ -13,13 +13,13 @@ def request_leak(case: Case) -> Finding:
     if len(requests.served) < MIN_REQUEST_SAMPLES:
         return not_measured(f"it takes {MIN_REQUEST_SAMPLES} requests, made one after another")
     sides = {
-        "device": (requests.device_bytes, requests.device_bytes_of_test, requests.kept_on_device),
-        "host": (requests.host_bytes, requests.host_bytes_of_test, requests.kept_on_host),
+        "device": (requests.device_bytes, requests.outlived_on_device, requests.kept_on_device),
+        "host": (requests.host_bytes, requests.outlived_on_host, requests.kept_on_host),
     }
-    growth = {
-        side: max(request_growth(requests.served, held) - of_test // requests.count, 0)
-        for side, (held, of_test, _) in sides.items()
-    }
+    growth = {}
+    for side, (held, outlived, _) in sides.items():
+        climb = request_growth(requests.served, held)
+        growth[side] = climb if outlived is None else min(climb, outlived)
     allowed = case.tolerance.of(case.profile.weights_bytes)
     side = "device" if growth["device"] > allowed else max(growth, key=growth.__getitem__)
     if growth[side] <= allowed:

@@ -29,7 +29,8 @@ class Figures:
 def peak_less_kv_cache(profile: Profile, phase: Phase) -> int:
     holds_cache = phase.name in ("kv_cache", "warm_up", "requests")
     cache = (profile.kv_cache_bytes or 0) if holds_cache else 0
-    return phase.peak_bytes - cache + profile.outside_torch_bytes
+    graphs = profile.graph_bytes if phase.name in ("warm_up", "requests") else 0
+    return phase.peak_bytes - cache + graphs + profile.outside_torch_bytes
 
 
 def startup_peak_phase(profile: Profile) -> Phase | None:

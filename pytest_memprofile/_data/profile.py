@@ -91,9 +91,10 @@ class Requests:
     served: tuple[int, ...] = ()  # requests finished at each sample
     device_bytes: tuple[int, ...] = ()
     host_bytes: tuple[int, ...] = ()
-    # Freed when the test returned, so held by the test and not by the instance.
-    device_bytes_of_test: int = 0
-    host_bytes_of_test: int = 0
+    # Bytes a request that were still held after the test had returned, so not by the test itself.
+    # Only looked into when the figure is climbing.
+    outlived_on_device: int | None = None
+    outlived_on_host: int | None = None
     kept_on_device: tuple[Kept, ...] = ()  # what one request left behind
     kept_on_host: tuple[Kept, ...] = ()
 
@@ -147,6 +148,7 @@ class Profile:
     kv_cache_tokens: int | None = None
     stated_kv_cache_bytes: int | None = None  # an explicit size, which replaces the fraction
     outside_torch_bytes: int = 0
+    driver_bytes: int = 0  # the part of that which was there before the engine's budget began
     graph_bytes: int = 0
     fragmentation_bytes: int | None = None  # None without a caching allocator
 

@@ -1,0 +1,38 @@
+"""What a probe and the gate say to each other. Across processes, each is one line of JSON."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from pytest_memprofile._data.profile import PhaseName, Profile
+
+HUB_VARIABLE = "MEMPROFILE_PROBE"  # the gate's socket, and the probe's on-switch
+CLAIM_VARIABLE = "MEMPROFILE_CLAIM"  # set while the fixture starts a vLLM engine
+
+# peek     the figures so far
+# settle   the test has returned: see what outlived it
+# take     the test's figures, after which the next test's begin
+# discard  as take, but start-up is still to be judged
+Command = Literal["peek", "settle", "take", "discard", "pause", "resume"]
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The fixture's name for an instance, and an id that all of its ranks share."""
+
+    engine_id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Reading:
+    engine_id: str
+    profile: Profile
+    active: bool  # it did something during this test
+    closed: bool
+    starting: PhaseName | None = None
+    own_process: bool = False  # the process exists only to run this instance
+    is_answer: bool = False
+
+
+class Source(Protocol):
+    def ask(self, command: Command) -> Reading: ...

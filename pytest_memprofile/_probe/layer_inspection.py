@@ -1,0 +1,66 @@
+"""A close look at one layer of a stack that is growing."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from pytest_memprofile._data.profile import Kept
+from pytest_memprofile._meters.protocol import Account, Block
+from pytest_memprofile._probe.holders import Roots, running_locals
+from pytest_memprofile._probe.interception import around_forward
+from pytest_memprofile._probe.retention import explain_blocks
+from pytest_memprofile._probe.stacks import compiles_its_inside
+from pytest_memprofile._probe.tensors import address_of, first_tensor
+from pytest_memprofile._probe.tracing import Tracing
+
+
+class LayerInspection:
+    """Notes what one layer allocates, to see later which of it has stayed."""
+
+    def __init__(self, account: Account, tracing: Tracing) -> None:
+        self._account, self._tracing = account, tracing
+        self._left: set[Block] = set()
+        self._spans: list[tuple[int, int, str]] = []
+        self.layers_since = 0
+
+    def run(
+        self, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        before = set(self._account.blocks())
+        parts = () if compiles_its_inside(layer) else layer.named_children()
+        undo = [
+            around_forward(part, partial(self._span, name))
+            for name, part in parts
+            if not compiles_its_inside(part)
+        ]
+        self._tracing.want(self, 1)
+        try:
+            result = forward(*args, **kwargs)
+            self._left = set(self._account.blocks()) - before
+            return result
+        finally:
+            self._tracing.want(self, None)
+            for take_off in undo:
+                take_off()
+
+    def kept(self, models: Roots, args: Any, kwargs: Any, output: Any) -> tuple[Kept, ...]:
+        staying = self._left.intersection(self._account.blocks())
+        if self.layers_since < 2:  # its output is still on its way through the stack
+            passing = [t for t in map(first_tensor, (args, kwargs, output)) if t is not None]
+            addresses = set(map(address_of, passing))
+            staying = {block for block in staying if block.address not in addresses} or staying
+        if not staying:
+            return ()
+        roots = {**models, "the layer's output": output, **running_locals()}
+        return explain_blocks(staying, {**roots, "the layer's input": args}, self._part_of)
+
+    def _span(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        start = self._account.serial()
+        result = forward(*args, **kwargs)
+        self._spans.append((start, self._account.serial(), name))
+        return result
+
+    def _part_of(self, block: Block) -> str | None:
+        return next((name for start, end, name in self._spans if start < block.serial <= end), None)

@@ -1,0 +1,234 @@
+"""Reads the meter after every layer, and keeps each stack's worst pass in each phase."""
+
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from pytest_memprofile._data.profile import Kept, PhaseName, Stack
+from pytest_memprofile._data.trends import MIN_LAYERS, layer_growth
+from pytest_memprofile._meters.protocol import Account
+from pytest_memprofile._probe.interception import Undo, around_forward
+from pytest_memprofile._probe.layer_inspection import LayerInspection
+from pytest_memprofile._probe.stacks import Layout, find_stacks
+from pytest_memprofile._probe.tensors import first_tensor
+from pytest_memprofile._probe.tracing import Tracing
+
+_INSPECTIONS_A_STACK = 4  # only some layers may keep anything
+_INSPECTIONS_A_PHASE = 32
+_MOST_LAYERS_A_PASS = 4096
+
+
+class Running(threading.local):
+    """The instance that this thread is running, if its layers are to be measured."""
+
+    log: "LayerLog | None" = None
+
+
+running = Running()
+
+
+class LayerLog:
+    """An instance's stacks, by phase. It holds no reference to the model."""
+
+    def __init__(self, account: Account, tracing: Tracing) -> None:
+        self.account, self.tracing = account, tracing
+        self.read: Callable[[], int] = int
+        self.phase: PhaseName = "init"
+        self.base_bytes = 0
+        self.compiled: tuple[str, ...] = ()
+        self.worst: dict[tuple[PhaseName, str], Stack] = {}
+        self.kept: dict[tuple[PhaseName, str], tuple[Kept, ...]] = {}
+        self._inspections: dict[str, int] = {}
+        self._trackers: weakref.WeakSet[_Tracker] = weakref.WeakSet()
+        self._models: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
+
+    @property
+    def models(self) -> dict[str, nn.Module]:
+        return dict(self._models)
+
+    def track(self, models: Mapping[str, nn.Module]) -> None:
+        self._models.update(models)
+        layouts = [each for name, model in models.items() for each in find_stacks(model, name)]
+        self.compiled = tuple(layout.path for layout in layouts if layout.compiled)
+        self._trackers.update(_Tracker(layout, self) for layout in layouts if not layout.compiled)
+
+    def untrack(self) -> None:
+        for tracker in list(self._trackers):
+            tracker.remove()
+        self._trackers.clear()
+
+    def begin(self, phase: PhaseName) -> None:
+        self.phase, self.read = phase, self.account.reader()
+        self._inspections.clear()
+        for table in (self.worst, self.kept):
+            for key in [key for key in table if key[0] == phase]:
+                del table[key]
+
+    def end_passes(self) -> None:
+        """Close the passes that stopped short of their last layer."""
+        for tracker in list(self._trackers):
+            tracker.end_open_passes()
+
+    def may_inspect(self, path: str) -> bool:
+        done = self._inspections.get(path, 0)
+        if done >= _INSPECTIONS_A_STACK or self.kept.get((self.phase, path)):
+            return False
+        if sum(self._inspections.values()) >= _INSPECTIONS_A_PHASE:
+            return False
+        self._inspections[path] = done + 1
+        return True
+
+    def stacks(self) -> tuple[Stack, ...]:
+        return tuple(
+            replace(stack, kept=self.kept.get(key, ())) if stack.growth_bytes_per_layer else stack
+            for key, stack in list(self.worst.items())
+        )
+
+
+@dataclass(slots=True)
+class _Pass:
+    account_log: LayerLog  # of the instance being charged, which a watch inside it may not be
+    held: list[int] = field(default_factory=list)
+    # Less each layer's input and output, which differ from stage to stage without being kept.
+    net: list[int] = field(default_factory=list)
+    called: set[int] = field(default_factory=set)
+    rises: int = 0
+    autograd_layer: nn.Module | None = None
+    inspection: LayerInspection | None = None
+
+
+class _Tracker:
+    """One stack. Its layers keep it alive, and nothing else does."""
+
+    def __init__(self, layout: Layout, log: LayerLog) -> None:
+        self._path, self._log = layout.path, log
+        self._shared = layout.caller is not None
+        self._passes: dict[int, _Pass] = {}  # by thread
+        self._in_caller: set[int] = set()
+        layers = {id(layer): (name, layer) for name, layer in reversed(layout.layers.items())}
+        self._length = len(layers)
+        self._undo: list[Undo] = [
+            around_forward(layer, partial(self._layer, name, layer))
+            for name, layer in layers.values()
+        ]
+        if layout.caller is not None:
+            self._undo.append(around_forward(layout.caller, self._caller))
+
+    def remove(self) -> None:
+        self.end_open_passes()
+        while self._undo:
+            self._undo.pop()()
+
+    def end_open_passes(self) -> None:
+        for thread in list(self._passes):
+            self._end(thread)
+
+    def _caller(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        thread = threading.get_ident()
+        self._in_caller.add(thread)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._in_caller.discard(thread)
+            self._end(thread)
+
+    def _layer(
+        self, name: str, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        thread, charged = threading.get_ident(), running.log
+        if charged is None or (self._shared and thread not in self._in_caller):
+            return forward(*args, **kwargs)
+        current = self._passes.get(thread)
+        if current is not None and not self._shared and id(layer) in current.called:
+            self._end(thread)
+            current = None
+        if current is None:
+            current = self._passes[thread] = _Pass(charged)
+        try:
+            if current.rises and current.inspection is None and self._is_suspect(current):
+                inspection = LayerInspection(charged.account, charged.tracing)
+                output = inspection.run(layer, forward, args, kwargs)
+                current.inspection = inspection
+            else:
+                output = forward(*args, **kwargs)
+                if current.inspection:
+                    current.inspection.layers_since += 1
+        except Exception as error:
+            self._conclude(current, args, kwargs, None)
+            self._end(thread, raised=(name, summarise(error)))
+            raise
+        self._note(current, layer, args, kwargs, output)
+        finished = len(current.held) == (_MOST_LAYERS_A_PASS if self._shared else self._length)
+        if current.inspection and (finished or current.inspection.layers_since >= 2):
+            self._conclude(current, args, kwargs, output)
+        if finished:
+            self._end(thread)
+        return output
+
+    def _note(self, current: _Pass, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        held = net = current.account_log.read()
+        result = first_tensor(output)
+        if result is not None:
+            given = first_tensor(args or kwargs)
+            net -= result.numel() * result.element_size()
+            if given is not None:
+                net -= given.numel() * given.element_size()
+            if result.requires_grad and torch.is_grad_enabled():
+                current.autograd_layer = layer
+        if current.net and net > current.net[-1]:
+            current.rises += 1
+        current.held.append(held)
+        current.net.append(net)
+        current.called.add(id(layer))
+
+    def _is_suspect(self, current: _Pass) -> bool:
+        # One rise is usual: the caller still holds the first layer's input.
+        last_chance = len(current.held) == self._length - 1 == MIN_LAYERS - 1
+        likely = current.rises > 1 or last_chance or current.autograd_layer is not None
+        return likely and self._log.may_inspect(self._path)
+
+    def _conclude(self, current: _Pass, args: Any, kwargs: Any, output: Any) -> None:
+        inspection, current.inspection = current.inspection, None
+        if inspection and (current.rises > 1 or current.autograd_layer is not None):
+            kept = inspection.kept(self._log.models, args, kwargs, output)
+            self._log.kept[self._log.phase, self._path] = kept
+
+    def _end(self, thread: int, raised: tuple[str, str] | None = None) -> None:
+        ended = self._passes.pop(thread, None)
+        if ended is None:
+            return
+        log, net, autograd_layer = self._log, ended.net, ended.autograd_layer
+        # Cut short with autograd on, a single rise is all the evidence there will be.
+        cut_short = raised is not None and autograd_layer is not None and len(net) == 2
+        if len(net) < MIN_LAYERS and not cut_short:
+            return
+        worst = log.worst.get((log.phase, self._path))
+        if worst and ended.rises < 2 and not raised:
+            return
+        growth, shape = (max(net[1] - net[0], 0), "steady") if cut_short else layer_growth(net)
+        if worst and growth + bool(raised) <= worst.growth_bytes_per_layer:
+            return
+        parameters = autograd_layer.named_parameters() if autograd_layer is not None else ()
+        log.worst[log.phase, self._path] = Stack(
+            path=self._path,
+            phase=log.phase,
+            layers=len(net) if self._shared else self._length,
+            growth_bytes_per_layer=growth,
+            shape=shape,  # type: ignore[arg-type]
+            after_layer_bytes=tuple(held + log.base_bytes for held in ended.held),
+            autograd=autograd_layer is not None,
+            trainable=tuple(name for name, parameter in parameters if parameter.requires_grad),
+            raised_in=raised[0] if raised else None,
+            raised=raised[1] if raised else None,
+        )
+
+
+def summarise(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}".removesuffix(": ")

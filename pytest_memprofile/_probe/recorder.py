@@ -1,0 +1,330 @@
+"""Records one instance on one device: its phases, layers and requests."""
+
+import contextlib
+import gc
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from torch import nn
+
+from pytest_memprofile._data.messages import Claim, Command, Reading
+from pytest_memprofile._data.profile import Phase, PhaseName, Profile, Stray, Teardown
+from pytest_memprofile._data.sizes import KiB, MiB
+from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._meters import open_meter
+from pytest_memprofile._meters.proof import prove
+from pytest_memprofile._probe import layers
+from pytest_memprofile._probe.holders import Roots
+from pytest_memprofile._probe.phases import OpenPhase
+from pytest_memprofile._probe.requests import RequestLog
+from pytest_memprofile._probe.retention import explain_blocks, group_blocks
+from pytest_memprofile._probe.tensors import describe_inputs, storages_of
+from pytest_memprofile._probe.tracing import Tracing
+from pytest_memprofile._probe.versions import library_versions
+
+_LARGE = 256 * KiB  # naming the line costs microseconds, which only so large an operator hides
+_CALLS_TRACED_ON_HARDWARE = 32  # a device traces every allocation or none
+
+_proved: set[DeviceSpec] = set()
+
+
+class Recorder:
+    def __init__(
+        self, spec: DeviceSpec, claim: Claim, engine: Literal["vllm", "factory", "watch"]
+    ) -> None:
+        self.spec, self.claim, self._engine = spec, claim, engine
+        self.meter = open_meter(spec)
+        self.account = self.meter.open_account()
+        self._tracing = Tracing(self.account)
+        self.layers = layers.LayerLog(self.account, self._tracing)
+
+        # What the engine's adapter knows better: any of Profile's fields.
+        self.facts: dict[str, Any] = {}
+        self.context: dict[str, str] = {}
+        self.on_change: Callable[[bool], None] = lambda urgent: None
+        self.roots: Callable[[], Roots] = lambda: self.layers.models
+        self.is_let_go: Callable[[], bool] = lambda: True
+        self.own_process = self.paused = self.closed = False
+        self.outside_torch_in_graphs = 0
+
+        self._lock = threading.RLock()  # the gate may ask from another thread
+        self._startup: list[Phase] = []
+        self._open: OpenPhase | None = None
+        self._requests: RequestLog | None = None
+        self._calls = self._outside_torch = 0
+        self._fragmentation: int | None = None
+        self._strays: dict[int, Stray] | None = None
+        self._teardown: Teardown | None = None
+        self._errors: dict[str, None] = {}
+        self._notes: dict[str, None] = {}
+        self._first_test = self._active = True
+        self._settled = False
+
+    def bind(self) -> None:
+        """Take the current device as the instance's own. Call it inside `charged`."""
+        self.account.bind()
+
+    def prove_meter(self) -> None:
+        if self.spec not in _proved:
+            with self.measuring("the meter failed its proof"):
+                prove(self.meter, quick=True)
+                _proved.add(self.spec)
+
+    def track(self, models: Mapping[str, nn.Module], *, adopt: bool = False) -> None:
+        """Measure the models' layers. To adopt is to count weights allocated out of our sight."""
+        self.layers.track(models)
+        self.context.update(library_versions(models.values()))
+        if adopt:
+            storages = storages_of(models.values(), self.meter.tensor_device_type)
+            owned = {block.address for block in self.account.blocks()}
+            self.layers.base_bytes = sum(n for at, n in storages.items() if at not in owned)
+
+    @contextlib.contextmanager
+    def measuring(self, what_failed: str) -> Iterator[None]:
+        """Our own failure is an error of the measurement, and must not stop the engine."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(f"{what_failed}: {error}")
+
+    def fail(self, error: str) -> None:
+        self._errors[error] = None
+
+    def note(self, note: str) -> None:
+        self._notes[note] = None
+
+    def note_input(self, args: Any, kwargs: Any) -> None:
+        """Keep the sizes of a test's first input, to show when they differ from a baseline's."""
+        if not self._calls and (sizes := describe_inputs(args, kwargs)):
+            self.context["input"] = sizes
+
+    def enter(self) -> "layers.LayerLog | None":
+        self.account.enter()
+        outer, layers.running.log = layers.running.log, self.layers
+        return outer
+
+    def exit(self, outer: "layers.LayerLog | None") -> None:
+        layers.running.log = outer
+        self.account.exit()
+
+    @contextlib.contextmanager
+    def charged(self) -> Iterator[None]:
+        outer = self.enter()
+        try:
+            yield
+        finally:
+            self.exit(outer)
+
+    @contextlib.contextmanager
+    def phase(self, name: PhaseName) -> Iterator[None]:
+        """One step of start-up."""
+        with self.measuring(f"could not begin the phase {name}"):
+            self._begin(name)
+        self.on_change(True)
+        try:
+            with self.charged():
+                yield
+        except BaseException as error:
+            self.facts["raised"] = layers.summarise(error)
+            raise
+        finally:
+            with self.measuring(f"could not measure the phase {name}"):
+                self._end_phase()
+            self.on_change(True)
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any, *, arriving: int) -> Any:
+        """Run some of the instance's work, with which `arriving` requests begin."""
+        if self.paused or self.closed:
+            return function(*args, **kwargs)
+        outer = self.enter()
+        try:
+            if self._open is None:
+                self.begin_requests()
+            if self._requests is not None:  # else a warm-up phase is calling
+                self._calls += 1
+                if self._calls == _CALLS_TRACED_ON_HARDWARE and self.spec.kind != "virtual":
+                    self._tracing.want(self, None)
+                if arriving:
+                    self._requests.arrive(arriving)
+            return function(*args, **kwargs)
+        finally:
+            self.exit(outer)
+            self.on_change(False)
+
+    def begin_requests(self) -> None:
+        with self._lock:
+            self._begin("requests")
+            self._requests = RequestLog(self.meter, self.account, self._tracing, self.roots)
+
+    def touch(self) -> None:
+        """Have the instance judged with this test."""
+        self._active = True
+
+    def stop_measuring(self) -> None:
+        """No more work will come, but the model lives on."""
+        with self._lock:
+            self.layers.untrack()
+            if self._open:
+                self._open.end()
+                self._sample_device(self._open.name)
+            self._tracing.want(self, None)
+            self.closed = self._active = True
+
+    @contextlib.contextmanager
+    def closing(self, *, collect: bool) -> Iterator[None]:
+        """Put this around what frees the instance."""
+        if self.closed:
+            yield
+            return
+        with self.measuring("could not measure the close"), self._lock:
+            if self._open and self._open.name == "requests":
+                self._open.explain_what_stayed(self.roots)
+            if self._requests:
+                self._requests.before_close()
+            self.stop_measuring()
+        self.on_change(True)  # the process may be killed before the close is over
+        try:
+            yield
+        finally:
+            with self.measuring("could not measure the close"), self._lock:
+                if collect:
+                    self._collect()
+                if self._requests:
+                    self._requests.after_close()
+
+    def ask(self, command: Command) -> Reading:
+        with self._lock:
+            with self.measuring(f"could not {command} the figures"):
+                if command in ("pause", "resume"):
+                    self._pause(command == "pause")
+                elif command != "peek" and self._active:
+                    self._settle(final=command != "settle")
+            starting = self._open.name if self._open and self._requests is None else None
+            reading = Reading(
+                self.claim.engine_id,
+                self._profile(),
+                self._active,
+                self.closed,
+                None if self.closed else starting,
+                self.own_process,
+            )
+            if command in ("take", "discard"):
+                self._next_test(judged=command == "take")
+            return reading
+
+    def _begin(self, name: PhaseName) -> None:
+        with self._lock:
+            self._active = True
+            self._open = OpenPhase(name, self.account)
+            self.layers.begin(name)
+            if name != "init" or self.spec.kind == "virtual":
+                self._tracing.want(self, 1 if name in ("init", "load") else _LARGE)
+
+    def _end_phase(self) -> None:
+        with self._lock:
+            ended, self._open = self._open, None
+            assert ended is not None
+            self.layers.end_passes()
+            ended.end()
+            self._startup.append(ended.so_far(self.layers.base_bytes))
+            self._sample_device(ended.name)
+
+    def _sample_device(self, phase: PhaseName) -> None:
+        outside = self.account.usage().outside_torch - self.outside_torch_in_graphs
+        self._outside_torch = max(self._outside_torch, outside)
+        if (unused := self.account.take_fragmentation()) is not None:
+            self._fragmentation = max(self._fragmentation or 0, unused)
+        self._notes.update(dict.fromkeys(self.meter.take_notes()))
+        if (elsewhere := self.account.elsewhere()) is None:
+            return
+        self._strays = self._strays or {}
+        for index, peak in elsewhere.items():
+            if peak > (self._strays[index].peak_bytes if index in self._strays else 0):
+                blocks = [block for block in self.account.blocks() if block.device_index == index]
+                self._strays[index] = Stray(
+                    index, peak, phase, explain_blocks(blocks, self.roots())
+                )
+
+    def _pause(self, paused: bool) -> None:
+        if paused != self.paused and not self.closed:
+            self.paused = paused
+            self._tracing.want(self, None if paused else _LARGE)
+            if paused:
+                self.layers.untrack()
+            else:
+                self.layers.track(self.layers.models)
+
+    def _settle(self, *, final: bool) -> None:
+        if self._requests and self._open and not self._settled:
+            self._settled = True
+            self._requests.settle()
+            if not self.closed:
+                self.layers.end_passes()
+                self._open.explain_what_stayed(self.roots)
+                self._sample_device("requests")
+        if final and self.closed and self._engine != "watch" and "raised" not in self.facts:
+            self._collect()
+            if self.is_let_go():
+                left = self.account.usage().requested
+                blocks = self.account.blocks()
+                kept = explain_blocks(blocks, {}) if left > MiB else group_blocks(blocks)
+                self._teardown = Teardown(left, kept)
+
+    def _collect(self) -> None:
+        if self.account.usage().requested:
+            gc.collect()
+
+    def _next_test(self, *, judged: bool) -> None:
+        if judged and self._active and not self.closed:
+            self._first_test = False
+        if self._requests and not self.closed:
+            self._open = self._requests = None
+            self.layers.begin("requests")
+        if not self.closed:
+            self.facts.pop("sleep", None)
+        self._active = self._settled = False
+        self._calls = 0
+        if self.closed:
+            self.account.close()
+            self.roots = dict
+            if self._requests:
+                self._requests.let_go()
+
+    def _profile(self) -> Profile:
+        base = self.layers.base_bytes
+        phases = list(self._startup)
+        if self._open:
+            with self.measuring("could not read the peak"):
+                phases.append(self._open.so_far(base))
+        by_name = {phase.name: phase for phase in phases}
+        load, work = by_name.get("load"), by_name.get("profile_run") or by_name.get("requests")
+        judged = [phase for phase in phases if self._first_test or phase.name == "requests"]
+        idle = phases[-1].end_bytes if phases else base
+        peak = max((phase.peak_bytes for phase in judged), default=idle)
+        device = self.account.device
+        profile = Profile(
+            name=self.claim.name,
+            pid=os.getpid(),
+            device=device.label,
+            device_info=device,
+            engine=self._engine,
+            first_test=self._first_test,
+            peak_bytes=peak + self._outside_torch + self.facts.get("graph_bytes", 0),
+            weights_bytes=load.end_bytes - load.start_bytes if load else base,
+            activation_bytes=work.peak_bytes - work.start_bytes if work else 0,
+            outside_torch_bytes=self._outside_torch,
+            fragmentation_bytes=self._fragmentation,
+            phases=tuple(phases),
+            stacks=self.layers.stacks(),
+            compiled_stacks=self.layers.compiled,
+            requests=self._requests.summary(base) if self._requests else None,
+            teardown=self._teardown,
+            strays=None if self._strays is None else tuple(self._strays.values()),
+            errors=tuple(self._errors),
+            notes=tuple(self._notes),
+            context=dict(self.context),
+        )
+        return replace(profile, **self.facts)

@@ -1,0 +1,38 @@
+"""Lets one engine at a time start on a device: concurrent start-ups skew each other's profiles."""
+
+import fcntl
+import hashlib
+import os
+import time
+from pathlib import Path
+
+from pytest_memprofile._data.messages import HUB_VARIABLE
+
+_PATIENCE_SECONDS = 600
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
+
+
+class StartLock:
+    def __init__(self) -> None:
+        self._descriptor: int | None = None
+
+    def acquire(self) -> bool:
+        """False if the other start-up took so long that this one goes ahead regardless."""
+        devices = hashlib.sha256(repr([os.environ.get(name) for name in _VISIBLE]).encode())
+        path = Path(os.environ[HUB_VARIABLE]).with_name(f"start-{devices.hexdigest()[:8]}")
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                # Held by the process, so that a failed start never blocks the next one in it.
+                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                time.sleep(0.1)
+            else:
+                return True
+        return False
+
+    def release(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)

@@ -1,0 +1,110 @@
+"""Writes the baselines and the reports at the end of a run. Workers never write."""
+
+from dataclasses import replace
+from typing import Any
+
+import pytest
+
+from pytest_memprofile._baselines import BaselineStore
+from pytest_memprofile._data.profile import MODE_NAMES
+from pytest_memprofile._data.report import Report
+from pytest_memprofile._data.sizes import format_size
+from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._printable import log_line
+from pytest_memprofile._reports import write_report
+from pytest_memprofile._reports.terminal import failure_text, summary_lines
+from pytest_memprofile._session.collection import Collection
+from pytest_memprofile._session.outcomes import Outcomes
+from pytest_memprofile._session.settings import Settings
+
+_MOST_STALE_SHOWN = 20
+
+
+class Controller:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, spec: DeviceSpec, collection: Collection
+    ) -> None:
+        self.outcomes = Outcomes()
+        self._config, self._settings, self._spec = config, settings, spec
+        self._collection = collection
+        self._store = BaselineStore(settings.baselines, config.rootpath)
+        self._report: Report | None = None
+        self._lines: list[str] = []
+        self._errors: list[str] = []
+
+    def pytest_report_header(self) -> str:
+        spec, settings = self._spec, self._settings
+        doing = "updating baselines" if settings.update else "gating"
+        doing = "reporting only" if settings.report_only and not settings.update else doing
+        if spec.kind != "virtual":
+            return f"memprofile: {doing} on {spec.kind} (real device)"
+        device = spec.virtual_device()
+        count = f"{spec.count} × " if spec.count > 1 else ""
+        size = f"{count}{device.model} {format_size(device.total_bytes)}"
+        return f"memprofile: {doing} on {size} ({MODE_NAMES[device.mode]})"
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._config.getoption("collectonly"):
+            return
+        settings, outcomes = self._settings, self.outcomes
+        report = Report(report_only=settings.report_only, tests=outcomes.records())
+        blocked = bool(outcomes.late_failures)
+        problems = list(outcomes.problems)
+        if settings.require_measurement and not any(test.instances for test in report.tests):
+            problems.append("nothing was measured, and memprofile_require_measurement is set")
+            blocked = True
+        try:
+            self._tend_baselines(report)
+        except MemprofileError as error:
+            self._errors.append(str(error))
+        self._report = replace(report, problems=tuple(problems))
+        self._write_reports(replace(report, problems=(*problems, *self._errors)))
+        failed = self._errors or (blocked and not settings.report_only)
+        if failed and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._report is None:
+            return
+        terminal, verbose = terminalreporter, self._config.getoption("verbose") > 0
+        terminal.write_sep("=", "memprofile")
+        width = self._config.get_terminal_writer().fullwidth
+        for line, markup in summary_lines(self._report, width=width, verbose=verbose):
+            terminal.write_line(line, **markup)
+        for test_id, verdict in () if self._settings.report_only else self.outcomes.late_failures:
+            terminal.write_line(log_line(f"FAILED in the teardown of {test_id}"), red=True)
+            terminal.write_line(failure_text([verdict]))
+        for line in self._lines:
+            terminal.write_line(line)
+        for error in self._errors:
+            terminal.write_line(log_line(f"ERROR {error}"), red=True, bold=True)
+
+    def _tend_baselines(self, report: Report) -> None:
+        settings = self._settings
+        if settings.update:
+            self._lines += self._store.update(report.tests) or ["No baseline changed."]
+        try:
+            stale = self._store.stale(report.tests, self._collection.whole_modules())
+        except MemprofileError as error:
+            if settings.update:
+                raise
+            self._lines.append(log_line(str(error)))  # it has failed any test that needed it
+            return
+        if not stale:
+            return
+        if settings.update and settings.prune:
+            self._store.prune(stale)
+            self._lines.append("Removed these stale baselines:")
+        else:
+            self._lines.append("These baselines are stale; --memprofile-prune removes them:")
+        self._lines += [f"  {entry}" for entry in stale[:_MOST_STALE_SHOWN]]
+        if len(stale) > _MOST_STALE_SHOWN:
+            self._lines.append(f"  and {len(stale) - _MOST_STALE_SHOWN} more")
+
+    def _write_reports(self, report: Report) -> None:
+        for kind, target in self._settings.reports.items():
+            try:
+                self._lines.append(log_line(f"Wrote {write_report(report, kind, target)}"))
+            except MemprofileError as error:
+                self._errors.append(str(error))

@@ -1,0 +1,148 @@
+"""The object behind the `memprofile` and `memprofile_module` fixtures."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+from pytest_memprofile._data.messages import Claim
+from pytest_memprofile._data.names import numbered, short_model_name
+from pytest_memprofile._engines import Engine
+from pytest_memprofile._engines.factory import FactoryEngine
+from pytest_memprofile._engines.vllm import VllmEngine
+from pytest_memprofile._engines.watched import WatchEngine
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._placements import Placement
+from pytest_memprofile._placements.same import SameProcess
+from pytest_memprofile._placements.separate import SeparateProcess
+from pytest_memprofile._session.handles import Instance
+from pytest_memprofile._session.settings import parse_seconds
+from pytest_memprofile._session.surroundings import shut_out_by_vllm_plugins
+
+if TYPE_CHECKING:
+    from pytest_memprofile._session.gate import Gate
+
+Process = Literal["same", "separate"]
+
+
+class Memprofile:
+    """Starts instances for the gate to measure, and closes them when its scope ends."""
+
+    def __init__(self, gate: "Gate") -> None:
+        self._gate = gate
+        self._instances: list[Instance] = []
+        self._started_by_test: list[Instance] = []
+        self._names: set[str] = set()
+
+    def vllm(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        process: Process = "same",
+        timeout: float | None = None,
+        env: Mapping[str, str] | None = None,
+        **arguments: Any,
+    ) -> Instance:
+        """Start `vllm.LLM(model, **arguments)`."""
+        allowed = {**os.environ, **(env or {})}.get("VLLM_PLUGINS")
+        if complaint := shut_out_by_vllm_plugins(self._gate.spec, allowed):
+            raise MemprofileError(complaint)
+        devices = 1
+        for kind in ("tensor", "pipeline"):
+            devices *= arguments.get(f"{kind}_parallel_size", 1)
+        self._gate.devices.need(devices)
+        engine = VllmEngine(os.fspath(model), arguments)
+        return self._start(engine, name, short_model_name(model), process, timeout, env)
+
+    def start(
+        self,
+        factory: Callable[..., Any],
+        /,
+        *args: Any,
+        name: str | None = None,
+        fraction: float | None = None,
+        process: Process = "same",
+        timeout: float | None = None,
+        env: Mapping[str, str] | None = None,
+        **kwargs: Any,
+    ) -> Instance:
+        """Start whatever `factory(*args, **kwargs)` builds, within `fraction` of the device."""
+        if not callable(factory):
+            raise MemprofileError(f"memprofile.start takes a function to call, not {factory!r}")
+        if fraction is not None and not (isinstance(fraction, (int, float)) and 0 < fraction <= 1):
+            raise MemprofileError(f"fraction must be above 0 and at most 1, not {fraction!r}")
+        default = getattr(factory, "__name__", "<lambda>").replace("<lambda>", "instance")
+        engine = FactoryEngine(partial(factory, *args, **kwargs), fraction)
+        return self._start(engine, name, default, process, timeout, env)
+
+    @contextlib.contextmanager
+    def watch(self, module: Any, *, name: str | None = None) -> Iterator[Instance]:
+        """Measure an `nn.Module`, and all else that this block allocates."""
+        default = type(module).__name__
+        with self._start(WatchEngine(module), name, default, "same", None, None) as instance:
+            yield instance
+
+    def _start(
+        self,
+        engine: Engine,
+        name: str | None,
+        default_name: str,
+        process: str,
+        timeout: float | None,
+        env: Mapping[str, str] | None,
+    ) -> Instance:
+        gate = self._gate
+        claim = Claim(uuid.uuid4().hex, self._name(name, default_name))
+        placement = self._placement(claim, process, timeout, env or {})
+        self._names.add(claim.name)
+        try:
+            with gate.starting:
+                placement.start(engine, gate.spec)
+        finally:
+            instance = Instance(claim, placement, gate.hub.contacts(claim.engine_id))
+            self._instances.append(instance)
+            if gate.in_test_body:
+                self._started_by_test.append(instance)
+        if not instance._contacts:
+            raise MemprofileError(
+                f"{claim.name} started, but the probe never reached it; `memprofile doctor` checks "
+                "that vLLM can load the plugin"
+            )
+        return instance
+
+    def _name(self, name: str | None, default: str) -> str:
+        taken = {used for fixture in self._gate.fixtures for used in fixture._names}
+        if name is None:
+            return numbered(default, taken)
+        if not isinstance(name, str) or not name:
+            raise MemprofileError(f"name must be some text, not {name!r}")
+        if name in taken:
+            raise MemprofileError(f"this test already has an instance named {name!r}; pick another")
+        return name
+
+    def _placement(
+        self, claim: Claim, process: str, timeout: float | None, env: Mapping[str, str]
+    ) -> Placement:
+        gate = self._gate
+        seconds = None if timeout is None else parse_seconds(timeout)
+        variables = {name: str(value) for name, value in env.items()}
+        if process == "same":
+            return SameProcess(claim, variables, seconds)
+        if process == "separate":
+            phase = partial(gate.progress.phase_of, claim.engine_id)
+            seconds = seconds or gate.settings.timeout
+            return SeparateProcess(claim, variables, seconds, gate.launchers, phase)
+        raise MemprofileError(f'process must be "same" or "separate", not {process!r}')
+
+    def _close(self, *, only_the_tests: bool = False) -> None:
+        """Newest first, and every one even if another's close raises."""
+        with contextlib.ExitStack() as closing:
+            for instance in self._started_by_test if only_the_tests else self._instances:
+                closing.callback(instance.close)
+
+    def _abandon(self) -> None:
+        for instance in self._instances:
+            instance._placement.end(patient=False)

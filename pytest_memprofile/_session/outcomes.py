@@ -1,0 +1,71 @@
+"""Pieces each test's record together from pytest's reports, whichever worker sent them."""
+
+from dataclasses import dataclass, replace
+
+import msgspec
+import pytest
+
+from pytest_memprofile._data.report import Outcome, TestRecord, Verdict
+
+_WORST_FIRST: tuple[Outcome, ...] = ("failed", "error", "xfailed", "xpassed", "skipped", "passed")
+
+
+@dataclass
+class _Run:
+    outcome: Outcome = "passed"
+    record: TestRecord | None = None
+    failed_by_itself: bool = False
+
+
+class Outcomes:
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+        self.late_failures: list[tuple[str, Verdict]] = []
+        self._runs: dict[str, _Run] = {}
+
+    def records(self) -> tuple[TestRecord, ...]:
+        records = (
+            replace(
+                run.record,
+                outcome=run.outcome,
+                body_passed=run.record.body_passed and not run.failed_by_itself,
+            )
+            for run in self._runs.values()
+            if run.record
+        )
+        return tuple(sorted(records, key=lambda record: record.id))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if str(report.outcome) == "rerun":  # only the last attempt counts
+            self._runs.pop(report.nodeid, None)
+            return
+        sent, outcome = getattr(report, "memprofile", None), _outcome_of(report)
+        if sent is None and outcome == "passed":
+            return
+        run = self._runs.setdefault(report.nodeid, _Run())
+        run.outcome = min(run.outcome, outcome, key=_WORST_FIRST.index)
+        if report.when not in ("setup", "call", "teardown"):
+            self.problems.append(f"the worker running {report.nodeid} crashed, so it is unmeasured")
+        if report.failed and (sent is None or report.when == "teardown"):
+            run.failed_by_itself = True
+        if sent is None:
+            return
+        record = msgspec.convert(sent, TestRecord)
+        if report.when == "teardown":
+            self.late_failures += [(record.id, v) for v in record.verdicts if v.fails]
+            record = _with_late_verdicts(run.record, record) if run.record else record
+        run.record = record
+
+
+def _with_late_verdicts(record: TestRecord, late: TestRecord) -> TestRecord:
+    replaced = {(verdict.check, verdict.instance_key) for verdict in late.verdicts}
+    earlier = [v for v in record.verdicts if (v.check, v.instance_key) not in replaced]
+    return replace(record, verdicts=(*earlier, *late.verdicts))
+
+
+def _outcome_of(report: pytest.TestReport) -> Outcome:
+    if hasattr(report, "wasxfail"):
+        return "xfailed" if report.skipped else "xpassed"
+    if report.failed:
+        return "failed" if report.when == "call" else "error"
+    return "skipped" if report.skipped else "passed"

@@ -1,0 +1,106 @@
+"""Reads what the config file and the marker say about how to judge a test."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, cast, get_args
+
+import pytest
+
+from pytest_memprofile._checks import CHECKS
+from pytest_memprofile._data.policy import Missing, Policy, Tolerance
+from pytest_memprofile._data.sizes import parse_size
+from pytest_memprofile._errors import MemprofileError
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """All that one test asks of the gate."""
+
+    policy: Policy
+    enabled: bool = True
+    devices: int | None = None
+
+
+def parse_tolerance(value: object) -> Tolerance:
+    """Read "5%", "16 MiB", 1048576, or one of each kind: "5%, 16 MiB"."""
+    parts = value if isinstance(value, (tuple, list)) else re.split(r",\s+|(?<=\D),", str(value))
+    shares, sizes = [], []
+    for part in parts:
+        if percent := re.fullmatch(r"\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*%\s*", str(part)):
+            shares.append(float(percent[1]) / 100)
+        else:
+            sizes.append(parse_size(part))
+    if len(shares) > 1 or len(sizes) > 1:
+        raise MemprofileError(f"{value!r} is ambiguous; give one percentage and one size at most")
+    return Tolerance(sum(sizes), sum(shares))
+
+
+def with_setting(policy: Policy, name: str, value: Any) -> Policy:
+    return _SETTINGS[name](policy, value)
+
+
+def wishes_of(item: pytest.Item, policy: Policy) -> Wishes:
+    """Markers apply from the module inward, so the nearest has the last word."""
+    wishes = Wishes(policy)
+    for marker in reversed(list(item.iter_markers("memprofile"))):
+        if marker.args:
+            raise MemprofileError("@pytest.mark.memprofile takes keyword arguments only")
+        wishes = replace(wishes, policy=replace(wishes.policy, marked=True))
+        for name, value in marker.kwargs.items():
+            try:
+                wishes = _with_wish(wishes, name, value)
+            except MemprofileError as error:
+                raise MemprofileError(f"@pytest.mark.memprofile({name}=...): {error}") from None
+    return wishes
+
+
+def _with_wish(wishes: Wishes, name: str, value: Any) -> Wishes:
+    if name in _SETTINGS:
+        return replace(wishes, policy=with_setting(wishes.policy, name, value))
+    if name == "enabled":
+        if not isinstance(value, bool):
+            raise MemprofileError(f"use True or False, not {value!r}")
+        return replace(wishes, enabled=value)
+    if name == "devices":
+        if type(value) is not int or value < 1:
+            raise MemprofileError(f"use a whole number from 1 up, not {value!r}")
+        return replace(wishes, devices=value)
+    raise MemprofileError(f"unknown; the marker takes enabled, devices, {', '.join(_SETTINGS)}")
+
+
+def _check_name(name: object) -> str:
+    if (known := str(name).strip().lower()) not in CHECKS:
+        raise MemprofileError(f"{name!r} is not a check; they are {', '.join(CHECKS)}")
+    return known
+
+
+def _tolerances(policy: Policy, value: object) -> Policy:
+    if not isinstance(value, Mapping):
+        raise MemprofileError(f'use a dict such as {{"peak": "5%"}}, not {value!r}')
+    given = {_check_name(check): parse_tolerance(text) for check, text in value.items()}
+    return replace(policy, tolerances={**policy.tolerances, **given})
+
+
+def _disable(policy: Policy, value: object) -> Policy:
+    names = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    checks = [_check_name(check) for name in names for check in str(name).replace(",", " ").split()]
+    return replace(policy, disabled=tuple(sorted({*policy.disabled, *checks})))
+
+
+def _max_layer_growth(policy: Policy, value: object) -> Policy:
+    return replace(policy, max_layer_growth=None if value is None else parse_size(value))
+
+
+def _missing_baseline(policy: Policy, value: object) -> Policy:
+    if (choice := str(value).lower()) not in get_args(Missing):
+        raise MemprofileError(f"use auto, fail or warn, not {value!r}")
+    return replace(policy, missing_baseline=cast(Missing, choice))
+
+
+_SETTINGS: dict[str, Callable[[Policy, Any], Policy]] = {
+    "max_layer_growth": _max_layer_growth,
+    "tolerances": _tolerances,
+    "disable": _disable,
+    "missing_baseline": _missing_baseline,
+}

@@ -1,0 +1,127 @@
+"""A gated run's settings: its flags over its config file."""
+
+import argparse
+import contextlib
+import math
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import pytest
+
+from pytest_memprofile._data.policy import Policy
+from pytest_memprofile._devices.detect import resolve_device
+from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._session.options import ALIAS, from_config_file
+from pytest_memprofile._session.policies import with_setting
+
+ReportKind = Literal["json", "html", "markdown"]
+_REPORT_KINDS: tuple[ReportKind, ...] = ("json", "html", "markdown")
+_DEFAULT_TIMEOUT = 600.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    update: bool
+    prune: bool
+    report_only: bool
+    require_measurement: bool
+    baselines: Path
+    reports: dict[ReportKind, str]
+    policy: Policy
+    timeout: float
+    record_flags: tuple[str, ...]  # what makes a run like this one record its baselines
+
+    def record_command(self, test_id: str) -> str:
+        return shlex.join(["pytest", test_id, *self.record_flags])
+
+
+class _Sources:
+    def __init__(self, config: pytest.Config, flags: argparse.Namespace) -> None:
+        self._config, self._flags = config, flags
+
+    def flag(self, name: str) -> Any:
+        return getattr(self._flags, f"memprofile_{name}", None)
+
+    def value(self, name: str) -> Any:
+        flag = self.flag(name)
+        return from_config_file(self._config, f"memprofile_{name}") if flag is None else flag
+
+    def path(self, name: str) -> str | None:
+        """A flag's path starts where pytest was run, and a config file's at the root."""
+        if not (text := self.value(name)):
+            return None
+        start = self._config.invocation_params.dir if self.flag(name) else self._config.rootpath
+        return f"{start / Path(text).expanduser()}{'/' if text.endswith('/') else ''}"
+
+    @contextlib.contextmanager
+    def blaming(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except MemprofileError as error:
+            source = f"{self._config.inipath or '-o'}: memprofile_{name}"
+            if self.flag(name) or not self.value(name):
+                source = f"--memprofile-{name}"
+            raise pytest.UsageError(f"{source}: {error}") from None
+
+
+def read_device(config: pytest.Config, flags: argparse.Namespace) -> DeviceSpec:
+    sources = _Sources(config, flags)
+    with sources.blaming("device"):
+        dry_run = bool(sources.value("dry_run"))
+        return resolve_device(sources.value("device") or "auto", dry_run=dry_run)
+
+
+def read_settings(config: pytest.Config, *, alias_is_taken: bool) -> Settings:
+    sources = _Sources(config, config.option)
+    with sources.blaming("timeout"):
+        timeout = parse_seconds(sources.value("timeout") or _DEFAULT_TIMEOUT)
+    record_flags = ["--memprofile-update" if alias_is_taken else ALIAS]
+    record_flags += [
+        f"--memprofile-{n}={v}" for n in ("device", "baselines") if (v := sources.flag(n))
+    ]
+    record_flags += ["--memprofile-dry-run"] if sources.flag("dry_run") else []
+    return Settings(
+        update=bool(sources.value("update") or sources.flag("prune")),
+        prune=bool(sources.value("prune")),
+        report_only=bool(sources.value("report_only")),
+        require_measurement=bool(sources.value("require_measurement")),
+        baselines=Path(sources.path("baselines") or config.rootpath / "baselines"),
+        reports={kind: path for kind in _REPORT_KINDS if (path := sources.path(kind))},
+        policy=_read_policy(sources),
+        timeout=timeout,
+        record_flags=tuple(record_flags),
+    )
+
+
+def parse_seconds(value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 < (seconds := float(value)) < math.inf:
+            return min(seconds, 1e6)  # the most that poll() can wait
+    raise MemprofileError(f"a timeout is a positive number of seconds, not {value!r}")
+
+
+def _read_policy(sources: _Sources) -> Policy:
+    policy = Policy()
+    for name in ("tolerances", "disable", "max_layer_growth", "missing_baseline"):
+        if value := sources.value(name):
+            with sources.blaming(name):
+                policy = with_setting(
+                    policy, name, _table(value) if name == "tolerances" else value
+                )
+    return policy
+
+
+def _table(lines: list[str]) -> dict[str, str]:
+    table: dict[str, str] = {}
+    for line in lines:
+        check, equals, tolerance = line.lower().partition("=")
+        if not equals:
+            raise MemprofileError(f'write each line like "peak = 5%, 16 MiB", not {line!r}')
+        if check.strip() in table:
+            raise MemprofileError(f"{check.strip()} is given twice; keep one")
+        table[check.strip()] = tolerance.strip()
+    return table

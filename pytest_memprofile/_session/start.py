@@ -1,0 +1,53 @@
+"""Turns the gate on. A run that is not gated never imports this."""
+
+import argparse
+import contextlib
+
+import pytest
+
+from pytest_memprofile._session.collection import Collection
+from pytest_memprofile._session.controller import Controller
+from pytest_memprofile._session.gate import Gate
+from pytest_memprofile._session.options import GATE, someone_else_has_alias
+from pytest_memprofile._session.settings import read_device, read_settings
+from pytest_memprofile._session.surroundings import Surroundings
+
+_SURROUNDINGS = pytest.StashKey[Surroundings]()
+
+
+def prepare(config: pytest.Config, flags: argparse.Namespace) -> Surroundings:
+    """Call before conftests load: vLLM chooses its platform when one of them imports it."""
+    if _SURROUNDINGS not in config.stash:
+        spec = read_device(config, flags)
+        try:
+            config.stash[_SURROUNDINGS] = Surroundings(spec)
+        except OSError as error:
+            raise pytest.UsageError(
+                f"memprofile cannot make its temporary folder ({error}); set TMPDIR"
+            ) from None
+        config.add_cleanup(config.stash[_SURROUNDINGS].close)
+    return config.stash[_SURROUNDINGS]
+
+
+def prepare_if_possible(config: pytest.Config, flags: argparse.Namespace) -> None:
+    with contextlib.suppress(pytest.UsageError):  # `start` raises it, if the run is gated after all
+        prepare(config, flags)
+
+
+def stand_down(config: pytest.Config) -> None:
+    if _SURROUNDINGS in config.stash:
+        config.stash[_SURROUNDINGS].close()
+        del config.stash[_SURROUNDINGS]
+
+
+def start(config: pytest.Config) -> None:
+    settings = read_settings(config, alias_is_taken=someone_else_has_alias(config._parser))
+    surroundings = prepare(config, config.option)
+    gate, collection = Gate(config, settings, surroundings), Collection(config)
+    config.add_cleanup(gate.close)
+    config.pluginmanager.register(gate, GATE)
+    config.pluginmanager.register(collection, "memprofile-collection")
+    if not hasattr(config, "workerinput"):
+        controller = Controller(config, settings, surroundings.spec, collection)
+        config.pluginmanager.register(controller, "memprofile-controller")
+        config.pluginmanager.register(controller.outcomes, "memprofile-outcomes")

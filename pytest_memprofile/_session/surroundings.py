@@ -1,0 +1,45 @@
+"""Puts a run's device and hub in the environment, where every process of the run finds them."""
+
+import contextlib
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_memprofile._data.messages import HUB_VARIABLE
+from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._devices.virtual_hooks import prepare_process
+from pytest_memprofile._environment import changed_environment
+from pytest_memprofile._session.hub import Hub
+
+_LONGEST_TEMP_FOLDER = 70  # a socket's whole path must fit in 108 bytes
+
+
+class Surroundings:
+    def __init__(self, spec: DeviceSpec) -> None:
+        parent = None if len(os.fsencode(tempfile.gettempdir())) < _LONGEST_TEMP_FOLDER else "/tmp"
+        self._undo = contextlib.ExitStack()
+        temporary = tempfile.TemporaryDirectory(
+            prefix="memprofile-", dir=parent, ignore_cleanup_errors=True
+        )
+        folder = Path(self._undo.enter_context(temporary))
+        # A virtual device is this process's own, so parallel workers never share one.
+        self.spec = replace(spec, ledger=str(folder / "ledger")) if spec.kind == "virtual" else spec
+        self.hub = Hub(folder / "hub")
+        self._undo.callback(self.hub.close)
+        variables = {**self.spec.environment(), HUB_VARIABLE: str(folder / "hub")}
+        if spec.kind == "cuda":  # or torch.cuda.is_available() would fix the devices before a lease
+            variables["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+        self._undo.enter_context(changed_environment(variables))
+        prepare_process(self.spec)
+
+    def close(self) -> None:
+        self._undo.close()
+
+
+def shut_out_by_vllm_plugins(spec: DeviceSpec, allowed: str | None) -> str | None:
+    """The complaint, if this value of VLLM_PLUGINS keeps the gate out of vLLM."""
+    needed = ["memprofile", *(["memprofile_virtual"] if spec.kind == "virtual" else [])]
+    if allowed is None or set(needed) <= set(allowed.split(",")):
+        return None
+    return f"VLLM_PLUGINS={allowed!r} shuts the gate out of vLLM; add {','.join(needed)} to it"
