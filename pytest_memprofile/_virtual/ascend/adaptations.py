@@ -1,18 +1,25 @@
-"""All that is changed in vLLM and vllm-ascend themselves. Does not import torch."""
+"""All that is changed in vLLM and vllm-ascend themselves."""
 
 import functools
+import sys
+from types import ModuleType
 from typing import Any
 
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._virtual.ascend import chips
-from pytest_memprofile._virtual.ascend.imports import after_import, provide, refuse_import
+from pytest_memprofile._virtual.ascend import chips, triton_kernels
+from pytest_memprofile._virtual.ascend.imports import after_import, refuse_import
 
 
-def register() -> None:
-    # Without its extension, vllm-ascend calls torch_npu's operators instead.
+def install() -> None:
+    # Without Triton and its own extension, vllm-ascend calls torch_npu's operators instead.
+    sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
     refuse_import("vllm_ascend.vllm_ascend_C", ImportError("the virtual NPU has no CANN"))
+    # A build of vllm-ascend serves one family of chips, and a bare checkout serves none.
+    build = ModuleType("vllm_ascend._build_info")
+    vars(build).update(__device_type__=chips.family())
+    sys.modules[build.__name__] = build
+
     after_import("vllm.triton_utils", _stand_in_for_kernels)
-    after_import("vllm_ascend", _name_the_chip)
     after_import("vllm_ascend.platform", _configure_engines)
     after_import("vllm_ascend.device_allocator.camem", _sleep_in_pools)
     after_import("vllm_ascend.worker.model_runner_v1", _leave_kv_cache_untouched)
@@ -20,14 +27,7 @@ def register() -> None:
 
 
 def _stand_in_for_kernels(module: Any) -> None:
-    from pytest_memprofile._virtual.ascend.triton_kernels import jit
-
-    module.triton.jit = jit
-
-
-def _name_the_chip(package: Any) -> None:
-    """A build of vllm-ascend serves one family of chips, and a bare checkout serves none."""
-    provide("vllm_ascend._build_info", __device_type__=chips.family())
+    module.triton.jit = triton_kernels.jit
 
 
 def _configure_engines(module: Any) -> None:

@@ -11,17 +11,20 @@ Action = Callable[[Any], None]
 
 def after_import(name: str, action: Action) -> None:
     """Call `action(module)` once the module has been imported, which may be now."""
-    if name in sys.modules:
-        action(sys.modules[name])
-    else:
+    module = sys.modules.get(name)
+    if module is None:
         _watcher().actions[name] = action
+    elif getattr(module.__spec__, "_initializing", False):
+        _when_initialised(module.__spec__, action)
+    else:
+        action(module)
 
 
 def refuse_import(name: str, error: Exception) -> None:
     _watcher().refusals[name] = error
 
 
-def provide(name: str, module: ModuleType | None = None, **attributes: object) -> ModuleType:
+def provide(name: str, module: ModuleType | None = None, /, **attributes: object) -> ModuleType:
     """Make a package importable, along with any parent that is missing."""
     module = module or ModuleType(name)
     module.__spec__ = ModuleSpec(name, loader=None, is_package=True)
@@ -47,22 +50,23 @@ class _Watcher:
             return None
         for finder in sys.meta_path:
             if finder is not self and (spec := finder.find_spec(name, path, target)):
-                spec.loader = _ActingLoader(spec.loader, self.actions[name])  # type: ignore[assignment]
+                _when_initialised(spec, self.actions[name])
                 return spec
         return None
 
 
-class _ActingLoader:
-    def __init__(self, loader: Any, action: Action) -> None:
-        self._loader, self._action = loader, action
+def _when_initialised(spec: Any, action: Action) -> None:
+    """importlib's last act is to clear a flag on the spec, even for an import already under way."""
+    plain = type(spec)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+    def __setattr__(self: Any, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+        if name == "_initializing" and not value:
+            self.__class__ = plain
+            if self.name in sys.modules:  # else the import failed
+                action(sys.modules[self.name])
 
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        self._action(module)
+    spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": __setattr__})
 
 
 def _watcher() -> _Watcher:

@@ -9,7 +9,15 @@ import torch
 
 from pytest_memprofile._meters.native import library as native
 from pytest_memprofile._meters.native import statistics
-from pytest_memprofile._virtual.ascend import attention, hccl, operators, placement, rotary, runtime
+from pytest_memprofile._virtual.ascend import (
+    adaptations,
+    attention,
+    hccl,
+    operators,
+    placement,
+    rotary,
+    runtime,
+)
 from pytest_memprofile._virtual.ascend.fused import no_stand_in
 from pytest_memprofile._virtual.ascend.imports import provide
 
@@ -62,6 +70,7 @@ def install() -> None:
         set_device_index=runtime.set_device,
         synchronize=runtime.synchronize,
     )
+    adaptations.install()
 
 
 def _process_bytes(index: int) -> int:

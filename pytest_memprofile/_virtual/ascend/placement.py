@@ -22,7 +22,7 @@ def install() -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("npu", runtime)
     # `with torch.device(...)` knows the factories by identity, and this call makes it remember.
     factories = _device._device_constructors()
-    names = [f.__name__ for f in factories if getattr(torch, f.__name__, None) is f]
+    names = [f.__name__ for f in factories if f and getattr(torch, f.__name__, None) is f]
     for name in [*names, *(f"{name}_like" for name in _LIKE)]:
         factory = getattr(torch, name)
         setattr(torch, name, _placing(factory))
@@ -110,7 +110,7 @@ def _default_to_cpu_for_npu() -> None:
     def __init__(context: Any, device: Any) -> None:
         initialise(context, "cpu" if _as_npu(device) else device)
 
-    _device.DeviceContext.__init__ = __init__  # type: ignore[method-assign]
+    _device.DeviceContext.__init__ = __init__  # type: ignore[assignment]
 
 
 def _register_npu_kernels_for_cpu() -> None:
@@ -123,4 +123,4 @@ def _register_npu_kernels_for_cpu() -> None:
             dispatch_key = "CPU"
         register(library, op_name, fn, dispatch_key, **rest)
 
-    torch.library.Library.impl = impl  # type: ignore[method-assign]
+    torch.library.Library.impl = impl  # type: ignore[assignment]

@@ -1,13 +1,14 @@
 """Arranges for this process and its children to find the virtual NPU. Does not import torch."""
 
+import functools
 import os
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._virtual.activation import is_virtual_npu
-from pytest_memprofile._virtual.ascend import adaptations
 from pytest_memprofile._virtual.ascend.imports import after_import, refuse_import
 
 _IMPORTABLE = str(Path(__file__).with_name("importable"))
@@ -24,14 +25,29 @@ def prepare_process() -> None:
         return
     _prepared = True
     sys.path.insert(0, _IMPORTABLE)
-    sys.modules.setdefault("triton", None)  # type: ignore[arg-type]  # its kernels cannot run
-    adaptations.register()
+    after_import("vllm.v1.worker.worker_base", _require_stand_in)
     after_import("torch", _autoload)
 
 
 def _autoload(torch: ModuleType) -> None:
     """As on hardware, importing torch is enough to get `torch.npu`."""
     import torch_npu  # noqa: F401
+
+
+def _require_stand_in(worker_base: Any) -> None:
+    """Tests that bring their own torch_npu are left alone, until one starts an engine on it."""
+    start = worker_base.WorkerWrapperBase.init_worker
+
+    @functools.wraps(start)
+    def init_worker(*args: Any, **kwargs: Any) -> Any:
+        if "virtual_process_bytes" not in vars(sys.modules["torch_npu"]):
+            raise MemprofileError(
+                "this process has another torch_npu in place of the virtual NPU's, such as a "
+                "conftest's mock; move the test out from under that conftest"
+            )
+        return start(*args, **kwargs)
+
+    worker_base.WorkerWrapperBase.init_worker = init_worker
 
 
 def import_torch_npu() -> None:

@@ -1,5 +1,7 @@
 """This module is `torch.npu`: devices, streams and memory figures, from the native meter."""
 
+from __future__ import annotations  # `device_memory` may be the module that is importing torch
+
 import contextlib
 import functools
 import sys
@@ -8,19 +10,24 @@ from typing import Any
 
 import torch
 
+from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._virtual import memory as device_memory
 from pytest_memprofile._virtual.activation import active_spec
 from pytest_memprofile._virtual.ascend import chips
 from pytest_memprofile._virtual.ascend.streams import Event as Event
 from pytest_memprofile._virtual.ascend.streams import Stream as Stream
-from pytest_memprofile._virtual.memory import DeviceMemory
 
 config = SimpleNamespace(allow_internal_format=False)
 
-_memory_of = functools.lru_cache(maxsize=1)(DeviceMemory)
 _only_stream = Stream()
 
 
-def _memory() -> DeviceMemory:
+@functools.lru_cache(maxsize=1)
+def _memory_of(spec: DeviceSpec) -> device_memory.DeviceMemory:
+    return device_memory.DeviceMemory(spec)
+
+
+def _memory() -> device_memory.DeviceMemory:
     return _memory_of(active_spec())
 
 
