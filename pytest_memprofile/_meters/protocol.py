@@ -25,7 +25,7 @@ class Block:
     address: int
     size: int
     device_index: int
-    serial: int  # larger for a later allocation; 0 where the meter cannot tell
+    serial: int  # larger than what `Account.serial` returned before it was allocated
     line: str | None = None  # that made it, if it was traced: "models/qwen.py:120 in forward"
     asleep: bool = False
 
@@ -64,7 +64,7 @@ class Account(Protocol):
         """From now on, note the line of each allocation of at least this size. None stops."""
 
     def serial(self) -> int:
-        """The serial of the newest allocation; 0 where the meter cannot tell."""
+        """No block so far has a larger serial. On hardware this may take a snapshot."""
 
     def blocks(self) -> list[Block]:
         """Its live allocations on every device."""

@@ -40,7 +40,7 @@ class Addresses:
         return [entry.block for entry in self._entries.values() if entry.owner is owner]
 
     def update(
-        self, snapshot: Any, events: list[history.Event], ran: Owner | None, gap: Gap
+        self, snapshot: Any, serial: int, events: list[history.Event], ran: Owner | None, gap: Gap
     ) -> None:
         """Give the new blocks to the owner that `ran`, and set each owner's totals from its own."""
         listed = {
@@ -62,16 +62,16 @@ class Addresses:
         self._note_foreign_frees(before, ran, gap)
         unowned = self._made_in_gap(new, ran, gap) if ran and gap.allocated else set()
         for block in new:
-            self._add(block, None if block["address"] in unowned else ran)
+            self._add(block, serial, None if block["address"] in unowned else ran)
         self._set_totals(listed, {ran, *(entry.owner for entry in before.values())})
         if ran and not gap.allocated:
-            self._explain_peak(ran, events, before)
+            self._explain_peak(ran, serial, events, before)
 
-    def _add(self, listed: _Listed, owner: Owner | None) -> None:
+    def _add(self, listed: _Listed, serial: int, owner: Owner | None) -> None:
         address, size = listed["address"], listed["requested_size"]
         traced = owner and owner.trace_from is not None and size >= owner.trace_from
         line = history.line_of(listed) if traced else None
-        self._entries[address] = _Entry(owner, Block(address, size, self._index, 0, line))
+        self._entries[address] = _Entry(owner, Block(address, size, self._index, serial, line))
 
     def _set_totals(self, listed: dict[int, _Listed], owners: set[Owner | None]) -> None:
         requested, allocated = Counter[Owner | None](), Counter[Owner | None]()
@@ -115,7 +115,7 @@ class Addresses:
         return found
 
     def _explain_peak(
-        self, ran: Owner, events: list[history.Event], before: dict[int, _Entry]
+        self, ran: Owner, serial: int, events: list[history.Event], before: dict[int, _Entry]
     ) -> None:
         foreign = [address for address, entry in before.items() if entry.owner is not ran]
         if ran.trace_from is None or not (peak := history.find_peak(events, foreign)):
@@ -126,11 +126,16 @@ class Addresses:
             return
         # An earlier block was alive then if it still is, or if its free comes later.
         freed_later = {event["addr"] for event in events[count:]}
+        last_event = {event["addr"]: event for event in events[:count]}
         earlier = [
             entry.block
             for address, entry in before.items()
-            if entry.owner is ran and entry.block.line
+            if entry.owner is ran and entry.block.line and address not in last_event
             if self._entries.get(address) is entry or address in freed_later
         ]
         holding.peak_explained = holding.now.requested + fall
-        holding.peak_blocks = history.replay(events[:count], earlier, self._index, ran.trace_from)
+        holding.peak_blocks = earlier + [
+            Block(address, event["size"], self._index, serial, history.line_of(event))
+            for address, event in last_event.items()
+            if event["action"] == "alloc" and event["size"] >= ran.trace_from
+        ]

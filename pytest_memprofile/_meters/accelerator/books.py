@@ -30,6 +30,7 @@ class Books:
         self.running: Owner | None = None
         self.initialiser: Owner | None = None  # in whose turn the runtime started
         self.readings: list[Reading] = []  # by device; empty until the runtime has started
+        self.snapshots = 0  # the serial of a block is the number of the first that had it
         self._backend = backend
         self._note = note
         self._history = History(backend)
@@ -69,7 +70,7 @@ class Books:
     def settle(self, owner: Owner, tolerance: int = 0) -> None:
         """Make the owner's totals right to within the tolerance, by snapshot only if need be."""
         self.read()
-        if self._gaps or self._held_by_others(owner) > tolerance:
+        if self._gaps or self._ran is not owner or self._held_by_others(owner) > tolerance:
             self._reconcile()
 
     def blocks_of(self, owner: Owner) -> list[Block]:
@@ -97,13 +98,12 @@ class Books:
         self._history.restart(bool(self._tracing))
 
     def _account_for(self, index: int, before: Reading, after: Reading) -> None:
-        # Someone may have reset the running totals, so any change counts.
         allocated = after.allocations_ever != before.allocations_ever
         owner = self.running
         if owner is None and not allocated and index not in self._gaps and self._latest:
             # Frees in a gap need no snapshot where one owner has every byte.
-            alone = self._latest.on[index].now[:2] == before.now[:2]
-            owner = self._latest if alone and not self._held_by_others(self._latest) else None
+            alone = self._latest.on[index].now.requested == before.now.requested
+            owner = self._latest if alone else None
         if owner is not None:
             owner.on[index].follow(before, after)
             self._ran = owner
@@ -111,8 +111,9 @@ class Books:
         gap = self._gaps.setdefault(index, Gap())
         gap.growth += after.now.requested - before.now.requested
         if allocated:
-            grown = after.requested_ever - before.requested_ever
-            gap.allocated += grown if grown > 0 else after.peak.requested
+            # The second figure stands in for the first if someone has reset the running totals.
+            made = after.requested_ever - before.requested_ever
+            gap.allocated += max(made, after.peak.requested - before.now.requested, 1)
             self._patience *= 2 if self.steady else 1
             self._turns_in_a_row = 0
 
@@ -126,8 +127,10 @@ class Books:
         if not (self._ran or self._gaps) or not self._backend.is_initialised():
             return
         snapshot = self._backend.snapshot()
+        self.snapshots += 1
         for index, addresses in enumerate(self._addresses):
             events = self._history.events(snapshot, index)
-            addresses.update(snapshot, events, self._ran, self._gaps.get(index, Gap()))
+            gap = self._gaps.get(index, Gap())
+            addresses.update(snapshot, self.snapshots, events, self._ran, gap)
         self._ran, self._gaps = None, {}
         self._history.restart(bool(self._tracing))

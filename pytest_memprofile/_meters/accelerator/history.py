@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from pytest_memprofile._meters.accelerator.backend import Backend
-from pytest_memprofile._meters.protocol import Block
 from pytest_memprofile._meters.sites import describe_line, is_plumbing
 
 EVENTS_KEPT = 20_000  # between two snapshots; it bounds their cost
@@ -69,15 +68,3 @@ def find_peak(events: list[Event], foreign: Collection[int]) -> tuple[int, int] 
         elif event["addr"] not in foreign:
             level -= event["size"]
     return None if highest is None else (highest[0], highest[1] - level)
-
-
-def replay(events: list[Event], traced: list[Block], index: int, min_size: int) -> list[Block]:
-    """The traced blocks that are alive once these events have happened."""
-    made: dict[int, Event] = {}
-    for event in events:
-        made[event["addr"]] = event
-    return [block for block in traced if block.address not in made] + [
-        Block(address, event["size"], index, 0, line_of(event))
-        for address, event in made.items()
-        if event["action"] == "alloc" and event["size"] >= min_size
-    ]

@@ -53,7 +53,11 @@ class AcceleratorMeter:
                     books.peaks.put_back(index, seen.get(index, {}))
 
     def device_used_bytes(self, index: int) -> int:
-        self.require_initialised()
+        if not self.backend.is_initialised():
+            raise MemprofileError(
+                "the device cannot be read: this process never initialised it, "
+                "or was forked from one that had"
+            )
         return self.backend.used_bytes(index)
 
     def host_bytes_of_device(self) -> tuple[int, int]:
@@ -62,13 +66,6 @@ class AcceleratorMeter:
     def take_notes(self) -> list[str]:
         notes, self._notes = self._notes, []
         return notes
-
-    def require_initialised(self) -> None:
-        if not self.backend.is_initialised():
-            raise MemprofileError(
-                "the device cannot be read: this process never initialised it, "
-                "or was forked from one that had"
-            )
 
     def bind(self) -> int:
         index = self.backend.current_device()
@@ -128,10 +125,8 @@ class AcceleratorAccount:
 
     @property
     def device(self) -> Device:
-        if self._device is None:  # its start-up failed before it could be bound
-            self._meter.require_initialised()
-            return self._meter.backend.describe(self._meter.backend.current_device())
-        return self._device
+        # To ask before `bind` would put a context on device 0, whichever the engine then takes.
+        return self._device or Device(f"unbound {self._meter.tensor_device_type}", 0, "hardware")
 
     def bind(self) -> None:
         self._index = self._meter.bind()
@@ -190,7 +185,9 @@ class AcceleratorAccount:
             self._books.trace(self._owner, min_size)
 
     def serial(self) -> int:
-        return 0
+        with self._meter.lock:
+            self._books.list_blocks()
+            return self._books.snapshots
 
     def blocks(self) -> list[Block]:
         with self._meter.lock:

@@ -9,6 +9,7 @@ from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._meters.accelerator.backend import NpuBackend
 from pytest_memprofile._meters.accelerator.meter import AcceleratorAccount, AcceleratorMeter
 from pytest_memprofile._meters.cpu import CpuMeter
+from pytest_memprofile._meters.native.library import process_counters
 from pytest_memprofile._meters.protocol import Account, Block
 
 
@@ -19,6 +20,10 @@ class _VirtualNpuBackend(NpuBackend):
     def __init__(self, spec: DeviceSpec) -> None:
         super().__init__()
         self._spec = spec
+
+    def is_initialised(self) -> bool:
+        # Unlike on hardware, a tensor can be put on the device without torch.npu's knowledge.
+        return super().is_initialised() or any(process_counters().live)
 
     def describe(self, index: int) -> Device:
         return self._spec.virtual_device(index)

@@ -1,0 +1,71 @@
+import argparse
+from importlib import metadata
+
+import pytest
+
+from pytest_memprofile._cli import doctor
+from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._meters import cpu
+from tests.meters.rigs import build_rig
+
+pytestmark = pytest.mark.usefixtures("machine")
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    monkeypatch.delenv("VLLM_PLUGINS", raising=False)
+
+    def run(*arguments):
+        parser = argparse.ArgumentParser()
+        doctor.add_parser(parser.add_subparsers())
+        args = parser.parse_args(["doctor", *arguments])
+        return args.run(args), capsys.readouterr().out
+
+    return run
+
+
+def test_a_healthy_virtual_device(run):
+    status, output = run("--device", "virtual:1GiBx2")
+    assert status == 0
+    assert "generic 1 GiB (virtual device), 2 visible" in output
+    assert f"torch {metadata.version('torch')}" in output
+    assert output.count("\nproved ") == 5
+
+
+def test_a_stand_in_gpu_is_leased_and_its_driver_read(run, monkeypatch, tmp_path):
+    rig = build_rig("stand-in cuda", monkeypatch, tmp_path)
+    monkeypatch.setattr(doctor, "resolve_device", lambda text, dry_run: DeviceSpec("cuda"))
+    monkeypatch.setattr(doctor, "open_meter", lambda spec: rig.meter)
+    status, output = run()
+    assert status == 0
+    assert "Stand-in GPU 8 GiB (real device)" in output
+    assert "holds 300 MiB outside torch" in output
+
+
+def test_an_absent_device_still_shows_the_versions(run):
+    status, output = run("--device", "npu")
+    assert status == 1
+    assert output.startswith("versions")
+    assert "this machine has no Ascend NPU" in output
+
+
+def test_a_meter_that_reads_wrong(run, monkeypatch):
+    monkeypatch.setattr(cpu.CpuAccount, "take_peak", lambda self: 0)
+    status, output = run("--device", "virtual:1GiB")
+    assert status == 1
+    assert "read the peak as 0 bytes" in output
+
+
+@pytest.mark.parametrize(
+    ("allowed", "missing"),
+    [
+        ("", "memprofile,memprofile_virtual"),
+        ("other,memprofile", "memprofile_virtual"),
+        ("memprofile_virtual,memprofile", None),
+    ],
+)
+def test_vllm_plugins(run, monkeypatch, allowed, missing):
+    monkeypatch.setattr(doctor, "_version", lambda package: "1")
+    monkeypatch.setenv("VLLM_PLUGINS", allowed)
+    status, output = run("--device", "virtual:1GiB")
+    assert (status, f"shuts out {missing};" in output) == ((1, True) if missing else (0, False))

@@ -1,0 +1,78 @@
+import pytest
+
+from pytest_memprofile._data.sizes import GiB, MiB
+from pytest_memprofile._devices import host
+from pytest_memprofile._devices.detect import resolve_device
+from pytest_memprofile._devices.presets import PRESETS
+from pytest_memprofile._devices.spec import DeviceSpec, parse_device, spec_from_environment
+from pytest_memprofile._errors import MemprofileError
+
+
+@pytest.mark.parametrize(
+    ("text", "spec"),
+    [
+        ("npu", DeviceSpec("npu")),
+        (" CUDA ", DeviceSpec("cuda")),
+        ("virtual", DeviceSpec("virtual", 4 * GiB)),
+        ("virtual:512MiB", DeviceSpec("virtual", 512 * MiB)),
+        ("Virtual: 1.5 gib x 2", DeviceSpec("virtual", 1536 * MiB, 2)),
+        ("virtual:910B3", DeviceSpec("virtual", PRESETS["910b3"].total_bytes, 1, "910b3")),
+        ("virtual:910b3:8GiBx4", DeviceSpec("virtual", 8 * GiB, 4, "910b3")),
+    ],
+)
+def test_forms(text, spec):
+    assert parse_device(text) == spec
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("", "is not a device"),
+        ("tpu", "is not a device"),
+        ("cuda:0", "is not a device"),
+        ("virtual:4G", "is ambiguous"),
+        ("virtual:910z", "name a preset: .*910b3"),
+        ("virtual:-1GiB", "is not a size"),
+        ("virtual:0", "cannot hold 0 bytes"),
+        ("virtual:9999TiB", "cannot hold"),
+        ("virtual:4GiBx0", "1 to 16"),
+        ("virtual:4GiBx17", "1 to 16"),
+    ],
+)
+def test_bad_forms(text, complaint):
+    with pytest.raises(MemprofileError, match=complaint):
+        parse_device(text)
+
+
+def test_a_dry_run_needs_a_virtual_device():
+    with pytest.raises(MemprofileError, match="needs a virtual device"):
+        parse_device("npu", dry_run=True)
+
+
+def test_a_spec_travels_in_the_environment(monkeypatch):
+    spec = DeviceSpec("virtual", GiB, 2, "910b3", dry_run=True, ledger="/a b/内存")
+    for name, value in spec.environment().items():
+        monkeypatch.setenv(name, value)
+    assert spec_from_environment() == spec
+
+
+@pytest.fixture
+def small_container(monkeypatch, tmp_path):
+    (tmp_path / "unlimited").write_text("max\n")
+    (tmp_path / "limit").write_text(f"{GiB}\n")
+    limits = [tmp_path / name for name in ("absent", "unlimited", "limit")]
+    monkeypatch.setattr(host, "_CONTAINER_LIMITS", limits)
+
+
+@pytest.mark.usefixtures("small_container")
+@pytest.mark.parametrize("text", ["virtual:2GiB", "virtual:600MiBx2"])
+def test_more_than_the_host_has_is_refused_except_in_a_dry_run(text):
+    with pytest.raises(MemprofileError, match="this host has 1 GiB"):
+        resolve_device(text, dry_run=False)
+    assert resolve_device(text, dry_run=True).dry_run
+
+
+@pytest.mark.usefixtures("small_container")
+@pytest.mark.parametrize("text", ["virtual:1GiB", "virtual:910b3"])
+def test_what_fits_and_presets_are_let_through(text):
+    assert resolve_device(text, dry_run=False) == parse_device(text)
