@@ -1,0 +1,223 @@
+"""The gate on vllm-ascend's own workers, through real pytest."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from pytest_memprofile._data.sizes import GiB, MiB
+from tests import models
+
+pytestmark = pytest.mark.ascend
+
+SMALL_CARD = "virtual:910b3:4GiB"
+PRELUDE = """
+        import pytest, torch
+        from vllm import LLM, SamplingParams
+        from tests.models import *
+
+        EAGER = {"enforce_eager": True, "gpu_memory_utilization": 0.4}
+        GREEDY = SamplingParams(temperature=0, max_tokens=6)
+
+        def texts(llm, *prompts, sampling=GREEDY):
+            return [output.outputs[0].text for output in llm.generate(prompts, sampling)]
+
+        def worker_class(llm):
+            return llm.collective_rpc(lambda worker: type(worker).__name__)[0]
+"""
+
+
+@pytest.fixture
+def gate(project):
+    def run(source, *args, device=SMALL_CARD):
+        project.write("test_engine.py", PRELUDE + source)
+        return project.check(*args, device=device)
+
+    return run
+
+
+@pytest.mark.parametrize(("preset", "worker"), [("910b3", "NPUWorker"), ("310p3", "NPUWorker310")])
+def test_smollm_generates_correct_text_on_a_card_larger_than_the_host(gate, preset, worker):
+    source = f"""
+        def test_text(memprofile):
+            llm = memprofile.vllm(SMOLLM, dtype="float16", enforce_eager=True, **SHORT)
+            assert llm.run(worker_class) == "{worker}"
+            paris, four = texts(llm, "The capital of France is", "One, two, three,")
+            assert paris.startswith(" Paris") and four.startswith(" four, five, six")
+
+            story = "The rain fell on the hills all day. " * 16 + "The capital of Italy is"
+            for _ in ("computed", "from the prefix cache"):
+                assert texts(llm, story)[0].startswith(" Rome")
+
+            narrow = SamplingParams(top_k=5, top_p=0.1, seed=1, logprobs=2, max_tokens=1)
+            assert texts(llm, "One, two, three,", sampling=narrow) == [" four"]
+    """
+    run = gate(source, device=f"virtual:{preset}")
+    assert run.status == 0
+    instance = run.instance("test_text")
+    assert instance["kv_cache_bytes"] > 19 * GiB
+    assert instance["weights_bytes"] >= 2 * 134_515_008  # its parameters
+    assert instance["context"]["vllm_ascend"] == "0.23.0"
+    assert run.verdict("test_text", "fraction")["status"] == "pass"
+
+
+def test_qwen3_is_profiled_and_sleeps(gate):
+    run = gate("""
+        def test_qwen3(memprofile, tmp_path):
+            llm = memprofile.vllm(
+                small_qwen3(tmp_path), process="separate", enable_sleep_mode=True,
+                additional_config={"weight_nz_mode": 0}, **EAGER, **DUMMY,
+            )
+            before = texts(llm, "Hello")
+            llm.sleep(1)
+            llm.wake_up()
+            assert texts(llm, "Hello") == before
+    """)
+    assert run.status == 0
+    for check in ("fraction", "neighbour", "sleep", "teardown", "profile_covers_run"):
+        assert run.verdict("test_qwen3", check)["status"] == "pass"
+    instance = run.instance("test_qwen3")
+    stacks = {(s["path"], s["phase"], s["layers"]) for s in instance["stacks"]}
+    assert ("model.layers", "profile_run", 6) in stacks
+    sizing = instance["sizing"]
+    assert sizing["charged_bytes"] == pytest.approx(sizing["own_bytes"], abs=2 * MiB)
+
+
+@pytest.mark.parametrize("inference_mode", [True, False])
+def test_qwen2_5_vl_grows_with_every_block_without_inference_mode(gate, inference_mode):
+    run = gate(f"""
+        def test_vl(memprofile, tmp_path, monkeypatch):
+            from PIL import Image
+            from vllm_ascend.worker.worker import NPUWorker
+
+            if not {inference_mode}:
+                bare = NPUWorker.determine_available_memory.__wrapped__
+                monkeypatch.setattr(NPUWorker, "determine_available_memory", bare)
+            llm = memprofile.vllm(small_qwen2_5_vl(tmp_path), name="vl", **EAGER, **ONE_IMAGE)
+            prompt = "<|vision_start|><|image_pad|><|vision_end|>What is this?"
+            image = Image.new("RGB", (112, 112))
+            assert texts(llm, dict(prompt=prompt, multi_modal_data=dict(image=image)))
+    """)
+    (blocks,) = (
+        stack
+        for stack in run.instance("test_vl")["stacks"]
+        if (stack["path"], stack["phase"]) == ("visual.blocks", "profile_run")
+    )
+    assert blocks["layers"] == 32
+    if inference_mode:
+        assert (run.status, blocks["growth_bytes_per_layer"]) == (0, 0)
+    else:
+        assert (run.status, run.failures("test_vl")) == (1, {("layer_growth", "vl")})
+        assert blocks["growth_bytes_per_layer"] > MiB
+        assert "torch.inference_mode()" in run.verdict("test_vl", "layer_growth")["message"]
+
+
+@pytest.mark.parametrize(("preset", "charges_for_neighbour"), [("910b3", False), ("310p3", True)])
+def test_only_the_310p_worker_is_charged_for_its_neighbour(gate, preset, charges_for_neighbour):
+    source = """
+        def test_two(tmp_path):  # no fixture of ours, as in vllm-ascend's own test
+            model = small_qwen3(tmp_path)
+            first = LLM(model, dtype="float16", **EAGER, **DUMMY)
+            second = LLM(model, dtype="float16", **EAGER, **DUMMY)
+            assert texts(second, "Hello") == texts(first, "Hello")
+    """
+    run = gate(source, device=f"virtual:{preset}:4GiB")
+    first, second = run.test("test_two")["instances"]
+    assert run.test("test_two")["body_passed"]
+    assert run.verdict("test_two", "neighbour", first["name"])["status"] == "pass"
+    if charges_for_neighbour:
+        assert (run.status, run.failures("test_two")) == (1, {("neighbour", second["name"])})
+        assert second["kv_cache_bytes"] < 0.6 * first["kv_cache_bytes"]
+    else:
+        assert run.status == 0
+        assert run.verdict("test_two", "neighbour", second["name"])["status"] == "pass"
+        assert second["kv_cache_bytes"] == first["kv_cache_bytes"]
+
+
+def test_two_engines_share_a_process(gate):
+    run = gate("""
+        def test_two(memprofile):
+            engines = [memprofile.vllm(SMOLLM, **EAGER, **SHORT) for _ in range(2)]
+            for llm in engines:
+                assert texts(llm, "The capital of France is")[0].startswith(" Paris")
+    """)
+    assert run.status == 0
+    first, second = run.test("test_two")["instances"]
+    assert second["weights_bytes"] == pytest.approx(first["weights_bytes"], rel=0.01)
+
+
+def test_tensor_parallel_reports_both_ranks(gate):
+    source = """
+        def test_ranks(memprofile, tmp_path):
+            llm = memprofile.vllm(small_qwen3(tmp_path), tensor_parallel_size=2, **EAGER, **DUMMY)
+            assert texts(llm, "Hello")
+    """
+    run = gate(source, device=f"{SMALL_CARD}x2")
+    assert run.status == 0
+    ranks = run.test("test_ranks")["instances"]
+    assert [(rank["rank"], rank["device_info"]["index"]) for rank in ranks] == [(0, 0), (1, 1)]
+
+
+def test_graph_mode_is_refused(gate):
+    run = gate("""
+        from pytest_memprofile import MemprofileError
+
+        def test_graphs(memprofile, tmp_path):
+            with pytest.raises(MemprofileError, match="pass enforce_eager=True"):
+                memprofile.vllm(small_qwen3(tmp_path), **DUMMY)
+    """)
+    assert "1 passed" in run.output
+
+
+def test_a_conftests_mock_is_left_alone_until_an_engine_needs_it(project):
+    conftest = """
+        import sys, types
+        sys.modules["torch_npu"] = MOCK = types.ModuleType("torch_npu")
+    """
+    project.write("conftest.py", conftest)
+    source = """
+        import conftest, pytest, torch, torch_npu
+        from pytest_memprofile import MemprofileError
+
+        def test_mock():
+            assert torch_npu is conftest.MOCK and not hasattr(torch, "npu")
+            import vllm.platforms
+            vllm.platforms._current_platform = vllm.platforms.interface.UnspecifiedPlatform()
+            from vllm.v1.worker.worker_base import WorkerWrapperBase
+            with pytest.raises(MemprofileError, match="conftest's mock"):
+                WorkerWrapperBase().init_worker([])
+    """
+    project.write("test_unit.py", source)
+    assert project.check(device=SMALL_CARD).status == 0
+
+
+def test_a_dry_run_agrees_with_a_real_one(project):
+    source = f"""
+        def test_vl(memprofile):
+            memprofile.vllm({models.small_qwen2_5_vl(project.path)!r}, **EAGER, **ONE_IMAGE)
+    """
+    project.write("test_engine.py", PRELUDE + source)
+    real, dry = (
+        project.check(*flags, device=SMALL_CARD).instance("test_vl")
+        for flags in ([], ["--memprofile-dry-run"])
+    )
+    assert dry["device_info"]["mode"] == "dry_run"
+    for figure in ("weights_bytes", "activation_bytes", "kv_cache_bytes"):
+        assert dry[figure] == pytest.approx(real[figure], rel=0.01)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_estimate_takes_a_model_larger_than_the_host(tmp_path, ranks):
+    folder = tmp_path / "small-qwen3"
+    models.small_qwen3(tmp_path)
+    config = json.loads((folder / "config.json").read_text())
+    width, layers = 8192, 24
+    config |= dict.fromkeys(["num_attention_heads", "num_key_value_heads"], width // 128)
+    config |= {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": layers}
+    (folder / "config.json").write_text(json.dumps(config))
+    command = [sys.executable, "-m", "pytest_memprofile._cli", "estimate", folder, "--json"]
+    flags = ["--device=910b3", f"--tensor-parallel-size={ranks}"]
+    estimate = json.loads(subprocess.check_output([*command, *flags], timeout=600))
+    parameters = layers * 10 * width**2 + config["vocab_size"] * width
+    assert estimate["weights_bytes"] == pytest.approx(2 * parameters / ranks, rel=0.01)
