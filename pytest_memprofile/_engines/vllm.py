@@ -16,6 +16,13 @@ from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._errors import MemprofileError
 
+# Both refill on demand. The first would tie one engine's rotary tables to the next, and the second
+# keeps every multimodal model for the life of the process.
+_PROCESS_WIDE_CACHES = (
+    ("vllm.model_executor.layers.rotary_embedding", "_ROPE_DICT"),
+    ("vllm.model_executor.models.interfaces", "_language_model_by_module"),
+)
+
 
 @dataclass(frozen=True)
 class VllmEngine:
@@ -40,7 +47,7 @@ class _Llm:
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or the weights would move to a child
             CLAIM_VARIABLE: msgspec.json.encode(claim).decode(),
         }
-        _forget_shared_buffers()
+        _clear_process_wide_caches()
         gc.collect()
         try:
             with changed_environment(variables):
@@ -71,6 +78,7 @@ class _Llm:
         with closing or contextlib.nullcontext(), _sparing_other_engines(self._probe):
             self.target.llm_engine.engine_core.shutdown()
             self.target = None
+            _clear_process_wide_caches()
             gc.collect()  # the first pass runs the finaliser that holds the model
 
     def _charged(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -91,10 +99,9 @@ def _llm_class() -> Any:
     return LLM
 
 
-def _forget_shared_buffers() -> None:
-    """vLLM shares rotary tables within a process, which would tie one engine's bytes to another."""
-    rotary = sys.modules.get("vllm.model_executor.layers.rotary_embedding")
-    getattr(rotary, "_ROPE_DICT", {}).clear()
+def _clear_process_wide_caches() -> None:
+    for module, cache in _PROCESS_WIDE_CACHES:
+        getattr(sys.modules.get(module), cache, {}).clear()
 
 
 @contextlib.contextmanager

@@ -1,0 +1,42 @@
+"""Made-up profiles, for testing the checks as the pure functions that they are."""
+
+from dataclasses import replace
+
+from pytest_memprofile._data.profile import Device, Phase, Profile, Sizing, Stack
+from pytest_memprofile._data.sizes import GiB
+
+WEIGHTS, ACTIVATION, CACHE = 14 * GiB, 2 * GiB, 16 * GiB
+BUDGET = WEIGHTS + ACTIVATION + CACHE
+
+
+def engine(mode="virtual", **changes):
+    """A healthy engine at half of a 64 GiB device."""
+    device = Device("made-up", 64 * GiB, mode)
+    healthy = Profile(
+        name="engine",
+        pid=1,
+        device=device.label,
+        device_info=device,
+        engine="vllm",
+        fraction=0.5,
+        budget_bytes=BUDGET,
+        peak_bytes=BUDGET,
+        weights_bytes=WEIGHTS,
+        activation_bytes=ACTIVATION,
+        kv_cache_bytes=CACHE,
+        phases=phases(),
+        stacks=(Stack("layers", "profile_run", 32, 0),),
+        sizing=Sizing(WEIGHTS + ACTIVATION, WEIGHTS + ACTIVATION, 0, 0),
+    )
+    return replace(healthy, **changes)
+
+
+def phases(load=0, profile_run=0, requests=0):
+    """The healthy engine's phases, with their peaks raised by so much."""
+    serving = WEIGHTS + CACHE
+    return (
+        Phase("load", 0, WEIGHTS + load, WEIGHTS),
+        Phase("profile_run", WEIGHTS, WEIGHTS + ACTIVATION + profile_run, WEIGHTS),
+        Phase("kv_cache", WEIGHTS, serving, serving),
+        Phase("requests", serving, serving + ACTIVATION + requests, serving),
+    )
