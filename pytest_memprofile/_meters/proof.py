@@ -70,9 +70,12 @@ def _threads(meter: Meter) -> str:
 def _lines(meter: Meter) -> str:
     # The meter passes over this package's frames, so the allocation needs a file of its own.
     allocate = eval(compile("lambda make: make()", "<proof>", "eval"))
-    with _account(meter) as account, _charging(account):
+    with _account(meter) as account, _account(meter) as other:
         account.trace(_LARGER)
-        kept = allocate(lambda: _allocate(meter, _LARGER))
+        with _charging(account):
+            kept = allocate(lambda: _allocate(meter, _LARGER))
+        with _charging(other):  # a history that outlived its turn would hand the block over
+            _allocate(meter, _SMALL)
         found = [(block.address, block.size, block.line) for block in account.blocks()]
         wanted = [(kept.data_ptr(), _LARGER, "<proof>:1 in <lambda>")]
         if found != wanted:

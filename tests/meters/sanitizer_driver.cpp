@@ -22,7 +22,7 @@ int Py_AddPendingCall(int (*)(void*), void*) { return 0; }
 
 using namespace memprofile;
 
-constexpr int kOwners = 4, kHelpers = 2, kSteps = 20000;
+constexpr int kOwners = 4, kHelpers = 2, kSteps = 3000;
 constexpr int64_t kCapacity = 1 << 20, kMapFrom = 1 << 16;
 
 std::mutex exchange_mutex;

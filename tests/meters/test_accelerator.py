@@ -209,6 +209,26 @@ def test_owners_in_two_threads_at_once_are_reported(stand_in):
     assert first.usage().requested == kept.nbytes
 
 
+def test_what_is_allocated_just_before_a_snapshot_is_counted_once(stand_in, monkeypatch):
+    def snapshot_after_a_helpers_allocation():
+        kept.append(stand_in.allocate(700))
+        return stand_in.allocator.snapshot()
+
+    with charged(stand_in.account()) as account:
+        kept = [stand_in.allocate(50)]
+        with monkeypatch.context() as patch:
+            patch.setattr(stand_in.meter.backend, "snapshot", snapshot_after_a_helpers_allocation)
+            account.blocks()
+        assert account.reader()() == account.take_peak() == 750
+
+
+def test_another_thread_reads_a_running_owners_peak_without_resetting_the_counter(stand_in):
+    with ThreadPoolExecutor(1) as onlooker, charged(stand_in.account()) as account:
+        stand_in.allocate(900)
+        assert onlooker.submit(account.take_peak).result() == 900
+        assert stand_in.allocator.memory_stats(0)["requested_bytes"]["all"]["peak"] == 900
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_is_outside_its_parents_scope(stand_in):
     with charged(stand_in.meter.open_account()) as parent:

@@ -73,6 +73,18 @@ def test_sleep_unmaps_what_torch_still_counts(stand_in):
     assert outside(account) == [CONTEXT]
 
 
+def test_a_tensor_made_while_the_driver_answers_is_not_outside_torch(stand_in, monkeypatch):
+    def answer_after_an_allocation(index, reserved):
+        kept.append(stand_in.allocate(GiB))
+        return stand_in.allocator.process_bytes(index)
+
+    kept = []
+    monkeypatch.setattr(stand_in.meter.backend, "process_bytes", answer_after_an_allocation)
+    with charged(stand_in.account()) as account:
+        assert outside(account) == [CONTEXT]
+    assert len(kept) == 2
+
+
 def test_the_driver_is_asked_only_if_free_memory_moved(stand_in):
     account = stand_in.account()
     before = stand_in.driver.calls

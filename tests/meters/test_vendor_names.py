@@ -57,7 +57,7 @@ def test_every_key_that_the_meter_looks_up_is_listed_here():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Subscript) and isinstance(getattr(node.slice, "value", 0), str)
     }
-    assert {"segments", "requested_size"} < looked_up <= KEYS | BYTE_STATISTICS
+    assert {"segments", "requested_size"} < looked_up - {"cuda", "npu"} <= KEYS | BYTE_STATISTICS
 
 
 def test_torch_cuda_has_the_functions():

@@ -14,6 +14,7 @@ from pytest_memprofile._meters.protocol import Block
 NEGLIGIBLE = MiB  # a doubt about fewer bytes is worth neither a snapshot nor a note
 
 _Listed = dict[str, Any]  # a block, as the snapshot has it
+_Totals = Counter[Owner | None]
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,19 @@ class Addresses:
         return [entry.block for entry in self._entries.values() if entry.owner is owner]
 
     def update(
-        self, snapshot: Any, serial: int, events: list[history.Event], ran: Owner | None, gap: Gap
+        self,
+        snapshot: Any,
+        serial: int,
+        events: list[history.Event],
+        ran: Owner | None,
+        gap: Gap,
+        whole: Levels | None,
     ) -> None:
-        """Give the new blocks to the owner that `ran`, and set each owner's totals from its own."""
+        """Give the new blocks to the owner that `ran`, and set each owner's totals from its own.
+
+        If it is still running, it may have allocated since `whole` was read, and the next reading
+        will count that. So its totals are what the others leave of `whole`.
+        """
         listed = {
             block["address"]: block
             for segment in snapshot["segments"]
@@ -63,7 +74,13 @@ class Addresses:
         unowned = self._made_in_gap(new, ran, gap) if ran and gap.allocated else set()
         for block in new:
             self._add(block, serial, None if block["address"] in unowned else ran)
-        self._set_totals(listed, {ran, *(entry.owner for entry in before.values())})
+        requested, allocated = self._add_up(listed)
+        if whole:
+            requested[ran] += whole.requested - requested.total()
+            allocated[ran] += whole.allocated - allocated.total()
+        for owner in filter(None, {ran, *(entry.owner for entry in before.values())}):
+            holding = owner.on[self._index]
+            holding.settle(Levels(requested[owner], allocated[owner], holding.now.reserved))
         if ran and not gap.allocated:
             self._explain_peak(ran, serial, events, before)
 
@@ -73,16 +90,14 @@ class Addresses:
         line = history.line_of(listed) if traced else None
         self._entries[address] = _Entry(owner, Block(address, size, self._index, serial, line))
 
-    def _set_totals(self, listed: dict[int, _Listed], owners: set[Owner | None]) -> None:
-        requested, allocated = Counter[Owner | None](), Counter[Owner | None]()
+    def _add_up(self, listed: dict[int, _Listed]) -> tuple[_Totals, _Totals]:
+        requested, allocated = _Totals(), _Totals()
         for address, entry in self._entries.items():
             # As in the statistics, a block that waits for another stream is requested only.
             requested[entry.owner] += entry.block.size
             if listed[address]["state"] == "active_allocated":
                 allocated[entry.owner] += listed[address]["size"]
-        for owner in filter(None, owners):
-            holding = owner.on[self._index]
-            holding.settle(Levels(requested[owner], allocated[owner], holding.now.reserved))
+        return requested, allocated
 
     def _note_foreign_frees(self, before: dict[int, _Entry], ran: Owner | None, gap: Gap) -> None:
         gone = (entry for address, entry in before.items() if address not in self._entries)

@@ -37,6 +37,7 @@ class Books:
         self._tracing: set[Owner] = set()
         self._addresses: list[Addresses] = []
         self._latest: Owner | None = None
+        self._thread = 0  # that began the turn
         self._turns_in_a_row, self._patience = 0, STEADY_AFTER_TURNS
         # Since the last snapshot:
         self._ran: Owner | None = None
@@ -47,6 +48,7 @@ class Books:
         return self._turns_in_a_row >= self._patience
 
     def switch(self, owner: Owner | None) -> None:
+        self._thread = threading.get_ident()
         self.read()
         if owner is not None:
             self._turns_in_a_row = self._turns_in_a_row + 1 if owner is self._latest else 0
@@ -61,8 +63,10 @@ class Books:
             return
         if not self.readings:
             self._start()
+        # An onlooker must not reset: the owner could reach its peak between our read and our reset.
+        reset = self.running is None or self._thread == threading.get_ident()
         for index, before in enumerate(self.readings):
-            after = self.readings[index] = self.peaks.take(index)
+            after = self.readings[index] = self.peaks.read(index, reset=reset)
             allocated = after.allocations_ever != before.allocations_ever
             if allocated or after.now != before.now or after.peak != after.now:
                 self._account_for(index, before, after)
@@ -131,6 +135,7 @@ class Books:
         for index, addresses in enumerate(self._addresses):
             events = self._history.events(snapshot, index)
             gap = self._gaps.get(index, Gap())
-            addresses.update(snapshot, self.snapshots, events, self._ran, gap)
+            whole = self.readings[index].now if self.running and self.running is self._ran else None
+            addresses.update(snapshot, self.snapshots, events, self._ran, gap, whole)
         self._ran, self._gaps = None, {}
         self._history.restart(bool(self._tracing))

@@ -28,6 +28,7 @@ class OutsideTorch:
         self._unexplained = self._read_unexplained()
         self._growth = Counter[Owner | None]()  # of `_unexplained`, since the driver was asked
         self._doubt: str | None = None  # why the driver could not say, last time
+        self._ask_again = False
         self._total = self._ask_driver()
         # A share can be negative: a sleeping engine unmaps memory that torch still counts.
         self._shares = Counter[Owner | None]({context_of: self._total or 0})
@@ -40,7 +41,7 @@ class OutsideTorch:
 
     def bytes_of(self, owner: Owner) -> int:
         self._sample()
-        if any(self._growth.values()):
+        if self._ask_again or any(self._growth.values()):
             total = self._ask_driver()
             if total is not None and self._total is not None:
                 self._remove_neighbours(self._growth.total() - (total - self._total), owner)
@@ -77,6 +78,9 @@ class OutsideTorch:
         return self._books.readings[self._index].now.reserved
 
     def _ask_driver(self) -> int | None:
-        answer = self._backend.process_bytes(self._index, self._reserved())
+        before = self._reserved()
+        answer = self._backend.process_bytes(self._index, before)
+        self._books.read()  # the engine may be at work in another thread, and the driver is slow
+        self._ask_again = self._reserved() != before
         self._doubt = answer if isinstance(answer, str) else None
-        return None if isinstance(answer, str) else answer - self._reserved()
+        return None if isinstance(answer, str) else answer - max(before, self._reserved())

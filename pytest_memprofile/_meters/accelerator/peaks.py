@@ -24,7 +24,7 @@ class Reading(NamedTuple):
     """One device's allocator, for the whole process."""
 
     now: Levels = Levels()
-    peak: Levels = Levels()  # since the reading before
+    peak: Levels = Levels()  # since the last reading that reset it
     allocations_ever: int = 0
     requested_ever: int = 0
 
@@ -46,12 +46,12 @@ class SharedPeaks:
                 if real := getattr(module, name, None):
                     setattr(module, name, functools.partial(wrapper, real))
 
-    def take(self, index: int) -> Reading:
+    def read(self, index: int, *, reset: bool) -> Reading:
         statistics = self.real_statistics(index)
         counters = [statistics[f"{name}_bytes"]["all"] for name in Levels._fields]
         now = Levels(*(counter["current"] for counter in counters))
         peak = Levels(*(counter["peak"] for counter in counters))
-        if peak != now:
+        if reset and peak != now:
             self._real_reset(index)
             _raise_peaks(statistics, self._taken.get(index))
             self._taken[index] = statistics
