@@ -53,7 +53,7 @@ class _StartUp:
         from vllm.platforms import current_platform
         from vllm.usage.usage_lib import UsageContext
 
-        # vLLM imports itself again in a child to inspect a model, lest that initialise a GPU.
+        # Saves a second import of vLLM, in the child that would inspect the model's class.
         registry._run_in_subprocess = lambda inspect: inspect()
         self._question, self._spec = question, spec
         self._on_ascend = current_platform.device_name == "npu"

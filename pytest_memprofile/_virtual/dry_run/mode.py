@@ -22,6 +22,8 @@ _LARGE_INTEGER = 2**21
 _aten = torch.ops.aten
 _SHAPED_BY_META = ("aten", "prims")
 _METADATA_ONLY = (_aten.set_, _aten.resize_, _aten._unsafe_view, _aten._local_scalar_dense)
+# These give zeros at any size: the kernel that would fill the result may be left out.
+_EMPTY = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty)
 _INDEX_BYTES = 8
 _CPU_KEYS = ("CPU", "CompositeExplicitAutograd")
 
@@ -75,7 +77,7 @@ class ShapesOnly(TorchDispatchMode):
             self._guard.admit(func, max(sizes, default=0))
             return func(*args, **kwargs)
         results = list(_find(Layout, [layouts]))
-        if results and (large or any(map(is_large, results))):
+        if results and (large or func.overloadpacket in _EMPTY or any(map(is_large, results))):
             return _allocate(layouts)
         self._guard.admit(func, sum(layout.span_bytes for layout in results))
         return func(*args, **kwargs)

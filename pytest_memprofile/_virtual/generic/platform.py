@@ -24,6 +24,13 @@ class VirtualPlatform(Platform):
     simple_compile_backend = "eager"
 
     @classmethod
+    def pre_register_and_update(cls, parser: object = None) -> None:
+        from vllm.model_executor.models import registry
+
+        # vLLM imports itself again in a child to inspect a model, lest that initialise a GPU.
+        registry._run_in_subprocess = lambda inspect: inspect()
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode
 

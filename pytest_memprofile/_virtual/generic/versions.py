@@ -35,15 +35,15 @@ def make_runner(worker: Any) -> None:
     from pytest_memprofile._virtual.generic.kernels import triton
 
     if hasattr(worker, "_init_workspace_and_model_runner"):
-        triton.install()
         worker._init_workspace_and_model_runner()
+        triton.adapt(worker.model_runner)
         return
     gpu_worker.init_workspace_manager(worker.device, 1)
     if worker.use_v2_model_runner:
         from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-        triton.install()
         worker.model_runner = GPUModelRunner(worker.vllm_config, worker.device)
+        triton.adapt(worker.model_runner)
     else:
         worker.model_runner = _make_v1_runner(worker)
 

@@ -21,7 +21,7 @@ from pytest_memprofile._virtual.sleep import SleepPools
 class VirtualWorker(gpu_worker.Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._pools = SleepPools()
+        self._pools = self._sleep_mode_backend = SleepPools()
         host_worker(self)
 
     def init_device(self) -> None:
@@ -72,6 +72,3 @@ class VirtualWorker(gpu_worker.Worker):
         if not self.model_config.enable_sleep_mode:
             return contextlib.nullcontext()
         return self._pools.use_memory_pool(tag)
-
-    def _get_sleep_mode_backend(self) -> SleepPools:
-        return self._pools

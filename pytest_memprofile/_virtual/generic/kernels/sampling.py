@@ -24,8 +24,11 @@ def fuse_top_k_top_p(sampler: Any) -> None:
         rows = min(next_power_of_2(len(logits)), current_platform.num_compute_units())
         if len(sampler.scratch) < rows:
             sampler.scratch = logits.new_empty(rows, logits.shape[1])
-        with native.scope(on_host=True):
-            logits.copy_(apply_top_k_top_p_pytorch(logits, k, p))
-        return sample(logits, generators, None, None)
+        return sample(mask_in_place(logits, k, p), generators, None, None)
 
     sampler.forward = forward
+
+
+def mask_in_place(logits: torch.Tensor, k: Any, p: Any, **_: Any) -> torch.Tensor:
+    with native.scope(on_host=True):
+        return logits.copy_(apply_top_k_top_p_pytorch(logits, k, p))

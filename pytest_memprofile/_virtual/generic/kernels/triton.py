@@ -1,5 +1,6 @@
 """The V2 runner's Triton kernels, which run in Triton's interpreter."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -7,13 +8,28 @@ import torch
 
 from pytest_memprofile._meters.native import library as native
 from pytest_memprofile._virtual.dry_run import is_shapes_only
-from pytest_memprofile._virtual.dry_run.mode import is_large
+from pytest_memprofile._virtual.dry_run.mode import ShapesOnly, is_large
+from pytest_memprofile._virtual.generic.kernels.sampling import mask_in_place
+
+
+def adapt(runner: Any) -> None:
+    _install()
+    sample = runner._dummy_sampler_run
+
+    def sample_on_shapes(*args: Any) -> Any:
+        """Interpreting it would take minutes, and the profile run throws the result away."""
+        with contextlib.nullcontext() if is_shapes_only() else ShapesOnly():
+            return sample(*args)
+
+    runner._dummy_sampler_run = sample_on_shapes
 
 
 @functools.cache
-def install() -> None:
+def _install() -> None:
     from triton.runtime.interpreter import InterpretedFunction
+    from vllm.v1.sample.ops import topk_topp_sampler
 
+    topk_topp_sampler.apply_top_k_top_p_triton = mask_in_place  # beyond the interpreter
     interpret = InterpretedFunction.run
 
     def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:

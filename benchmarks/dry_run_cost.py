@@ -1,0 +1,91 @@
+"""What a dry run costs the host. Exits with 1 if a target is missed.
+
+python benchmarks/dry_run_cost.py
+"""
+
+import json
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from forked import ask
+
+from pytest_memprofile._data.sizes import GiB
+from pytest_memprofile._devices.spec import parse_device
+from pytest_memprofile._estimate.data import Question
+
+RESIDENT_TARGET = 3 * GiB
+
+
+class Model(NamedTuple):
+    name: str
+    config: dict[str, object]
+    ranks: int
+    seconds_target: int
+
+
+def llama(hidden: int, inner: int, layers: int) -> dict[str, object]:
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "torch_dtype": "bfloat16",
+        "vocab_size": 128256,
+        "max_position_embeddings": 32768,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": hidden // 128,
+        "num_key_value_heads": 8,
+    }
+
+
+QWEN_VL = {
+    **llama(3584, 18944, 28),
+    "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+    "model_type": "qwen2_5_vl",
+    "vocab_size": 152064,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": False,
+    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+    "vision_config": {"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584},
+}
+MODELS = (
+    Model("Llama 8B", llama(4096, 14336, 32), 1, 30),
+    Model("Qwen2.5-VL 7B", QWEN_VL, 1, 30),
+    Model("Llama 70B", llama(8192, 28672, 80), 8, 60),
+)
+
+
+def question_of(model: Model, parent: str) -> Question:
+    folder = Path(parent, model.name)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(model.config))
+    device = parse_device(f"virtual:h100x{model.ranks}", dry_run=True)
+    return Question(str(folder), device, {"tensor_parallel_size": model.ranks})
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as parent:
+        outcomes = ask([question_of(model, parent) for model in MODELS])
+    print(f"On {len(os.sched_getaffinity(0))} {platform.machine()} cores.\n")
+    print("| model | tensor parallel | weights a rank | time after imports | peak resident |")
+    print("| --- " * 5 + "|")
+    met = True
+    for model, outcome in zip(MODELS, outcomes, strict=True):
+        if outcome.estimate is None:
+            sys.exit(f"{model.name}: {outcome.error}")
+        met &= outcome.seconds < model.seconds_target and outcome.resident_bytes < RESIDENT_TARGET
+        print(
+            f"| {model.name} | {model.ranks} "
+            f"| {outcome.estimate.ranks[0].weights_bytes / GiB:.1f} GiB "
+            f"| {outcome.seconds:.0f} s (target {model.seconds_target}) "
+            f"| {outcome.resident_bytes / GiB:.2f} GiB (target {RESIDENT_TARGET // GiB}) |"
+        )
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
