@@ -37,7 +37,7 @@ def _annotation(level: str, finding: Finding, root_prefix: str) -> str:
         place["file"] = posixpath.normpath(posixpath.join(root_prefix, record.path))
         if record.line is not None:
             place["line"] = str(record.line)
-    title = f"memprofile {verdict.check}: {verdict.instance_key}"[:200]
+    title = f"memprofile {verdict.check}: {verdict.instance_key}".removesuffix(": ")[:200]
     lines = [*verdict_lines(verdict), f"in {printable(record.id)}"]
     return _command(level, lines, **place, title=title)
 

@@ -67,9 +67,9 @@ def _findings(findings: list[Finding]) -> list[str]:
 
 
 def _heading(finding: Finding) -> str:
-    instance, test = _code(finding.verdict.instance_key), _code(finding.record.id)
+    names = filter(None, (finding.verdict.instance_key, finding.record.id))
     expected = " (expected)" if finding.level == "expected" else ""
-    return f"{_MARKS[finding.level]} {instance} in {test}{expected}"
+    return f"{_MARKS[finding.level]} {' in '.join(map(_code, names))}{expected}"
 
 
 def _in_full(run: list[Finding]) -> str:

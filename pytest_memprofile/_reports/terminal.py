@@ -132,7 +132,8 @@ def _notes(digest: Digest, limit: int) -> Iterator[Line]:
 def _findings(digest: Digest, limit: int, evidence: bool, verbose: bool) -> Iterator[Line]:
     for run in by_instance(digest.notable[:limit]):
         level, record, instance = run[0].level, run[0].record, run[0].verdict.instance_key
-        yield f"{_TAGS[level]} {record.id}, {instance}", _COLOURS[level]
+        subject = f"{record.id}, {instance}" if instance else record.id
+        yield f"{_TAGS[level]} {subject}", _COLOURS[level]
         for finding in run:
             # pytest shows no warning's evidence, so -v does.
             in_full = evidence or (verbose and not finding.fails)

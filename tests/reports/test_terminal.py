@@ -1,5 +1,6 @@
 import pytest
 
+from pytest_memprofile._data.report import Verdict
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._reports.terminal import failure_text, summary_lines
 from tests.reports.samples import NPU, encoder, engine, record, regression, report
@@ -56,6 +57,11 @@ def test_findings_come_worst_first_and_causes_before_symptoms():
     ]
     after = lines[lines.index(headings[1]) + 1 :]
     assert [line.split(":")[0] for line in after[:2]] == ["  layer_growth", "  peak"]
+
+
+def test_an_error_of_the_whole_test_names_no_instance():
+    unreadable = Verdict(check="baseline", instance="", status="error", message="is empty")
+    assert f"ERROR {TEST}" in summary(record(TEST, verdicts=(unreadable,)))
 
 
 def test_evidence_is_shown_where_pytest_shows_no_failure():

@@ -60,7 +60,8 @@ def _bar(profile: Profile) -> Html:
     ]
     budget = []
     if profile.budget_bytes is not None:
-        excess = extent - profile.graph_bytes - profile.budget_bytes  # graphs are outside it
+        # The budget covers neither graphs nor what the driver took before it began.
+        excess = extent - profile.graph_bytes - profile.driver_bytes - profile.budget_bytes
         budget.append(tag("div", "budget", style=_width(profile.budget_bytes, extent)))
         if excess > 0:
             budget.append(tag("div", "excess", style=_width(excess, extent)))

@@ -91,11 +91,11 @@ def _card(record: TestRecord, *, short: bool, near_top: bool) -> Html:
 
 def _finding(finding: Finding) -> Html:
     headline, *evidence = message_lines(finding.verdict)
-    verdict = finding.verdict
+    about = (f"{finding.verdict.check} {LEVEL_NAMES[finding.level]}", finding.verdict.instance_key)
     return tag(
         "div",
         f"finding {finding.level}",
-        tag("p", "about", f"{verdict.check} {LEVEL_NAMES[finding.level]} · {verdict.instance_key}"),
+        tag("p", "about", " · ".join(filter(None, about))),
         tag("p", "headline", headline),
         preformatted(line.removeprefix("  ") for line in evidence) if evidence else None,
     )
