@@ -79,6 +79,17 @@ def test_what_is_allocated_just_after_a_steady_turn_is_not_the_owners(stand_in, 
     assert bool(guesses) == (own == other)
 
 
+def test_an_owner_that_only_lost_blocks_gains_none_from_the_gap(stand_in):
+    with charged(stand_in.account()) as account:
+        own = [stand_in.allocate(500), stand_in.allocate(9000)]
+    del own[0]
+    assert account.take_peak() == 9500
+    own.clear()
+    strangers = [stand_in.allocate(4000), stand_in.allocate(3000)]
+    assert account.usage().requested == 0
+    assert stand_in.engine_reads("requested", "current") == sum(t.nbytes for t in strangers)
+
+
 def test_a_gap_is_noticed_although_the_running_totals_were_reset(stand_in):
     account = stand_in.account()
     make_steady(stand_in, account)

@@ -29,6 +29,7 @@ class Gap:
 
     allocated: int = 0
     growth: int = 0
+    after_unlisted: bool = False  # the turn before it made blocks that no snapshot has had
 
 
 class Addresses:
@@ -111,6 +112,8 @@ class Addresses:
 
     def _made_in_gap(self, new: list[_Listed], ran: Owner, gap: Gap) -> set[int]:
         """Tell a turn's blocks from the next gap's by size, since no snapshot came between."""
+        if not gap.after_unlisted:
+            return {block["address"] for block in new}
         room = ran.on[self._index].now.requested - sum(b.size for b in self.blocks_of(ran))
         made, growth, guessed = gap.allocated, gap.growth, 0
         found = set()

@@ -41,6 +41,7 @@ class Books:
         self._turns_in_a_row, self._patience = 0, STEADY_AFTER_TURNS
         # Since the last snapshot:
         self._ran: Owner | None = None
+        self._allocated_on: set[int] = set()
         self._gaps: dict[int, Gap] = {}
 
     @property
@@ -111,8 +112,10 @@ class Books:
         if owner is not None:
             owner.on[index].follow(before, after)
             self._ran = owner
+            if allocated:
+                self._allocated_on.add(index)
             return
-        gap = self._gaps.setdefault(index, Gap())
+        gap = self._gaps.setdefault(index, Gap(after_unlisted=index in self._allocated_on))
         gap.growth += after.now.requested - before.now.requested
         if allocated:
             # The second figure stands in for the first if someone has reset the running totals.
@@ -137,5 +140,5 @@ class Books:
             gap = self._gaps.get(index, Gap())
             whole = self.readings[index].now if self.running and self.running is self._ran else None
             addresses.update(snapshot, self.snapshots, events, self._ran, gap, whole)
-        self._ran, self._gaps = None, {}
+        self._ran, self._allocated_on, self._gaps = None, set(), {}
         self._history.restart(bool(self._tracing))
