@@ -24,7 +24,7 @@ PRELUDE = """
             return [output.outputs[0].text for output in llm.generate(prompts, sampling)]
 
         def worker_class(llm):
-            return llm.collective_rpc(lambda worker: type(worker).__name__)[0]
+            return llm.collective_rpc(lambda worker: type(worker.worker).__name__)[0]
 """
 
 
@@ -220,4 +220,6 @@ def test_estimate_takes_a_model_larger_than_the_host(tmp_path, ranks):
     flags = ["--device=910b3", f"--tensor-parallel-size={ranks}"]
     estimate = json.loads(subprocess.check_output([*command, *flags], timeout=600))
     parameters = layers * 10 * width**2 + config["vocab_size"] * width
-    assert estimate["weights_bytes"] == pytest.approx(2 * parameters / ranks, rel=0.01)
+    assert estimate["fits"]
+    assert estimate["worker"].endswith("NPUWorker")
+    assert estimate["ranks"][0]["weights_bytes"] == pytest.approx(2 * parameters / ranks, rel=0.01)

@@ -102,6 +102,22 @@ def test_mrope_takes_each_section_from_its_own_axis(rope):
     assert_close(result[0], rotated(query, angles[time]))
 
 
+def test_qwen3_vls_kernel_norms_then_rotates_with_the_axes_interleaved(rope):
+    angles, cache, query, key = rope
+    positions, weights = torch.randint(20, (3, 3)), torch.randn(2, SIZE)
+    axes = [0, 1, 2, 0, 1, 2, 0, 0]
+    mixed = torch.stack([angles[positions[axis], at] for at, axis in enumerate(axes)], -1)
+    expected = [
+        rotated(functional.rms_norm(x.view(3, -1, SIZE), [SIZE], weight, 1e-6).flatten(1), mixed)
+        for x, weight in zip((query, key), weights, strict=True)
+    ]
+    qkv, shape = torch.cat((query, key, -key), -1), (HEADS, KV_HEADS, SIZE)
+    result = triton_kernels.triton_split_qkv_rmsnorm_mrope(
+        qkv, *weights, cache[positions], *shape, 1e-6, [4, 2, 2], is_interleaved=True
+    )
+    assert_close(result[:3], (*expected, -key))
+
+
 def test_rotations_by_given_cosines(rope):
     angles, _, query, key = rope
     expected = [rotated(x, angles[:3]).view(1, 3, -1, SIZE) for x in (query, key)]

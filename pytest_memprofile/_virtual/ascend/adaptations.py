@@ -5,6 +5,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._virtual.ascend import chips, triton_kernels
 from pytest_memprofile._virtual.ascend.imports import after_import, refuse_import
@@ -28,6 +30,8 @@ def install() -> None:
 
 def _stand_in_for_kernels(module: Any) -> None:
     module.triton.jit = triton_kernels.jit
+    operator = triton_kernels.triton_split_qkv_rmsnorm_mrope
+    setattr(torch.ops.vllm, operator.__name__, operator)
 
 
 def _configure_engines(module: Any) -> None:

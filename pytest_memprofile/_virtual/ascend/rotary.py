@@ -38,7 +38,7 @@ def _npu_rotary_embedding(
     def compute() -> None:
         angles = cos_sin_cache[positions]
         for x in (query, key):
-            x.copy_(_rotate_heads(x, angles, head_size, "half" if is_neox_style else "interleave"))
+            x.copy_(rotate_heads(x, angles, head_size, "half" if is_neox_style else "interleave"))
 
     in_place(compute)
 
@@ -59,15 +59,25 @@ def npu_mrope(
 
     def compute() -> list[Tensor]:
         angles = cos_sin_cache[positions]
-        if mrope_section and any(mrope_section):  # each axis supplies its own frequencies
-            parts = angles.split([*mrope_section, *mrope_section], -1)
-            angles = torch.cat([p[i % len(mrope_section)] for i, p in enumerate(parts)], -1)
-        return [_rotate_heads(x, angles, head_size, rotary_mode) for x in (query, key)]
+        if mrope_section and any(mrope_section):
+            angles = merge_axes(angles, mrope_section)
+        return [rotate_heads(x, angles, head_size, rotary_mode) for x in (query, key)]
 
     return fill((like(query), like(key)), compute, inputs=(query, key))
 
 
-def _rotate_heads(x: Tensor, angles: Tensor, head_size: int, mode: str) -> Tensor:
+def merge_axes(angles: Tensor, sections: Sequence[int], interleaved: bool = False) -> Tensor:
+    """Take each frequency from one of the axes (time, height, width) that `angles` has first."""
+    if interleaved:
+        frequency = torch.arange(sum(sections))
+        axis = frequency % len(sections)
+        axis[frequency // len(sections) >= torch.tensor(sections)[axis]] = 0
+    else:
+        axis = torch.repeat_interleave(torch.tensor(sections))
+    return angles.gather(0, axis.repeat(2).expand(1, *angles.shape[1:]))[0]
+
+
+def rotate_heads(x: Tensor, angles: Tensor, head_size: int, mode: str) -> Tensor:
     """Rotate the start of each head. `angles` has a row a token: its cosines, then its sines."""
     cos, sin = (
         torch.cat((half, half), -1) if mode == "half" else half.repeat_interleave(2, -1)
