@@ -133,7 +133,10 @@ class _Tracker:
         thread = threading.get_ident()
         self._in_caller.add(thread)
         try:
-            return forward(*args, **kwargs)
+            output = forward(*args, **kwargs)
+            if current := self._passes.get(thread):
+                self._conclude(current, args, kwargs, output)
+            return output
         finally:
             self._in_caller.discard(thread)
             self._end(thread)
@@ -149,6 +152,8 @@ class _Tracker:
             self._end(thread)
             current = None
         if current is None:
+            if torch._C._current_graph_task_id() != -1:  # a checkpoint's replay, in backward
+                return forward(*args, **kwargs)
             current = self._passes[thread] = _Pass(charged)
         try:
             if current.rises and current.inspection is None and self._is_suspect(current):

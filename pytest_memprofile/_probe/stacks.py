@@ -63,7 +63,8 @@ def _search(
         )
         yield from found
         # A plain attribute can be a shared layer too, called in a loop.
-        if not (found or inside or compiled or compiles_its_inside(child)) and _is_block(child):
+        has_stack = any(layout.caller is None or len(layout.layers) > 1 for layout in found)
+        if _is_block(child) and not (has_stack or inside or compiled or compiles_its_inside(child)):
             yield Layout(child_path, {child_path: child}, caller)
 
 

@@ -5,6 +5,7 @@ import contextlib
 from pytest_memprofile._devices.leases import DeviceLeases
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._environment import changed_environment
+from pytest_memprofile._errors import MemprofileError
 
 _PATIENCE_SECONDS = 4 * 3600.0  # others' whole suites may be ahead
 
@@ -18,8 +19,13 @@ class DeviceUse:
 
     def begin_test(self, stated: int | None) -> None:
         """Alone, a test sees every device, as it would without the gate. In parallel, one."""
-        if stated or not self._is_virtual:
-            self.need(stated or (1 if self._in_parallel else self._leases.visible_count))
+        if stated:
+            self.need(stated)
+        elif not self._is_virtual:
+            try:
+                self.need(1 if self._in_parallel else self._leases.visible_count)
+            except MemprofileError:  # an earlier test has tied this process to fewer devices
+                self.need(1)
 
     def need(self, count: int) -> None:
         variables = self._leases.acquire(count, _PATIENCE_SECONDS)

@@ -168,7 +168,8 @@ class Gate:
         if not self._attempt.wishes.enabled:
             self.hub.collect("discard")
             return None
-        readings = self.hub.collect("take")
+        if_rerun = self._records.started_up_in.get(collected_id(item), ())
+        readings = self.hub.collect("take", also=if_rerun)
         complaint = shut_out_by_vllm_plugins(self.spec, os.environ.get("VLLM_PLUGINS"))
         shut_out = complaint is not None and not readings and "vllm" in sys.modules
         if not readings and not shut_out:

@@ -5,7 +5,7 @@ import os
 import select
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 
 from pytest_memprofile._data.messages import Command, Reading, Source
@@ -39,14 +39,16 @@ class Hub:
         for contact in self.contacts():
             contact.ask(command)
 
-    def collect(self, command: Command, *, only_closed: bool = False) -> list[Reading]:
+    def collect(
+        self, command: Command, *, only_closed: bool = False, also: Container[str] = ()
+    ) -> list[Reading]:
         """The readings of all that was active during this test. What has ended is forgotten."""
         readings = []
         for contact in self.contacts():
             if only_closed and not contact.has_ended:
                 continue
             reading = contact.ask(command)
-            if reading and reading.active:
+            if reading and (reading.active or reading.engine_id in also):
                 readings.append(reading)
             if reading is None or reading.closed:
                 with self._lock:

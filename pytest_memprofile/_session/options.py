@@ -54,7 +54,7 @@ def is_gated(config: pytest.Config, flags: argparse.Namespace) -> bool:
 def from_config_file(config: pytest.Config, key: str) -> object:
     try:
         return config.getini(key)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, pytest.UsageError) as error:
         raise pytest.UsageError(f"{config.inipath}: {key}: {error}") from None
 
 

@@ -19,7 +19,7 @@ from pytest_memprofile._session.settings import Settings
 class Records:
     def __init__(self, settings: Settings, store: BaselineStore) -> None:
         self._settings, self._store = settings, store
-        self._first_tests: dict[str, str] = {}  # by engine id
+        self.started_up_in: dict[str, set[str]] = {}  # shared engines' ids, by their first test
 
     def judged(self, blank: TestRecord, readings: Sequence[Reading]) -> TestRecord:
         readings = [self._again_if_rerun(reading, blank.id) for reading in readings]
@@ -51,8 +51,8 @@ class Records:
         """A second attempt must not pass just because the first one used up the start-up."""
         profile = reading.profile
         if profile.first_test and not reading.closed:
-            self._first_tests[reading.engine_id] = test_id
-        elif self._first_tests.get(reading.engine_id) == test_id:
+            self.started_up_in.setdefault(test_id, set()).add(reading.engine_id)
+        elif reading.engine_id in self.started_up_in.get(test_id, ()):
             peak = max(phase.peak_bytes for phase in profile.phases) + profile.outside_torch_bytes
             again = replace(profile, first_test=True, peak_bytes=max(peak, profile.peak_bytes))
             return replace(reading, profile=again)
