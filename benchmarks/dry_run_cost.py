@@ -1,6 +1,6 @@
 """What a dry run costs the host. Exits with 1 if a target is missed.
 
-python benchmarks/dry_run_cost.py
+python -m benchmarks.dry_run_cost
 """
 
 import json
@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from forked import ask
+from benchmarks.forked import ask
 
 from pytest_memprofile._data.sizes import GiB
 from pytest_memprofile._devices.spec import parse_device

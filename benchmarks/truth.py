@@ -1,6 +1,6 @@
 """Holds the dry run against start-up figures that engines logged on real devices.
 
-    python benchmarks/truth.py [--cases FILE] [ID ...]
+    python -m benchmarks.truth [--cases FILE] [ID ...]
 
 Ascend cases use vllm-ascend's worker if .venv-ascend is built, and logs of the V2 model runner use
 the newest vLLM if .venv-newest is. Exits with 1 if a figure is within its target in fewer than nine
@@ -15,7 +15,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forked import Outcome, ask
+from benchmarks.forked import Outcome, ask
 
 from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._devices.presets import PRESETS

@@ -18,7 +18,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-slow, test-ascend, test-newest]
+        target: [test-slow, test-ascend, test-newest, test-install]
     steps:
       - uses: actions/checkout@v7
         with:

@@ -24,7 +24,7 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup
-      - run: uv sync --locked
+      - run: make venv
       - uses: ./.github/actions/memprofile
         with:
           device: ${{ inputs.device }}

@@ -1,6 +1,7 @@
 """A `vllm.LLM`. The probe reaches its workers through vLLM's plugin entry point."""
 
 import contextlib
+import functools
 import gc
 import sys
 import traceback
@@ -22,6 +23,8 @@ _PROCESS_WIDE_CACHES = (
     ("vllm.model_executor.layers.rotary_embedding", "_ROPE_DICT"),
     ("vllm.model_executor.models.interfaces", "_language_model_by_module"),
 )
+_MODELS = "vllm.model_executor.models."
+_CachedFunction = type(functools.cache(print))
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,13 @@ def _llm_class() -> Any:
 def _clear_process_wide_caches() -> None:
     for module, cache in _PROCESS_WIDE_CACHES:
         getattr(sys.modules.get(module), cache, {}).clear()
+    # An lru_cache on a method keeps every module that it was called on.
+    for name, loaded in list(sys.modules.items()):
+        if name.startswith(_MODELS):
+            for kind in [value for value in vars(loaded).values() if isinstance(value, type)]:
+                for method in vars(kind).values():
+                    if isinstance(method, _CachedFunction):
+                        method.cache_clear()
 
 
 @contextlib.contextmanager

@@ -1,0 +1,80 @@
+# Needs Linux, Python 3.10 to 3.13 and a C++ compiler. The targets install everything else.
+
+PYTHON ?= python3
+UV ?= $(or $(shell command -v uv),$(CURDIR)/.tools/uv/bin/uv)
+export UV
+
+BIN := .venv/bin
+EXTRAS := --extra torch --extra vllm --extra cuda --extra xdist --extra benchmark
+DEMO := $(BIN)/pytest examples --memprofile --memprofile-device virtual:4GiB
+DRY_RUN := $(BIN)/pytest examples/dry_run --memprofile --memprofile-dry-run
+
+.PHONY: venv demo demo-dry-run test test-slow test-ascend test-newest test-install gallery soak \
+	bench truth lint lock
+
+venv: .venv/installed
+
+# Status 1 is pytest's for failed tests. Any other status means that the bugs were not caught.
+demo: venv
+	@printf '\n== Healthy engines pass ==\n'
+	$(DEMO) --memprofile-json reports/healthy.json --memprofile-html reports/healthy.html
+	@printf '\n== With the two original bugs put back, they fail ==\n'
+	$(DEMO) --with-bugs --ignore examples/test_plain_torch.py --tb=short --show-capture=no \
+		--memprofile-json reports/bugs.json --memprofile-html reports/bugs.html; test $$? -eq 1
+	@printf '\nThe gate passed the healthy engines and failed the bugs. Open reports/bugs.html.\n'
+
+demo-dry-run: venv
+	$(DRY_RUN) --memprofile-device virtual:80GiB
+	$(DRY_RUN) --memprofile-device virtual:80GiB --with-bugs --show-capture=no; test $$? -eq 1
+	$(DRY_RUN) --memprofile-device virtual:32GiB --with-bugs --show-capture=no --tb=line; \
+		test $$? -eq 1
+
+test: venv
+	$(BIN)/pytest $(ARGS)
+
+test-slow: venv
+	$(BIN)/pytest -m 'slow and not ascend and not newest' $(ARGS)
+
+test-ascend: | $(UV)
+	tests/ascend/build-env
+	.venv-ascend/bin/pytest -m ascend tests/ascend $(ARGS)
+
+test-newest: | $(UV)
+	tests/dry_run/build-newest-env
+	.venv-newest/bin/pytest -m newest tests/dry_run $(ARGS)
+
+test-install: venv
+	$(BIN)/pytest -m install tests/install $(ARGS)
+
+gallery: venv
+	$(BIN)/python -m tests.gallery $(ARGS)
+
+soak: venv
+	$(BIN)/python -m tests.gallery --soak $(ARGS)
+
+# The peers stay out of .venv, where every pytest run would load them.
+bench: venv
+	$(UV) pip install --quiet --python .venv --target .tools/peers --group peers
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+truth: venv
+	$(BIN)/python -m benchmarks.truth $(ARGS)
+
+lint: venv
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Versions only, so that it installs from any mirror.
+lock: | $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.10 --no-annotate \
+		--custom-compile-command 'make lock' pyproject.toml $(EXTRAS) --group dev -o requirements.lock
+
+.venv/installed: pyproject.toml requirements.lock | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
+	$(UV) pip install --quiet --python .venv --compile-bytecode -r requirements.lock --editable .
+	touch $@
+
+$(CURDIR)/.tools/uv/bin/uv:
+	$(PYTHON) -m venv .tools/uv
+	.tools/uv/bin/pip install --quiet uv
