@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.forked import ask
-
 from pytest_memprofile._data.sizes import GiB
 from pytest_memprofile._devices.spec import parse_device
 from pytest_memprofile._estimate.data import Question

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.forked import Outcome, ask
-
 from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._devices.presets import PRESETS
 from pytest_memprofile._devices.spec import parse_device

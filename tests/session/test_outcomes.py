@@ -158,7 +158,10 @@ def test_stale_baselines_are_listed_and_removed_only_on_request(project):
     project.update()
     write_suite(project, "".join(map(test.format, ("kept", "deselected"))))
     before = project.baselines()
-    assert "test_deleted" not in project.update("test_suite.py::test_kept", "--memprofile-prune").output
+    assert (
+        "test_deleted"
+        not in project.update("test_suite.py::test_kept", "--memprofile-prune").output
+    )
     assert "test_deleted" in project.update("-k", "kept", "-n1").output.partition("are stale")[2]
     assert project.baselines() == before
     project.update("-k", "kept", "--memprofile-prune")
