@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -37,8 +39,17 @@ class Run:
         verdicts = self.test(test)["verdicts"]
         return {(v["check"], v["instance"]) for v in verdicts if v["status"] in ("fail", "error")}
 
+    def passed(self, name):
+        """Whether every case of a test passed, in a run with -rA. It need not be measured."""
+        said = re.findall(rf"^([A-Z]+) \S+::{name}(?:\[| |$)", self.output, re.MULTILINE)
+        return set(said) == {"PASSED"}
+
     def outcomes(self):
         return {test["id"].partition("::")[2]: test["outcome"] for test in self.report["tests"]}
+
+
+def names_of_tests(source):
+    return re.findall(r"^def (test_\w+)", source, re.MULTILINE)
 
 
 class Project:
@@ -52,6 +63,11 @@ class Project:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(textwrap.dedent(text), encoding="utf-8")
         return file
+
+    def copy_examples(self):
+        """With their committed baselines."""
+        for folder in ("examples", "baselines"):
+            shutil.copytree(ROOT / folder, self.path / folder, dirs_exist_ok=True)
 
     def command(self, *args):
         return [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *map(str, args)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import pkgutil
+from typing import cast
 
 from pytest_memprofile._devices.spec import DeviceSpec
 
@@ -18,6 +19,5 @@ def execution_mode(spec: DeviceSpec) -> contextlib.AbstractContextManager[object
     """Shapes only in a dry run; otherwise nothing."""
     if not spec.dry_run:
         return contextlib.nullcontext()
-    mode: contextlib.AbstractContextManager[object]
     mode = pkgutil.resolve_name(f"{_PACKAGE}.dry_run:shapes_only")()
-    return mode
+    return cast(contextlib.AbstractContextManager[object], mode)

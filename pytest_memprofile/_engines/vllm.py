@@ -126,5 +126,5 @@ def _sparing_other_engines(closing: object) -> Iterator[None]:
                 ("vllm.v1.worker.workspace", "reset_workspace_manager"),
             ):
                 if hasattr(sys.modules.get(module), function):
-                    patches.enter_context(mock.patch(f"{module}.{function}", lambda: None))
+                    patches.enter_context(mock.patch(f"{module}.{function}"))
         yield

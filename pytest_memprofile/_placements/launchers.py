@@ -21,7 +21,8 @@ class Launchers:
         key = tuple(imports), frozenset(lasting.items())
         if key in self._ready and self._ready[key][0].poll() is not None:
             self._stop(key)
-        self._ready[key] = self._ready.pop(key, None) or _start(imports, lasting)
+        # Put back last, since the one that is first is the one to go.
+        self._ready[key] = self._ready.pop(key) if key in self._ready else _start(imports, lasting)
         socket.send_fds(self._ready[key][1], [b"."], fds)
         if len(self._ready) > _MOST_LAUNCHERS:
             self._stop(next(iter(self._ready)))

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import psutil
 
@@ -107,19 +107,19 @@ class SeparateProcess:
 
     def _receive(self, source: Connection, doing: str, timeout: float) -> bytes:
         # The keeper's word too: the instance's workers may hold the channel open after its death.
-        ready = wait({source, self._control}, timeout)  # type: ignore[arg-type]
+        ready = wait({source, self._control}, timeout)
         if not ready:
             if self._pids:
                 os.kill(self._pids[1], SHOW_STACKS)
                 _wait_until(lambda: "\n" in self._said(), 2)
                 time.sleep(0.1)
-            self._fail(
+            raise self._failure(
                 f"gave no answer in {timeout:g} s", doing, "raise `timeout` if it is only slow"
             )
         if source in ready:
             with contextlib.suppress(EOFError, ConnectionError):
                 return source.recv_bytes()
-        self._fail(*self._death(doing))
+        raise self._failure(*self._death(doing))
 
     def _death(self, doing: str) -> tuple[str, str, str]:
         status = None
@@ -135,11 +135,11 @@ class SeparateProcess:
             advice = "the kernel does that when the host runs out of memory"
         return f"was killed by {signal.Signals(-status).name}", doing, advice
 
-    def _fail(self, what: str, doing: str, advice: str) -> NoReturn:
+    def _failure(self, what: str, doing: str, advice: str) -> InstanceError:
         phase = self._phase()
         where = f"{doing} (phase: {phase})" if phase else doing
         text = f"the process of {self._claim.name} {what} while {where}; {advice}\n{self._said()}"
-        raise InstanceError(text.rstrip())
+        return InstanceError(text.rstrip())
 
     def _said(self) -> str:
         return os.pread(self._last_words.fileno(), _LAST_WORDS_BYTES, 0).decode(errors="replace")

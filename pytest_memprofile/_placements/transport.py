@@ -17,9 +17,9 @@ class _ToHost(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules.get("torch")
-        if torch and issubclass(type(value), torch.Tensor):
-            if value.device.type not in ("cpu", "meta"):
-                return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        is_tensor = torch is not None and issubclass(type(value), torch.Tensor)
+        if is_tensor and value.device.type not in ("cpu", "meta"):
+            return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return super().reducer_override(value)
 
 

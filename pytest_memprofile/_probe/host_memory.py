@@ -11,13 +11,11 @@ from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._meters.protocol import Meter
 
 _SMALLEST_PYTHON_BLOCK = 16
+_MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
 
 class _Mallinfo(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_size_t)
-        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks top".split()  # noqa: SIM905
-    )
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _MALLINFO_FIELDS.split())
 
 
 @functools.cache

@@ -51,7 +51,7 @@ class _Remote:
     def _answer(self) -> None:
         with contextlib.suppress(OSError):
             for line in self._socket.makefile("rb"):
-                self._send(msgspec.json.decode(line, type=Command), is_answer=True)  # type: ignore[arg-type]
+                self._send(msgspec.json.decode(line, type=Command), is_answer=True)
 
     def _report(self) -> None:
         while self._unreported.wait():

@@ -39,10 +39,9 @@ def main():
             for results, check, title in rows:
                 totals.update(results)
                 print(f"  {', '.join(results) or 'quiet':<12} {check:<19} {title}", flush=True)
-    print(
-        f"caught {totals['caught']}, missed {totals['missed']}, false alarms {totals['false alarm']}"
-    )
-    return int(bool(totals["missed"] or totals["false alarm"]))
+    caught, missed, false_alarms = (totals[name] for name in ("caught", "missed", "false alarm"))
+    print(f"caught {caught}, missed {missed}, false alarms {false_alarms}")
+    return int(bool(missed or false_alarms))
 
 
 sys.exit(main())

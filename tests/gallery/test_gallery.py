@@ -5,7 +5,7 @@ import pytest
 from tests.gallery import fragmentation, scoring
 from tests.gallery.exhibit import EXHIBITS
 
-ROOMS = {"torch": (), "vllm": pytest.mark.vllm}
+ROOMS = {"torch": (), "vllm": (pytest.mark.vllm, pytest.mark.slow)}
 ALL = [
     pytest.param(room, name, marks=marks, id=f"{room}-{name[5:]}")
     for room, marks in ROOMS.items()
@@ -83,6 +83,7 @@ def test_the_failure_says_what_and_why(showing, room, name, phrases):
 
 
 @pytest.mark.vllm
+@pytest.mark.slow
 def test_tensor_parallel_reports_each_rank_on_its_own_device(showing):
     ranks = showing("vllm").healthy.test("test_every_rank_touches_device_0")["instances"]
     assert [(rank["rank"], rank["device_info"]["index"]) for rank in ranks] == [(0, 0), (1, 1)]

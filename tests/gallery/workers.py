@@ -61,6 +61,13 @@ class CycleInDecoderLayer(_Keeping):
         toys.after_each(language.model.layers, toys.keep_in_cycle)
 
 
+class OutputOnEveryLayer(_Keeping):
+    def keep_in(self, language, model):
+        for module in model.modules():
+            if isinstance(module, torch.nn.ModuleList):
+                toys.after_each(module, toys.keep_on_module)
+
+
 class SmallDummyInput(VirtualWorker):
     def determine_available_memory(self):
         with pytest.MonkeyPatch.context() as patch:

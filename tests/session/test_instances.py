@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.project import names_of_tests
 from tests.session.suites import write_suite
 
 SUITE = """
@@ -39,7 +40,7 @@ def test_default_names_are_numbered_and_stated_ones_unique(memprofile):
     with pytest.raises(MemprofileError, match="already has"):
         memprofile.start(Encoder, name="Encoder")
 
-@pytest.mark.parametrize("bad", [{"process": "other"}, {"fraction": 40}, {"timeout": 0}, {"name": ""}])
+@pytest.mark.parametrize("bad", [{"process": "no"}, {"fraction": 4}, {"timeout": 0}, {"name": ""}])
 def test_bad_arguments(memprofile, bad):
     with pytest.raises(MemprofileError, match=next(iter(bad))):
         memprofile.start(Encoder, **bad)
@@ -93,7 +94,11 @@ def leave(*_): os._exit(3)
 @pytest.mark.parametrize("phase", ["starting", "running", "closing"])
 @pytest.mark.parametrize(
     ("fault", "said"),
-    [(hang_here, "no answer in 2 s.*in hang_here"), (crash, "SIGSEGV.*in crash"), (leave, "status 3")],
+    [
+        (hang_here, "no answer in 2 s.*in hang_here"),
+        (crash, "SIGSEGV.*in crash"),
+        (leave, "status 3"),
+    ],
 )
 def test_a_child_that_hangs_or_dies(memprofile, phase, fault, said):
     def build():
@@ -136,14 +141,9 @@ def without_vllm(module_project):
     return module_project.check("-rA", "--tb=short", "--show-capture=no")
 
 
-@pytest.mark.parametrize(
-    "name",
-    [line[4:].partition("(")[0] for line in SUITE.splitlines() if line.startswith("def test")],
-)
+@pytest.mark.parametrize("name", names_of_tests(SUITE))
 def test_inside_the_gate(without_vllm, name):
-    lines = [line for line in without_vllm.output.splitlines() if f" test_suite.py::{name}" in line]
-    outcomes = {line.split()[0] for line in lines} & {"PASSED", "FAILED", "ERROR", "SKIPPED"}
-    assert outcomes == {"PASSED"}, without_vllm.output
+    assert without_vllm.passed(name), without_vllm.output
 
 
 def test_a_shared_instance_is_judged_on_each_tests_own_requests(project):

@@ -18,7 +18,8 @@ def test_without_the_flag_nothing_is_loaded_and_fixture_tests_skip(project):
         def test_module_fixture(memprofile_module): pass
 
         def test_inert():
-            assert not {"torch", "vllm", "msgspec", "pytest_memprofile._session.gate"} & set(sys.modules)
+            heavy = {"torch", "vllm", "msgspec", "pytest_memprofile._session.gate"}
+            assert not heavy & set(sys.modules)
             assert "MEMPROFILE_DEVICE_SPEC" not in os.environ
         """,
     )

@@ -21,7 +21,7 @@ _to = torch.Tensor.to
 def install() -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("npu", runtime)
     # `with torch.device(...)` knows the factories by identity, and this call makes it remember.
-    factories = _device._device_constructors()
+    factories: set[Any] = _device._device_constructors()
     names = [f.__name__ for f in factories if f and getattr(torch, f.__name__, None) is f]
     for name in [*names, *(f"{name}_like" for name in _LIKE)]:
         factory = getattr(torch, name)

@@ -35,7 +35,7 @@ def blank(layout: Layout) -> torch.Tensor:
     size = layout.span_bytes
     if size < native.DRY_RUN_MAP_FROM:
         tensor = layout.on("cpu")
-        tensor.untyped_storage().fill_(0)
+        tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
         return tensor
     if native.library().mp_current_device() != native.HOST:
         with native.scope(untouched=True):

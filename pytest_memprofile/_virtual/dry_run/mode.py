@@ -184,7 +184,7 @@ def _resize_outputs(func: Any, args: Arguments, kwargs: Keywords, outs: list[tor
         return False
     for out, result in zip(outs, shaped, strict=False):
         if not out.numel():
-            out.set_(blank(Layout.of(result)))
+            out.set_(blank(Layout.of(result)))  # type: ignore[call-overload]
     return any(map(is_large, shaped))
 
 

@@ -35,7 +35,7 @@ def on_meta(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return operator(*args, **kwargs)
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> object:
     if isinstance(value, torch.Tensor):
         return Layout.of(value)
     if isinstance(value, (list, tuple)):

@@ -12,9 +12,9 @@ from vllm.v1.worker.workspace import current_workspace_manager
 
 from pytest_memprofile._meters.native import library as native
 from pytest_memprofile._virtual.dry_run import is_dry_run
-from pytest_memprofile._virtual.generic.kernels.fused import fuse
+from pytest_memprofile._virtual.generic.kernels.fused import Kernel, fuse
 
-_GATES = {"silu": functional.silu, "gelu": functional.gelu}
+_GATES: dict[str, Kernel] = {"silu": functional.silu, "gelu": functional.gelu}
 
 
 @functools.cache
