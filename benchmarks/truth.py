@@ -131,11 +131,12 @@ def main() -> int:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     cases = [case for case in cases if not args.ids or case["id"] in args.ids]
 
-    groups: dict[tuple[str, str], list[Case]] = defaultdict(list)
+    groups: dict[tuple[str, str, str], list[Case]] = defaultdict(list)
     for case in cases:
-        groups[engine_of(case)].append(case)
+        chip = preset_of(case) if case["vendor"] == "ascend" else ""  # vllm-ascend imports for one
+        groups[(*engine_of(case), chip)].append(case)
     outcomes: dict[str, Outcome] = {}
-    for (python, v2), group in groups.items():
+    for (python, v2, _), group in groups.items():
         questions = [question_of(case, args.cases.resolve().parent / "configs") for case in group]
         answers = ask(questions, python, VLLM_USE_V2_MODEL_RUNNER=v2)
         outcomes.update(zip((case["id"] for case in group), answers, strict=True))

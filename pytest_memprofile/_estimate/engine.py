@@ -115,7 +115,7 @@ class _StartUp:
         os.environ.update(roomy.environment())
         self._config.cache_config.gpu_memory_utilization = self._budget / _ROOMY_BYTES
         try:
-            EngineCore(self._config, self._load, log_stats=False)
+            EngineCore(self._config, self._load, False)  # no statistics; its name varies
         except ValueError as error:
             if self._available is None or self._sized:
                 raise
@@ -130,8 +130,14 @@ class _StartUp:
 
         executor = Executor.get_class(config)(config)
         self._worker = executor.driver_worker.worker
-        counters = native.Counters.from_address(native.library().mp_process_account())
+        counters = native.process_counters()
         self._load_peak = counters.highest[0]
+        weights = sum(tensor.nbytes for tensor in self._worker.get_model().parameters())
+        if counters.live[0] < weights // 2:  # half, since a weight may be tied to another
+            raise MemprofileError(
+                "this vLLM put the weights where the meter cannot see them; "
+                "docs/support.md lists the releases that work"
+            )
         profile, allocate = executor.determine_available_memory, executor.initialize_from_config
 
         def measured_profile() -> Any:

@@ -21,7 +21,8 @@ class Layout(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     def on(self, device: str) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+        place = torch.device(device)  # to the virtual NPU, the bare word "cpu" means the host
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=place)
 
     @property
     def span_bytes(self) -> int:

@@ -34,6 +34,7 @@ def supply_missing_tokenizer(model_config: Any) -> None:
         )
     names = _PLACEHOLDERS.get(config.model_type, {})
     model_config.tokenizer = _save({getattr(config, key): name for key, name in names.items()})
+    config.save_pretrained(model_config.tokenizer)  # vLLM looks for it there, and retries
 
 
 def _save(placeholders: dict[int, str]) -> str:
