@@ -49,11 +49,14 @@ SETTINGS = (
     "enforce_eager",
 )
 V2_RUNNER_FROM = (0, 27)  # the default for dense models on CUDA by this release
+USUAL_PRESETS = {"ascend": "910b3", "nvidia": "h100"}
 CAUSES: dict[str, str] = {}
 
 
 def preset_of(case: Case) -> str:
-    """By name, or else the vendor's preset that is nearest in size."""
+    """By name, or else the vendor's preset that is nearest in size, or else its usual one."""
+    if not case["device"] and not case["total_gib"]:
+        return USUAL_PRESETS[case["vendor"]]
     presets = {name: p for name, p in PRESETS.items() if p.vendor == case["vendor"]}
     words = (case["device"] or "").lower().split()
     named = [name for name in presets if name in (*words, "".join(words))]

@@ -38,6 +38,13 @@ def small_qwen3(parent: Path) -> str:
     return _write(folder, {**_TEXT, **config, **_save_tokenizer(folder)})
 
 
+def small_qwen3_moe(parent: Path) -> str:
+    folder = parent / "small-qwen3-moe"
+    config = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "head_dim": 128}
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    return _write(folder, {**_TEXT, **config, **experts, **_save_tokenizer(folder)})
+
+
 def small_qwen2_5_vl(parent: Path) -> str:
     """Narrow, but with all 32 vision blocks."""
     folder = parent / "small-qwen2.5-vl"

@@ -60,14 +60,17 @@ def stated_kv_cache_bytes(worker: Any) -> int | None:
 
 
 def kv_cache_bytes(kv_cache_config: Any) -> int:
-    return sum(int(tensor.size) for tensor in kv_cache_config.kv_cache_tensors)
+    tensors = kv_cache_config.kv_cache_tensors
+    sizes = [int(t.size) for t in tensors if not getattr(t, "host_resident", False)]
+    # Later releases lay all of them out in one allocation, and each states the size of that.
+    return max(sizes) if sizes and hasattr(tensors[0], "layer_stride") else sum(sizes)
 
 
 def kv_cache_tokens(kv_cache_config: Any) -> int | None:
     groups = kv_cache_config.kv_cache_groups
     if not groups:
         return None
-    block_size = min(group.kv_cache_spec.block_size for group in groups)
+    block_size = min(getattr(group, "kv_cache_spec", group).block_size for group in groups)
     return int(kv_cache_config.num_blocks // len(groups) * block_size)
 
 

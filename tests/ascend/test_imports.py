@@ -1,5 +1,7 @@
+import contextlib
 import importlib
 import sys
+import weakref
 from importlib.machinery import ModuleSpec
 
 import pytest
@@ -57,6 +59,19 @@ def test_a_refused_module_does_not_run(write):
     refuse_import("watched", ImportError("refused"))
     with pytest.raises(ImportError, match="refused"):
         importlib.import_module("watched")
+
+
+def test_a_refusal_keeps_nothing_of_the_importers_alive(write):
+    def try_import(tensor):
+        with contextlib.suppress(ImportError):
+            importlib.import_module("watched")
+
+    refuse_import("watched", ImportError("refused"))
+    tensor = set()
+    alive = weakref.ref(tensor)
+    try_import(tensor)
+    del tensor
+    assert alive() is None
 
 
 def test_a_provided_module_brings_its_parents(write):

@@ -73,14 +73,22 @@ def test_a_stated_kv_cache_replaces_the_fraction(run):
 def test_running_out_of_memory_part_way_keeps_the_diagnosis(run):
     assert ("layer_growth", "vl") in run.failures("test_out_of_memory_part_way")
     message = run.verdict("test_out_of_memory_part_way", "layer_growth", "vl")["message"]
-    for phrase in ("in visual.blocks.", "OutOfMemoryError", "autograd is recording", "norm1.weight"):
+    for phrase in (
+        "in visual.blocks.",
+        "OutOfMemoryError",
+        "autograd is recording",
+        "norm1.weight",
+    ):
         assert phrase in message
     assert "autograd is recording" in run.output
 
 
 def test_a_worker_that_the_probe_does_not_know_is_an_error(run):
     verdict = run.verdict("test_unrecognised_worker", "measurement")
-    assert (run.test("test_unrecognised_worker")["outcome"], verdict["status"]) == ("failed", "error")
+    assert (run.test("test_unrecognised_worker")["outcome"], verdict["status"]) == (
+        "failed",
+        "error",
+    )
     assert "get_model" in verdict["message"]
 
 

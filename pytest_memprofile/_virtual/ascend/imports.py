@@ -1,5 +1,6 @@
 """Acts on other packages' modules as they are imported, so that nothing is imported early."""
 
+import copy
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -45,7 +46,8 @@ class _Watcher:
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name in self.refusals:
-            raise self.refusals[name].with_traceback(None)
+            # A copy: the traceback of one that we kept would keep its frames' tensors alive.
+            raise copy.copy(self.refusals[name])
         if name not in self.actions:
             return None
         for finder in sys.meta_path:
