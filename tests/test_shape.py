@@ -28,7 +28,7 @@ MAY_IMPORT = {
         "_probe",
         "_reports",
     },
-    "_estimate": {"_devices", "_engines", "_meters", "_session"},
+    "_estimate": {"_devices", "_meters"},
     "_cli": {"_baselines", "_checks", "_devices", "_estimate", "_meters", "_reports"},
     "plugin": {"_session"},
     "__init__": {"_session"},

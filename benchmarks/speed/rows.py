@@ -21,7 +21,8 @@ class Row:
     def __str__(self) -> str:
         target = "" if self.at_most is None else f"{self.at_most:g}{self.unit}"
         mark = " (missed)" if self.missed else ""
-        return f"| {self.what} | {self.value:.{2 if self.value > 2 else 3}f}{self.unit}{mark} | {target} |"
+        digits = 1 if self.value > 2 else 3
+        return f"| {self.what} | {self.value:.{digits}f}{self.unit}{mark} | {target} |"
 
 
 def paired_ratio(these: Sequence[float], those: Sequence[float]) -> float:

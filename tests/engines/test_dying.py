@@ -35,7 +35,8 @@ import json
 def test_it(memprofile, qwen3, method, fault):
     json.dump([method, fault], open("fault.json", "w"))
     patience = 20 if fault == "hung" else None
-    ask(memprofile.vllm(qwen3, process="separate", timeout=patience, worker_cls="dying.Worker", **SMALL))
+    settings = dict(SMALL, process="separate", timeout=patience, worker_cls="dying.Worker")
+    ask(memprofile.vllm(qwen3, **settings))
 
 def test_the_device_is_free_again(memprofile, qwen3):
     ask(memprofile.vllm(qwen3, process="separate", **{{**SMALL, "gpu_memory_utilization": 1.0}}))

@@ -34,7 +34,8 @@ def test_server():
 
     def complete(prompt):
         body = json.dumps({"prompt": prompt, "max_tokens": 2, "temperature": 0}).encode()
-        url, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
+        url = f"http://127.0.0.1:{port}/v1/completions"
+        headers = {"Content-Type": "application/json"}
         answer = json.load(direct.open(urllib.request.Request(url, body, headers)))
         return answer["choices"][0]["text"]
 
