@@ -41,8 +41,8 @@ class Run:
 
     def passed(self, name):
         """Whether every case of a test passed, in a run with -rA. It need not be measured."""
-        said = re.findall(rf"^([A-Z]+) \S+::{name}(?:\[| |$)", self.output, re.MULTILINE)
-        return set(said) == {"PASSED"}
+        line = rf"^(PASSED|FAILED|ERROR) \S+::{name}(?:\[| |$)"
+        return set(re.findall(line, self.output, re.MULTILINE)) == {"PASSED"}
 
     def outcomes(self):
         return {test["id"].partition("::")[2]: test["outcome"] for test in self.report["tests"]}

@@ -1,9 +1,13 @@
 """Real vLLM on the virtual device with the probe on and off, and what a second start saves."""
 
 import gc
+import os
+import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
+
+from huggingface_hub import snapshot_download
 
 from benchmarks.speed.inside_pytest import GATED, run_as_test
 from benchmarks.speed.rows import Row, paired_ratio
@@ -11,8 +15,8 @@ from pytest_memprofile._data.messages import HUB_VARIABLE
 from pytest_memprofile._environment import changed_environment
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SETTINGS = {"gpu_memory_utilization": 0.4, "dtype": "float32", "max_model_len": 2048}
-_SETTINGS |= {"max_num_batched_tokens": 2048, "max_num_seqs": 16}
+_SETTINGS = {"gpu_memory_utilization": 0.4, "max_model_len": 256, "max_num_batched_tokens": 256}
+_SETTINGS |= {"max_num_seqs": 4}
 _PAIRS = 8
 _ANSWERS = 4  # from each engine
 
@@ -24,7 +28,10 @@ def measure() -> list[Row]:
 
 
 def _gated(memprofile: Any) -> Iterator[Row]:
-    cold, second = (_separate_start(memprofile) for _ in range(2))
+    snapshot_download(_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    os.environ["HF_HUB_OFFLINE"] = "1"  # the network's speed is not under test
+    cold, *later = (_separate_start(memprofile) for _ in range(4))
+    second = statistics.median(later)
     yield Row("a second separate vLLM start against a cold one", second / cold, at_most=0.25)
     _life(probed=True)  # imports, which would hide the probe's share
     lives: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
@@ -37,9 +44,8 @@ def _gated(memprofile: Any) -> Iterator[Row]:
 
 
 def _separate_start(memprofile: Any) -> float:
-    short = {**_SETTINGS, "max_model_len": 256, "max_num_batched_tokens": 256}
     began = time.perf_counter()
-    with memprofile.vllm(_MODEL, process="separate", **short):
+    with memprofile.vllm(_MODEL, process="separate", **_SETTINGS):
         return time.perf_counter() - began
 
 

@@ -33,6 +33,7 @@ class VllmEngine:
     arguments: dict[str, Any]
     imports = (
         "vllm.entrypoints.llm",
+        "vllm.entrypoints.openai.cli_args",
         "vllm.v1.engine.core",
         "vllm.v1.executor.uniproc_executor",
         "pytest_memprofile._probe.vllm_worker",
@@ -50,12 +51,16 @@ class _Llm:
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or the weights would move to a child
             CLAIM_VARIABLE: msgspec.json.encode(claim).decode(),
         }
-        _clear_process_wide_caches()
-        gc.collect()
         try:
             with changed_environment(variables):
-                self.target = _llm_class()(model=engine.model, **engine.arguments)
+                llm_class = _llm_class()
+                _clear_process_wide_caches()
+                gc.collect()
+                # vLLM does this once it has started, after ten more passes over the same objects.
+                gc.freeze()
+                self.target = llm_class(model=engine.model, **engine.arguments)
         except BaseException as error:
+            gc.unfreeze()
             if probe := live_probes.get(claim.engine_id):
                 probe.forget()
                 with probe.recorder.closing(collect=True):

@@ -8,6 +8,7 @@ holds however pytest ends, and however stuck the instance is.
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import json
 import os
@@ -53,6 +54,7 @@ def _import_ahead(imports: list[str]) -> None:
     for name in imports:
         with contextlib.suppress(Exception):  # the instance meets the error again, and reports it
             importlib.import_module(name)
+    gc.freeze()  # or each fork's first collection would copy every page
 
 
 def _keep(control: int, channel: int, last_words: int, stdout: int, stderr: int) -> None:
@@ -71,6 +73,7 @@ def _keep(control: int, channel: int, last_words: int, stdout: int, stderr: int)
         pytest.close()
         _move_in(surroundings)
         serve(Connection(channel), last_words)
+        gc.freeze()  # it has been measured, and collecting on the way out takes seconds
         return
     try:
         os.close(channel)

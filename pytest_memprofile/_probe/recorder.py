@@ -275,6 +275,7 @@ class Recorder:
 
     def _collect(self) -> None:
         if self.account.usage().requested:
+            gc.unfreeze()  # a running vLLM has frozen every object, this instance's too
             gc.collect()
 
     def _next_test(self, *, judged: bool) -> None:

@@ -7,7 +7,7 @@ from tests.session.suites import write_suite
 
 SUITE = """
 from pytest_memprofile import InstanceError, MemprofileError
-import beside_the_test
+import beside_the_test, gc
 
 both = pytest.mark.parametrize("process", ["same", "separate"])
 HANDED_OVER = []
@@ -56,6 +56,11 @@ def test_a_byte_stays_its_allocators(memprofile):
     assert [(p.peak_bytes, p.phases[-1].end_bytes) for p in (giver.profile, taker.profile)] == [
         (8 * MiB, 0), (0, 0)
     ]
+
+def test_a_cycle_is_given_back_although_a_neighbour_froze_the_heap(memprofile):
+    instance = memprofile.start(lambda: [block_of(8 * MiB)])
+    instance.run(lambda cycle: cycle.append(cycle))
+    gc.freeze()  # as vLLM does once it has started
 
 def test_two_watches_at_once(memprofile):
     small, large = Encoder(32, 4), Encoder(32, 4)
