@@ -35,34 +35,41 @@ def _heap_reader() -> Callable[[], int] | None:
     return in_use if in_use() - before >= len(trial) // 2 else None
 
 
-def host_bytes(meter: Meter) -> int:
-    device_on_heap, device_in_all = meter.host_bytes_of_device()
-    if heap := _heap_reader():
-        return heap() - device_on_heap + sys.getallocatedblocks() * _SMALLEST_PYTHON_BLOCK
-    return int(psutil.Process().memory_info().rss) - device_in_all
+def python_object_bytes() -> int:
+    """At least this much is in small objects, which bypass malloc. Takes about a millisecond."""
+    return sys.getallocatedblocks() * _SMALLEST_PYTHON_BLOCK
 
 
 class HostShare:
     """Host memory has no owner tags, so growth goes to whichever instance ran last."""
 
     _running: "HostShare | None" = None
-    _since = 0
 
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
-        self._bytes = 0
+        self._bytes = self._since = 0
+        self.counts_objects = False
 
     def take_turn(self) -> None:
         if HostShare._running is not self:
-            self._settle()
-            HostShare._running = self
+            self.read()
+            HostShare._running, self._since = self, self._in_use()
+
+    def count_objects(self) -> None:
+        """Count small objects too from now on. They are dear to read, so this waits for a cause."""
+        self.read()
+        self.counts_objects = True
+        self._since = self._in_use()
 
     def read(self) -> int:
-        self._settle()
+        if running := HostShare._running:
+            now = running._in_use()
+            running._bytes += now - running._since
+            running._since = now
         return self._bytes
 
-    def _settle(self) -> None:
-        now = host_bytes(self._meter)
-        if HostShare._running is not None:
-            HostShare._running._bytes += now - HostShare._since
-        HostShare._since = now
+    def _in_use(self) -> int:
+        device_on_heap, device_in_all = self._meter.host_bytes_of_device()
+        if heap := _heap_reader():
+            return heap() - device_on_heap + (python_object_bytes() if self.counts_objects else 0)
+        return int(psutil.Process().memory_info().rss) - device_in_all

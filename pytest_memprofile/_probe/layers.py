@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pytest_memprofile._data.profile import Kept, PhaseName, Stack
 from pytest_memprofile._data.trends import MIN_LAYERS, layer_growth
@@ -44,7 +44,7 @@ class LayerLog:
         self.compiled: tuple[str, ...] = ()
         self.worst: dict[tuple[PhaseName, str], Stack] = {}
         self.kept: dict[tuple[PhaseName, str], tuple[Kept, ...]] = {}
-        self._inspections: dict[str, int] = {}
+        self.inspected: list[str] = []  # a path for each inspection in this phase
         self._trackers: weakref.WeakSet[_Tracker] = weakref.WeakSet()
         self._models: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
 
@@ -65,7 +65,7 @@ class LayerLog:
 
     def begin(self, phase: PhaseName) -> None:
         self.phase, self.read = phase, self.account.reader()
-        self._inspections.clear()
+        self.inspected.clear()
         for table in (self.worst, self.kept):
             for key in [key for key in table if key[0] == phase]:
                 del table[key]
@@ -76,13 +76,9 @@ class LayerLog:
             tracker.end_open_passes()
 
     def may_inspect(self, path: str) -> bool:
-        done = self._inspections.get(path, 0)
-        if done >= _INSPECTIONS_A_STACK or self.kept.get((self.phase, path)):
+        if self.kept.get((self.phase, path)) or len(self.inspected) >= _INSPECTIONS_A_PHASE:
             return False
-        if sum(self._inspections.values()) >= _INSPECTIONS_A_PHASE:
-            return False
-        self._inspections[path] = done + 1
-        return True
+        return self.inspected.count(path) < _INSPECTIONS_A_STACK
 
     def stacks(self) -> tuple[Stack, ...]:
         return tuple(
@@ -94,6 +90,7 @@ class LayerLog:
 @dataclass(slots=True)
 class _Pass:
     account_log: LayerLog  # of the instance being charged, which a watch inside it may not be
+    may_inspect: bool
     held: list[int] = field(default_factory=list)
     # Less each layer's input and output, which differ from stage to stage without being kept.
     net: list[int] = field(default_factory=list)
@@ -111,6 +108,7 @@ class _Tracker:
         self._shared = layout.caller is not None
         self._passes: dict[int, _Pass] = {}  # by thread
         self._in_caller: set[int] = set()
+        self._last_net: list[int] = []
         layers = {id(layer): (name, layer) for name, layer in reversed(layout.layers.items())}
         self._length = len(layers)
         self._undo: list[Undo] = [
@@ -154,12 +152,13 @@ class _Tracker:
         if current is None:
             if torch._C._current_graph_task_id() != -1:  # a checkpoint's replay, in backward
                 return forward(*args, **kwargs)
-            current = self._passes[thread] = _Pass(charged)
+            current = self._passes[thread] = _Pass(charged, self._log.may_inspect(self._path))
         try:
-            if current.rises and current.inspection is None and self._is_suspect(current):
+            if current.may_inspect and current.rises and self._is_suspect(current):
+                self._log.inspected.append(self._path)
                 inspection = LayerInspection(charged.account, charged.tracing)
                 output = inspection.run(layer, forward, args, kwargs)
-                current.inspection = inspection
+                current.inspection, current.may_inspect = inspection, False
             else:
                 output = forward(*args, **kwargs)
                 if current.inspection:
@@ -178,12 +177,13 @@ class _Tracker:
 
     def _note(self, current: _Pass, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         held = net = current.account_log.read()
-        result = first_tensor(output)
+        # This runs after every layer, so the usual case makes no call.
+        result = output if type(output) is Tensor else first_tensor(output)
         if result is not None:
-            given = first_tensor(args or kwargs)
-            net -= result.numel() * result.element_size()
+            given = args[0] if args and type(args[0]) is Tensor else first_tensor(args or kwargs)
+            net -= result.numel() * result.itemsize
             if given is not None:
-                net -= given.numel() * given.element_size()
+                net -= given.numel() * given.itemsize
             if result.requires_grad and torch.is_grad_enabled():
                 current.autograd_layer = layer
         if current.net and net > current.net[-1]:
@@ -195,14 +195,14 @@ class _Tracker:
     def _is_suspect(self, current: _Pass) -> bool:
         # One rise is usual: the caller still holds the first layer's input.
         last_chance = len(current.held) == self._length - 1 == MIN_LAYERS - 1
-        likely = current.rises > 1 or last_chance or current.autograd_layer is not None
-        return likely and self._log.may_inspect(self._path)
+        return current.rises > 1 or last_chance or current.autograd_layer is not None
 
     def _conclude(self, current: _Pass, args: Any, kwargs: Any, output: Any) -> None:
         inspection, current.inspection = current.inspection, None
         if inspection and (current.rises > 1 or current.autograd_layer is not None):
             kept = inspection.kept(self._log.models, args, kwargs, output)
             self._log.kept[self._log.phase, self._path] = kept
+        current.may_inspect = self._log.may_inspect(self._path)
 
     def _end(self, thread: int, raised: tuple[str, str] | None = None) -> None:
         ended = self._passes.pop(thread, None)
@@ -214,7 +214,8 @@ class _Tracker:
         if len(net) < MIN_LAYERS and not cut_short:
             return
         worst = log.worst.get((log.phase, self._path))
-        if worst and ended.rises < 2 and not raised:
+        previous, self._last_net = self._last_net, net
+        if worst and not raised and (ended.rises < 2 or net == previous):
             return
         growth, shape = (max(net[1] - net[0], 0), "steady") if cut_short else layer_growth(net)
         if worst and growth + bool(raised) <= worst.growth_bytes_per_layer:

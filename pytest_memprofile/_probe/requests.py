@@ -9,7 +9,7 @@ from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES, request_growth
 from pytest_memprofile._meters.protocol import Account, Block, Meter
 from pytest_memprofile._probe import host_inspection
 from pytest_memprofile._probe.holders import Roots
-from pytest_memprofile._probe.host_memory import HostShare
+from pytest_memprofile._probe.host_memory import HostShare, python_object_bytes
 from pytest_memprofile._probe.retention import explain_blocks
 from pytest_memprofile._probe.tracing import Tracing
 
@@ -30,6 +30,8 @@ class RequestLog:
         self._host = HostShare(meter)
         self._count = self._arrivals = 0
         self._stride = 1
+        self._objects: tuple[int, int] | None = None  # requests served, and the bytes by then
+        self._next_look_at_objects = _FIRST_LOOK // 2
         self._samples: list[tuple[int, int, int]] = []  # served, device, host
         # Where each side was when it first looked like climbing.
         self._device_mark: tuple[int, set[Block]] | None = None
@@ -47,6 +49,8 @@ class RequestLog:
             self._end_device_inspection()
         if 0 < self._host_inspected_until <= self._count:
             self._end_host_inspection()
+        if self._arrivals == self._next_look_at_objects and not self._host.counts_objects:
+            self._look_at_objects()
         # tracemalloc's own tables would count as growth.
         if self._arrivals % self._stride == 0 and not self._host_inspected_until:
             self._sample()
@@ -96,6 +100,13 @@ class RequestLog:
             self._kept_on_device,
             self._kept_on_host,
         )
+
+    def _look_at_objects(self) -> None:
+        before, now = self._objects, (self._count, python_object_bytes())
+        if before and now[1] - before[1] > _HOST_NOISE * (now[0] - before[0]):
+            self._host.count_objects()
+        self._objects = now
+        self._next_look_at_objects *= 2
 
     def _sample(self) -> None:
         self._samples.append((self._count, self._read(), self._host.read()))

@@ -29,6 +29,13 @@ def on_host(number):
     return bytearray(64 * KiB)
 
 
+def in_small_objects(number):
+    chain = None
+    for _ in range(2000):
+        chain = (chain, number)
+    return chain
+
+
 def serve_50(server):
     return [server.answer(number) for number in range(50)]
 
@@ -91,6 +98,11 @@ def test_unbounded_lru_cache_on_the_host_beside_a_neighbour(memprofile):
     for number in range(50):
         leaky.answer(number)
         sound.answer(number)
+
+
+@exhibit("request_leak", "leaky")
+def test_unbounded_lru_cache_of_small_objects(memprofile):
+    serve_50(memprofile.start(Server, in_small_objects, None if faulty() else 30, name="leaky"))
 
 
 @exhibit("teardown", "registered")

@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <cmath>
 #include <cstring>
+#include <memory_resource>
 #include <mutex>
 #include <unordered_map>
 #include <vector>
@@ -71,7 +72,9 @@ struct State {
 
   std::vector<Scope> scopes;  // of all threads, oldest first
   Scope unscoped;
-  std::unordered_map<void*, Block> blocks;
+  // Pooled: small nodes between the tensors would cost a malloc each, and fragment the heap.
+  std::pmr::unsynchronized_pool_resource nodes;
+  std::pmr::unordered_map<void*, Block> blocks{&nodes};
   std::unordered_map<Account*, PeakRecord> peaks;
   int64_t serial = 0;
   Account process;
