@@ -12,6 +12,7 @@ _VLLM_DEFAULTS = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # or importing vLLM starts CUDA builds in the background
 }
 
 

@@ -119,12 +119,13 @@ def test_smolvlm_passes_healthy_and_fails_with_retention(project):
 
             worker = "tests.gallery.workers." + os.environ.get("WORKER", "Healthy")
             llm = memprofile.vllm(
-                SMOLVLM, name="vlm", worker_cls=worker, dtype="float32", **SHORT,
+                SMOLVLM, name="vlm", worker_cls=worker, dtype="float32",
+                max_model_len=512, max_num_batched_tokens=512, max_num_seqs=1,
                 gpu_memory_utilization=0.8, limit_mm_per_prompt={"image": 1},
-                mm_processor_kwargs={"do_image_splitting": False, "size": {"longest_edge": 512}},
+                mm_processor_kwargs={"size": {"longest_edge": 1024}},
             )
             prompt = "<|im_start|>User:<image>What colour is this?<end_of_utterance>\\\\nAssistant:"
-            image = {"image": Image.new("RGB", (512, 512), "red")}
+            image = {"image": Image.new("RGB", (1024, 512), "red")}
             assert "red" in ask(llm, {"prompt": prompt, "multi_modal_data": image}).lower()
         """,
     )
