@@ -1,6 +1,6 @@
 """A close look at one layer of a stack that is growing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import nn
 
 from pytest_memprofile._data.profile import Kept
 from pytest_memprofile._meters.protocol import Account, Block
-from pytest_memprofile._probe.holders import Roots, running_locals
+from pytest_memprofile._probe.holders import running_locals
 from pytest_memprofile._probe.interception import around_forward
 from pytest_memprofile._probe.retention import explain_blocks
 from pytest_memprofile._probe.stacks import compiles_its_inside
@@ -45,7 +45,9 @@ class LayerInspection:
             for take_off in undo:
                 take_off()
 
-    def kept(self, models: Roots, args: Any, kwargs: Any, output: Any) -> tuple[Kept, ...]:
+    def kept(
+        self, models: Mapping[str, nn.Module], args: Any, kwargs: Any, output: Any
+    ) -> tuple[Kept, ...]:
         staying = self._left.intersection(self._account.blocks())
         if self.layers_since < 2:  # its output is still on its way through the stack
             passing = [t for t in map(first_tensor, (args, kwargs, output)) if t is not None]
@@ -53,7 +55,10 @@ class LayerInspection:
             staying = {block for block in staying if block.address not in addresses} or staying
         if not staying:
             return ()
-        roots = {**models, "the layer's output": output, **running_locals()}
+        # A part of the model reads better by its path than as some method's `self`.
+        parts = {id(part) for model in models.values() for part in model.modules()}
+        others = {name: v for name, v in running_locals().items() if id(v) not in parts}
+        roots = {**models, "the layer's output": output, **others}
         return explain_blocks(staying, {**roots, "the layer's input": args}, self._part_of)
 
     def _span(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
