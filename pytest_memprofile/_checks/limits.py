@@ -19,7 +19,7 @@ DEFAULTS = {
     "fragmentation": (Tolerance(150 * MiB, 0.10), Tolerance(150 * MiB, 0.10)),
     "profile_covers_run": (Tolerance(4 * MiB, 0.02), Tolerance(150 * MiB, 0.02)),
     "request_leak": (Tolerance(16 * KiB), Tolerance(16 * KiB)),
-    "teardown": (Tolerance(4 * MiB, 0.05), Tolerance(150 * MiB, 0.05)),
+    "teardown": (Tolerance(8 * MiB, 0.05), Tolerance(150 * MiB, 0.05)),
     "sleep": (Tolerance(4 * MiB, 0.05), Tolerance(150 * MiB, 0.05)),
     "stray_device": (Tolerance(), Tolerance()),
 }

@@ -103,7 +103,7 @@ def _whole_device(meter: Meter) -> str:
 
 def _allocate(meter: Meter, size: int) -> torch.Tensor:
     # `empty` launches no kernel, so the driver loads nothing that would stay.
-    return torch.empty(size, dtype=torch.uint8, device=meter.tensor_device_type)
+    return torch.empty(size, dtype=torch.uint8, device=torch.device(meter.tensor_device_type))
 
 
 def _expect(what: str, read: int, known: int) -> None:

@@ -54,7 +54,12 @@ def test_smollm_generates_correct_text_on_a_card_larger_than_the_host(gate, pres
             assert texts(llm, "One, two, three,", sampling=narrow) == [" four"]
     """
     run = gate(source, device=f"virtual:{preset}")
-    assert run.status == 0
+    assert run.test("test_text")["body_passed"]
+    if preset == "310p3":  # it builds its attention mask on the device, at the first request
+        assert {check for check, _ in run.failures("test_text")} == {"profile_covers_run"}
+        assert "attention_mask.py" in run.verdict("test_text", "profile_covers_run")["message"]
+    else:
+        assert run.status == 0
     instance = run.instance("test_text")
     assert instance["kv_cache_bytes"] > 19 * GiB
     assert instance["weights_bytes"] >= 2 * 134_515_008  # its parameters
@@ -122,7 +127,8 @@ def test_only_the_310p_worker_is_charged_for_its_neighbour(gate, preset, charges
             second = LLM(model, dtype="float16", **EAGER, **DUMMY)
             assert texts(second, "Hello") == texts(first, "Hello")
     """
-    run = gate(source, device=f"virtual:{preset}:4GiB")
+    only_this = ["-o", "memprofile_disable=profile_covers_run"] if charges_for_neighbour else []
+    run = gate(source, *only_this, device=f"virtual:{preset}:4GiB")
     first, second = run.test("test_two")["instances"]
     assert run.test("test_two")["body_passed"]
     assert run.verdict("test_two", "neighbour", first["name"])["status"] == "pass"

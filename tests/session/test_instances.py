@@ -58,7 +58,7 @@ def test_a_byte_stays_its_allocators(memprofile):
     ]
 
 def test_a_cycle_is_given_back_although_a_neighbour_froze_the_heap(memprofile):
-    instance = memprofile.start(lambda: [block_of(8 * MiB)])
+    instance = memprofile.start(lambda: [block_of(64 * MiB)])
     instance.run(lambda cycle: cycle.append(cycle))
     gc.freeze()  # as vLLM does once it has started
 

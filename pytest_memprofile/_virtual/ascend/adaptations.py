@@ -1,6 +1,7 @@
 """All that is changed in vLLM and vllm-ascend themselves."""
 
 import functools
+import inspect
 import sys
 from types import ModuleType
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._meters.native import library as native
 from pytest_memprofile._virtual.ascend import chips, triton_kernels
 from pytest_memprofile._virtual.ascend.imports import after_import, refuse_import
 
@@ -23,6 +25,7 @@ def install() -> None:
 
     after_import("vllm.triton_utils", _stand_in_for_kernels)
     after_import("vllm_ascend.platform", _configure_engines)
+    after_import("vllm_ascend.attention.attention_mask", _build_masks_on_host)
     after_import("vllm_ascend.device_allocator.camem", _sleep_in_pools)
     after_import("vllm_ascend.worker.model_runner_v1", _leave_kv_cache_untouched)
     after_import("vllm_ascend.worker.worker", _host_workers)
@@ -50,6 +53,13 @@ def _configure_engines(module: Any) -> None:
         hosting.configure(vllm_config)
 
     module.NPUPlatform.check_and_update_config = classmethod(check_and_update_config)
+
+
+def _build_masks_on_host(module: Any) -> None:
+    """These two name no device until the mask is done, and here that would mean the NPU."""
+    builder = inspect.getclosurevars(module.AttentionMaskBuilder).nonlocals["cls"]  # a singleton
+    for name in ("get_attn_mask", "get_splitfuse_attn_mask"):
+        setattr(builder, name, native.scope(on_host=True)(getattr(builder, name)))
 
 
 def _sleep_in_pools(module: Any) -> None:
