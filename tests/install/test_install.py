@@ -11,9 +11,11 @@ from tests.project import ROOT
 pytestmark = pytest.mark.install
 
 UV = os.environ.get("UV", "uv")
+OLDEST = ["pytest==8.0.*", "torch==2.10.*", "transformers"]
+NEWEST = ["pytest>=9", "torch", "transformers"]
 VLLM = ["vllm==0.27.1", "transformers==5.14.1"]
 TORCH_SUITE = """
-import os, torch
+import os, torch, transformers
 
 class Block(torch.nn.Linear):
     def forward(self, x):
@@ -26,6 +28,11 @@ def build():
 
 def test_it(memprofile):
     memprofile.start(build, fraction=0.1, process="separate")(torch.ones(8))
+
+def test_encoder(memprofile):
+    encoder = transformers.ViTModel(transformers.ViTConfig(hidden_size=48, intermediate_size=96))
+    with memprofile.watch(encoder), torch.set_grad_enabled("LEAK" in os.environ):
+        encoder(torch.rand(1, 3, 224, 224))
 """
 VLLM_SUITE = """
 import os
@@ -61,8 +68,8 @@ def sources(tmp_path_factory):
 @pytest.mark.parametrize(
     ("source", "python", "packages", "suite"),
     [
-        pytest.param("wheel", "3.10", ["pytest==8.0.*", "torch==2.10.*"], TORCH_SUITE, id="oldest"),
-        pytest.param("git", "3.13", ["pytest>=9", "torch"], TORCH_SUITE, id="newest"),
+        pytest.param("wheel", "3.10", OLDEST, TORCH_SUITE, id="oldest"),
+        pytest.param("git", "3.13", NEWEST, TORCH_SUITE, id="newest"),
         pytest.param("wheel", "3.13", ["pytest>=9", *VLLM], VLLM_SUITE, id="vllm-wheel"),
         pytest.param("git", "3.10", ["pytest<9", *VLLM], VLLM_SUITE, id="vllm-git"),
     ],
@@ -83,5 +90,7 @@ def test_the_gate_passes_and_fails(tmp_path, sources, source, python, packages, 
     run(*gate, "--update-baselines")
     run(*gate, "--memprofile-html=report.html")
     assert run(*gate, "--memprofile-json=report.json", check=False, LEAK="1").returncode == 1
-    (test,) = json.loads((tmp_path / "report.json").read_text())["tests"]
-    assert "layer_growth" in {v["check"] for v in test["verdicts"] if v["status"] == "fail"}
+    tests = json.loads((tmp_path / "report.json").read_text())["tests"]
+    assert len(tests) == suite.count("def test_")
+    for test in tests:
+        assert "layer_growth" in {v["check"] for v in test["verdicts"] if v["status"] == "fail"}

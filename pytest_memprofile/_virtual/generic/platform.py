@@ -54,8 +54,10 @@ class VirtualPlatform(Platform):
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = f"{__package__}.worker.VirtualWorker"
         vllm_config.parallel_config.disable_custom_all_reduce = True
-        vllm_config.compilation_config.custom_ops = ["none"]
-        passes = vllm_config.compilation_config.pass_config
+        compilation = vllm_config.compilation_config
+        compilation.custom_ops = ["none"]
+        compilation.compile_sizes = compilation.compile_sizes or []  # vLLM sets it up with graphs
+        passes = compilation.pass_config
         passes.fuse_norm_quant = passes.fuse_act_quant = False  # they exist only for GPUs
         vllm_config.scheduler_config.async_scheduling = False
         configure(vllm_config)
