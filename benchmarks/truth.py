@@ -50,7 +50,19 @@ SETTINGS = (
 )
 V2_RUNNER_FROM = (0, 27)  # the default for dense models on CUDA by this release
 USUAL_PRESETS = {"ascend": "910b3", "nvidia": "h100"}
-CAUSES: dict[str, str] = {}
+CAUSES = {
+    "rtx4090-qwen3-8b-warm": (
+        "that engine took a 0.43 GiB estimate of its CUDA graphs from the KV cache, which shapes "
+        "cannot give. The preset's memory outside torch, an H100's, hides about half of that."
+    ),
+    "rtx4090-qwen3-8b-cold": (
+        "as with a warm cache, and compiling added about 1 GiB to the logged peak."
+    ),
+    "910b4-qwen3-8b-eager": (
+        "vllm-ascend 0.11 charged the engine all of the device's memory outside torch, and a KV "
+        "connector was running; the log does not say how much either took."
+    ),
+}
 
 
 def preset_of(case: Case) -> str:

@@ -1,17 +1,14 @@
-import os
-
 import pytest
 
 from tests.project import Project
 
-# pytester moves HOME, and the runs inside it should still find the models and the compiled meter.
-_CACHE = os.environ.setdefault("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))  # noqa: PTH111
-os.environ.setdefault("HF_HOME", f"{_CACHE}/huggingface")
-
 
 @pytest.fixture
-def project(pytester):
-    return Project(pytester.path)
+def project(tmp_path_factory, monkeypatch):
+    # Not pytester, which unloads what the test has imported, and torch cannot be imported twice.
+    folder = tmp_path_factory.mktemp("project")
+    monkeypatch.chdir(folder)
+    return Project(folder)
 
 
 @pytest.fixture(scope="module")

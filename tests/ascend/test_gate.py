@@ -178,8 +178,9 @@ def test_graph_mode_is_refused(gate):
 
 def test_a_conftests_mock_is_left_alone_until_an_engine_needs_it(project):
     conftest = """
-        import sys, types
-        sys.modules["torch_npu"] = MOCK = types.ModuleType("torch_npu")
+        import importlib.util, sys
+        MOCK = importlib.util.module_from_spec(importlib.util.spec_from_loader("torch_npu", None))
+        sys.modules["torch_npu"] = MOCK
     """
     project.write("conftest.py", conftest)
     source = """
