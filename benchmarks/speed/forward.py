@@ -23,13 +23,15 @@ from benchmarks.speed.rows import Row, paired_ratio
 
 sys.path.append(str(Path(__file__).parents[2] / ".tools/peers"))  # `make bench` fills it
 
+_TURNS = 2
+
 
 class Workload(NamedTuple):
     title: str
     model: torch.nn.Module
     inputs: torch.Tensor
     passes: int  # in each turn
-    turns: int
+    forks: int
     target: float
 
 
@@ -67,10 +69,10 @@ def _memray(request: Any, model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-OURS = "memprofile.watch"
+OURS, NOISE = "memprofile.watch", "no tool again (the noise)"
 TOOLS = {
     OURS: Tool(_watch, GATED),
-    "no tool again (the noise)": Tool(_nothing),
+    NOISE: Tool(_nothing),
     "memray": Tool(_memray),
     "pytest-memray": Tool(_nothing, ("-p", "pytest_memray.plugin", "--memray")),
     "torch.profiler": Tool(_profiler),
@@ -84,8 +86,8 @@ def measure() -> Iterator[Row]:
     tiny = transformers.GPT2Config(n_layer=6, n_embd=128, n_head=4, vocab_size=1000)
     gpt2, vit = transformers.GPT2Model(tiny), transformers.ViTModel(transformers.ViTConfig())
     for work in (
-        Workload("6-layer GPT-2", gpt2.eval(), torch.arange(16)[None], 100, 30, 1.05),
-        Workload("ViT-base", vit.eval(), torch.rand(1, 3, 224, 224), 2, 30, 1.02),
+        Workload("6-layer GPT-2", gpt2.eval(), torch.arange(16)[None], 100, 15, 1.05),
+        Workload("ViT-base", vit.eval(), torch.rand(1, 3, 224, 224), 2, 8, 1.02),
     ):
         _time_passes(work, Tool(_nothing), None)
         for name, tool in TOOLS.items():
@@ -95,22 +97,23 @@ def measure() -> Iterator[Row]:
 
 def _ratio(work: Workload, tool: Tool, name: str) -> float:
     times: tuple[list[float], list[float]] = [], []
-    turns = work.turns if name == OURS or tool == Tool(_nothing) else work.turns // 6
-    with _serving(work, tool, turns) as measured, _serving(work, Tool(_nothing), turns) as bare:
-        sides = list(zip((measured, bare), times, strict=True))
-        for turn in range(turns):
-            for server, seconds in sides[:: -1 if turn % 2 else 1]:
-                server.send(None)
-                seconds.append(server.recv())
+    # A process keeps whatever luck it had with its memory's layout, so close figures take many.
+    for _ in range(work.forks if name in (OURS, NOISE) else 2):
+        with _serving(work, tool) as measured, _serving(work, Tool(_nothing)) as bare:
+            sides = list(zip((measured, bare), times, strict=True))
+            for turn in range(_TURNS):
+                for server, seconds in sides[:: -1 if turn % 2 else 1]:
+                    server.send(None)
+                    seconds.append(server.recv())
     return paired_ratio(*times)
 
 
 @contextlib.contextmanager
-def _serving(work: Workload, tool: Tool, turns: int) -> Iterator[Connection]:
+def _serving(work: Workload, tool: Tool) -> Iterator[Connection]:
     ours, theirs = multiprocessing.Pipe()
 
     def serve(request: Any) -> None:
-        for turn in range(turns + 1):  # the first warms up
+        for turn in range(_TURNS + 1):  # the first warms up
             if turn:
                 theirs.recv()
             with tool.enter(request, work.model) as entered:

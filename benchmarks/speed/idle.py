@@ -30,7 +30,7 @@ def measure() -> Iterator[Row]:
         yield Row("a test that uses no torch, with the gate on", each * 1000, " ms", 0.2)
 
 
-def time_pytest(folder: Path, *arguments: str) -> float:
+def _time_pytest(folder: Path, *arguments: str) -> float:
     began = time.perf_counter()
     subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments],
@@ -44,5 +44,5 @@ def time_pytest(folder: Path, *arguments: str) -> float:
 
 def _extra_seconds(folder: Path, module: str, flags: Sequence[str], *, pairs: int) -> float:
     return statistics.median(
-        time_pytest(folder, module, *flags) - time_pytest(folder, module) for _ in range(pairs)
+        _time_pytest(folder, module, *flags) - _time_pytest(folder, module) for _ in range(pairs)
     )

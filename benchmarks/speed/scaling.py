@@ -1,18 +1,21 @@
 """Ten times the work against the time that it takes."""
 
 import gc
+import multiprocessing
+import os
 import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
 
-from benchmarks.speed.idle import time_pytest
 from benchmarks.speed.inside_pytest import GATED, run_as_test
 from benchmarks.speed.rows import Row, paired_ratio
 from pytest_memprofile._baselines import BaselineStore
@@ -32,9 +35,10 @@ _TESTS_A_MODULE = 1000
 
 
 def measure() -> list[Row]:
-    rows: list[Row] = []
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    rows = [_tenfold("measured tests", 10_000, _tests, pairs=2)]
     run_as_test(lambda request: rows.extend(_gated(request.getfixturevalue("memprofile"))), *GATED)
-    return [*rows, _tenfold("measured tests", 10_000, _tests, pairs=1)]
+    return rows
 
 
 def _gated(memprofile: Any) -> Iterator[Row]:
@@ -96,13 +100,13 @@ def _entries(profile: Any, count: int) -> float:
 
 
 def _tests(count: int) -> float:
-    """Less a run of one test, or importing torch would flatter the ratio."""
+    """A whole run that records them, in a fork of this process, which has imported torch."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "pytest.ini").touch()
-        seconds = []
-        for tests in (1, count + 1):
-            (folder / f"test_{tests}.py").write_text(_MEASURED_TESTS.format(tests))
-            flags = (*GATED, "--memprofile-update", "--memprofile-json=report.json")
-            seconds.append(time_pytest(folder, f"test_{tests}.py", *flags))
-    return seconds[1] - seconds[0]
+        (folder / "test_many.py").write_text(_MEASURED_TESTS.format(count))
+        flags = ["-qq", *GATED, "--memprofile-update", f"--memprofile-json={folder}/report.json"]
+        began = time.perf_counter()
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            assert pool.submit(pytest.main, [name, *flags]).result() == 0
+        return time.perf_counter() - began

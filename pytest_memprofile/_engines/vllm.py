@@ -1,7 +1,6 @@
 """A `vllm.LLM`. The probe reaches its workers through vLLM's plugin entry point."""
 
 import contextlib
-import functools
 import gc
 import sys
 import traceback
@@ -14,17 +13,9 @@ import msgspec
 
 from pytest_memprofile._data.messages import CLAIM_VARIABLE, Claim
 from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._engines import vllm_caches
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._errors import MemprofileError
-
-# Both refill on demand. The first would tie one engine's rotary tables to the next, and the second
-# keeps every multimodal model for the life of the process.
-_PROCESS_WIDE_CACHES = (
-    ("vllm.model_executor.layers.rotary_embedding", "_ROPE_DICT"),
-    ("vllm.model_executor.models.interfaces", "_language_model_by_module"),
-)
-_MODELS = "vllm.model_executor.models."
-_CachedFunction = type(functools.cache(print))
 
 
 @dataclass(frozen=True)
@@ -51,10 +42,11 @@ class _Llm:
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or the weights would move to a child
             CLAIM_VARIABLE: msgspec.json.encode(claim).decode(),
         }
+        earlier_graphs = vllm_caches.compiled_graphs()
         try:
             with changed_environment(variables):
                 llm_class = _llm_class()
-                _clear_process_wide_caches()
+                vllm_caches.clear()
                 gc.collect()
                 # vLLM does this once it has started, after ten more passes over the same objects.
                 gc.freeze()
@@ -67,6 +59,7 @@ class _Llm:
                     traceback.clear_frames(error.__traceback__)  # they hold the weights
                 probe.recorder.on_change(True)
             raise
+        self._graphs = vllm_caches.compiled_graphs() - earlier_graphs
         self._probe = live_probes.get(claim.engine_id)  # None if its workers are processes
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -86,7 +79,8 @@ class _Llm:
         with closing or contextlib.nullcontext(), _sparing_other_engines(self._probe):
             self.target.llm_engine.engine_core.shutdown()
             self.target = None
-            _clear_process_wide_caches()
+            vllm_caches.clear()
+            vllm_caches.drop(self._graphs)
             gc.collect()  # the first pass runs the finaliser that holds the model
 
     def _charged(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -105,18 +99,6 @@ def _llm_class() -> Any:
             "memprofile.vllm needs vLLM; install it with `pip install 'pytest-memprofile[vllm]'`"
         ) from None
     return LLM
-
-
-def _clear_process_wide_caches() -> None:
-    for module, cache in _PROCESS_WIDE_CACHES:
-        getattr(sys.modules.get(module), cache, {}).clear()
-    # An lru_cache on a method keeps every module that it was called on.
-    for name, loaded in list(sys.modules.items()):
-        if name.startswith(_MODELS):
-            for kind in [value for value in vars(loaded).values() if isinstance(value, type)]:
-                for method in vars(kind).values():
-                    if isinstance(method, _CachedFunction):
-                        method.cache_clear()
 
 
 @contextlib.contextmanager
