@@ -4,7 +4,7 @@ import gc
 import os
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from huggingface_hub import snapshot_download
@@ -17,8 +17,6 @@ from pytest_memprofile._environment import changed_environment
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SETTINGS = {"gpu_memory_utilization": 0.4, "max_model_len": 256, "max_num_batched_tokens": 256}
 _SETTINGS |= {"max_num_seqs": 4}
-_PAIRS = 8
-_ANSWERS = 4  # from each engine
 
 
 def measure() -> list[Row]:
@@ -33,14 +31,17 @@ def _gated(memprofile: Any) -> Iterator[Row]:
     cold, *later = (_separate_start(memprofile) for _ in range(4))
     second = statistics.median(later)
     yield Row("a second separate vLLM start against a cold one", second / cold, at_most=0.25)
-    _life(probed=True)  # imports, which would hide the probe's share
-    lives: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
-    for pair in range(_PAIRS):
+    yield Row("vLLM's generation, probe on against off", _generation(memprofile), at_most=1.03)
+    start_up = _on_against_off(_start_up, pairs=10)
+    yield Row("vLLM's start-up after imports, probe on against off", start_up, at_most=1.03)
+
+
+def _on_against_off(seconds: Callable[[bool], float], *, pairs: int) -> float:
+    times: dict[bool, list[float]] = {True: [], False: []}
+    for pair in range(pairs):
         for probed in (True, False)[:: -1 if pair % 2 else 1]:
-            lives[probed].append(_life(probed=probed))
-    for column, what in enumerate(("start-up after imports", "generation")):
-        on, off = ([life[column] for life in lives[probed]] for probed in (True, False))
-        yield Row(f"vLLM's {what}, probe on against off", paired_ratio(on, off), at_most=1.03)
+            times[probed].append(seconds(probed))
+    return paired_ratio(times[True], times[False])
 
 
 def _separate_start(memprofile: Any) -> float:
@@ -49,19 +50,30 @@ def _separate_start(memprofile: Any) -> float:
         return time.perf_counter() - began
 
 
-def _life(*, probed: bool) -> tuple[float, float]:
-    """The seconds that an engine takes to start, and to generate."""
-    from vllm import LLM, SamplingParams
+def _generation(memprofile: Any) -> float:
+    """One engine, with the probe paused in turn: two engines differ by more than it costs."""
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+
+    def generate(probed: bool) -> float:
+        memprofile._gate.hub.tell_all("resume" if probed else "pause")
+        began = time.perf_counter()
+        llm.generate("Once upon a time", sampling, use_tqdm=False)
+        return time.perf_counter() - began
+
+    with memprofile.vllm(_MODEL, **_SETTINGS) as llm:
+        return _on_against_off(generate, pairs=31)
+
+
+def _start_up(probed: bool) -> float:
+    from vllm import LLM
 
     gc.collect()
     variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **({} if probed else {HUB_VARIABLE: ""})}
     with changed_environment(variables):
         began = time.perf_counter()
         llm = LLM(_MODEL, **_SETTINGS)
-        started = time.perf_counter()
-    sampling = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
-    for number in range(_ANSWERS):
-        llm.generate(f"Story {number}:", sampling, use_tqdm=False)
-    generated = time.perf_counter()
+        seconds = time.perf_counter() - began
     llm.llm_engine.engine_core.shutdown()
-    return started - began, generated - started
+    return seconds

@@ -42,7 +42,7 @@ class _Llm:
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or the weights would move to a child
             CLAIM_VARIABLE: msgspec.json.encode(claim).decode(),
         }
-        earlier_graphs = vllm_caches.compiled_graphs()
+        earlier = vllm_caches.left_by_compiling()
         try:
             with changed_environment(variables):
                 llm_class = _llm_class()
@@ -59,7 +59,7 @@ class _Llm:
                     traceback.clear_frames(error.__traceback__)  # they hold the weights
                 probe.recorder.on_change(True)
             raise
-        self._graphs = vllm_caches.compiled_graphs() - earlier_graphs
+        self._leftovers = vllm_caches.left_by_compiling() - earlier
         self._probe = live_probes.get(claim.engine_id)  # None if its workers are processes
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -80,7 +80,7 @@ class _Llm:
             self.target.llm_engine.engine_core.shutdown()
             self.target = None
             vllm_caches.clear()
-            vllm_caches.drop(self._graphs)
+            vllm_caches.drop(self._leftovers)
             gc.collect()  # the first pass runs the finaliser that holds the model
 
     def _charged(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

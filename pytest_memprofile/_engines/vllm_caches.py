@@ -3,6 +3,7 @@
 import functools
 import sys
 from types import ModuleType
+from typing import Any
 
 # Both refill on demand. The first would tie one engine's rotary tables to the next, and the second
 # keeps every multimodal model.
@@ -12,7 +13,7 @@ _CACHES = (
 )
 _CachedFunction = type(functools.cache(print))
 
-Global = tuple[ModuleType, str]
+Leftover = tuple[ModuleType | None, Any]  # a module and a global's name, or a hook's key
 
 
 def clear() -> None:
@@ -26,19 +27,25 @@ def clear() -> None:
                     method.cache_clear()
 
 
-def compiled_graphs() -> set[Global]:
-    """torch.compile leaves each among its model's globals, with the weights as example inputs."""
-    return {
+def left_by_compiling() -> set[Leftover]:
+    """torch.compile leaves each graph among its model's globals, with the weights as example
+    inputs. vLLM also registers a method of each compiled model with it."""
+    graphs: set[Leftover] = {
         (module, name)
         for module in _model_modules()
         for name in vars(module)
         if name.startswith("__compiled_fn")
     }
+    return graphs | {(None, key) for key in _compiler_hooks()}
 
 
-def drop(graphs: set[Global]) -> None:
-    for module, name in graphs:
-        vars(module).pop(name, None)
+def drop(leftovers: set[Leftover]) -> None:
+    for module, key in leftovers:
+        (vars(module) if module else _compiler_hooks()).pop(key, None)
+
+
+def _compiler_hooks() -> dict[Any, Any]:
+    return getattr(sys.modules.get("torch._dynamo.convert_frame"), "_bytecode_hooks", {})
 
 
 def _model_modules() -> list[ModuleType]:
