@@ -10,6 +10,8 @@ from pytest_memprofile._data.messages import Claim
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._devices.virtual_hooks import execution_mode
 
+__tracebackhide__ = True  # a failing test shows its own frames and the engine's
+
 
 @dataclass(frozen=True)
 class FactoryEngine:

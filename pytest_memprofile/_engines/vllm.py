@@ -17,6 +17,8 @@ from pytest_memprofile._engines import vllm_caches
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._errors import MemprofileError
 
+__tracebackhide__ = True  # a failing test shows its own frames and the engine's
+
 
 @dataclass(frozen=True)
 class VllmEngine:

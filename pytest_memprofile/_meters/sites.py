@@ -39,7 +39,9 @@ class SiteTable:
 
     def number_of_caller(self) -> int:
         frame: FrameType | None = sys._getframe().f_back
-        while frame and is_plumbing(frame.f_code.co_filename):
+        while frame and (
+            is_plumbing(frame.f_code.co_filename) or frame.f_code.co_name == "__torch_function__"
+        ):
             frame = frame.f_back
         if frame is None:
             return 0

@@ -10,6 +10,8 @@ from pytest_memprofile._engines import Engine, Resident
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._errors import InstanceError
 
+__tracebackhide__ = True  # a failing test shows its own frames and the engine's
+
 
 class SameProcess:
     def __init__(self, claim: Claim, env: Mapping[str, str], timeout: float | None) -> None:

@@ -24,6 +24,8 @@ from pytest_memprofile._placements.child import SHOW_STACKS
 from pytest_memprofile._placements.launchers import Launchers
 from pytest_memprofile._placements.transport import Raised, pack
 
+__tracebackhide__ = True  # a failing test shows its own frames and the engine's
+
 _EXIT_SECONDS = 30
 _WORKERS_EXIT_SECONDS = 5
 _LAST_WORDS_BYTES = 6000

@@ -82,8 +82,9 @@ def _claim(
     tensor: torch.Tensor, holder: Callable[[], str], wanted: dict[int, int], found: _Found
 ) -> None:
     address = address_of(tensor)
-    if wanted.pop(address, None) is not None:
-        found[address] = describe(tensor), holder()
+    if (size := wanted.pop(address, None)) is not None:
+        whole = tensor.numel() * tensor.itemsize >= size
+        found[address] = f"{'' if whole else 'base of a '}{describe(tensor)}", holder()
 
 
 def _tensors(objects: Iterable[object]) -> Iterable[torch.Tensor]:

@@ -24,6 +24,8 @@ from pytest_memprofile._session.surroundings import shut_out_by_vllm_plugins
 if TYPE_CHECKING:
     from pytest_memprofile._session.gate import Gate
 
+__tracebackhide__ = True  # a failing test shows its own frames and the engine's
+
 Process = Literal["same", "separate"]
 
 

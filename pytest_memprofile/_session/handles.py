@@ -12,6 +12,8 @@ from pytest_memprofile._errors import InstanceError
 from pytest_memprofile._placements import Placement
 from pytest_memprofile._session.contacts import Contact, RemoteContact
 
+__tracebackhide__ = True  # a failing test shows its own frames and the engine's
+
 T = TypeVar("T")
 
 

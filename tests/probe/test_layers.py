@@ -68,6 +68,13 @@ def test_nested_stacks_are_each_measured(watch):
     assert found == {"Sequential": 0, "0.blocks": 0, "1.blocks": 64 * KiB, "2.blocks": 0}
 
 
+def test_a_view_is_said_to_keep_its_whole_base(watch):
+    model = Encoder(32, depth=6)
+    after_each(model.blocks, lambda layer, _: setattr(layer, "head", block_of(64 * KiB)[:8]))
+    (kept,) = watch(model, model.encode).stacks[0].kept
+    assert (kept.tensor, kept.total_bytes) == ("base of a [8] uint8", 64 * KiB)
+
+
 def test_twenty_runs_give_identical_figures(watch):
     model = Encoder()
     profiles = [watch(model, model.encode) for _ in range(20)]

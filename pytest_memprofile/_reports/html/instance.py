@@ -91,9 +91,11 @@ def _stack_chart(stack: Stack, baseline: Figures | None, failed: bool) -> Html:
     }
     if stored is not None:
         keys["limit"] = f"baseline {format_size(stored)}"
+    # The first step is no growth: from the second layer on, the stack's input is held besides.
+    skipped = int(len(stack.after_layer_bytes) > 3 and not stack.growth_bytes_per_layer)
     chart = growth_chart(
-        stack.after_layer_bytes,
-        first="layer 1",
+        stack.after_layer_bytes[skipped:],
+        first=f"layer {1 + skipped}",
         last=f"layer {len(stack.after_layer_bytes)} of {stack.layers}",
         baseline_step=stored,
         alarming=alarming,

@@ -22,7 +22,8 @@ def install() -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("npu", runtime)
     # `with torch.device(...)` knows the factories by identity, and this call makes it remember.
     factories: set[Any] = _device._device_constructors()
-    names = [f.__name__ for f in factories if f and getattr(torch, f.__name__, None) is f]
+    known = {getattr(factory, "__name__", ""): factory for factory in factories if factory}
+    names = [name for name, factory in known.items() if getattr(torch, name, None) is factory]
     for name in [*names, *(f"{name}_like" for name in _LIKE)]:
         factory = getattr(torch, name)
         setattr(torch, name, _placing(factory))
