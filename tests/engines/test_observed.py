@@ -4,7 +4,7 @@ import pytest
 
 from tests.engines.suites import write_suite
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 RUNNER = """
 class Runner:
@@ -67,14 +67,12 @@ def test_two_engines_of_a_runner_class(project):
     assert run.verdict("test_two", "peak")["status"] == "warn"  # it has no baseline
 
 
-@pytest.mark.slow
 def test_an_observed_engine_fails_the_gate_too(project):
     write_suite(project, RUNNER + 'SMALL["worker_cls"] = "tests.gallery.workers.WholeDevice"')
     run = project.gate()
     assert (run.status, run.failures("test_two")) == (1, {("neighbour", "small-qwen3-2")})
 
 
-@pytest.mark.slow
 def test_a_vllm_serve_child(project):
     write_suite(project, SERVER)
     run = project.gate()
@@ -84,7 +82,6 @@ def test_a_vllm_serve_child(project):
         assert run.verdict("test_server", check)["status"] == "pass"
 
 
-@pytest.mark.slow
 def test_a_cached_engine_with_two_ranks(project):
     write_suite(
         project,
