@@ -199,7 +199,9 @@ class _Tracker:
 
     def _conclude(self, current: _Pass, args: Any, kwargs: Any, output: Any) -> None:
         inspection, current.inspection = current.inspection, None
-        if inspection and (current.rises > 1 or current.autograd_layer is not None):
+        if inspection is None:
+            return
+        if current.rises > 1 or current.autograd_layer is not None:
             kept = inspection.kept(self._log.models, args, kwargs, output)
             self._log.kept[self._log.phase, self._path] = kept
         current.may_inspect = self._log.may_inspect(self._path)

@@ -17,7 +17,7 @@ class DeviceMemory:
         self._spec = spec
         self._library = native.attach(spec)
         self._address = self._library.mp_process_account()
-        self._counters = native.Counters.from_address(self._address)
+        self._counters = native.process_counters()
 
     def serve(self, namespace: object) -> None:
         for name in vars(DeviceMemory):
