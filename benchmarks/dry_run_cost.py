@@ -14,7 +14,7 @@ from typing import NamedTuple
 from benchmarks.forked import ask
 from pytest_memprofile._data.sizes import GiB
 from pytest_memprofile._devices.spec import parse_device
-from pytest_memprofile._estimate.data import Question
+from pytest_memprofile._engines.vllm.estimate.data import Question
 
 RESIDENT_TARGET = 3 * GiB
 

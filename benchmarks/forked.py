@@ -16,9 +16,9 @@ from pathlib import Path
 
 import msgspec
 
+from pytest_memprofile._engines.vllm.estimate.data import Estimate, Question
+from pytest_memprofile._engines.vllm.estimate.engine import estimate
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._estimate.data import Estimate, Question
-from pytest_memprofile._estimate.engine import estimate
 
 _IMPORTS = ("vllm.engine.arg_utils", "vllm.v1.engine.core", "vllm.v1.worker.gpu_worker")
 

@@ -7,15 +7,25 @@ import pytest
 from tests.project import ROOT
 
 PACKAGE = ROOT / "pytest_memprofile"
-BASE = {"_data", "_errors", "_environment", "_printable", "_private_files", "_stored_files"}
+BASE = {
+    "_compiler",
+    "_data",
+    "_environment",
+    "_errors",
+    "_patching",
+    "_printable",
+    "_private_files",
+    "_stored_files",
+}
 MAY_IMPORT = {
     **{name: set() for name in BASE},
     "_devices": set(),
     "_meters": {"_devices"},
-    "_virtual": {"_devices", "_meters"},
-    "_probe": {"_devices", "_meters"},
-    "_engines": {"_devices", "_probe"},
-    "_placements": {"_devices", "_engines"},
+    "_simulation": {"_devices", "_meters"},
+    "_processes": {"_devices"},
+    "_probe": {"_devices", "_meters", "_processes", "_simulation"},
+    "_engines": {"_devices", "_meters", "_probe", "_processes", "_simulation"},
+    "_startup": {"_devices", "_engines", "_simulation"},
     "_checks": set(),
     "_baselines": {"_checks"},
     "_reports": set(),
@@ -24,16 +34,15 @@ MAY_IMPORT = {
         "_checks",
         "_devices",
         "_engines",
-        "_placements",
-        "_probe",
+        "_processes",
         "_reports",
+        "_startup",
     },
-    "_estimate": {"_devices", "_meters"},
-    "_cli": {"_baselines", "_checks", "_devices", "_estimate", "_meters", "_reports"},
+    "_cli": {"_baselines", "_checks", "_devices", "_engines", "_meters", "_reports", "_startup"},
     "plugin": {"_session"},
     "__init__": {"_session"},
 }
-MAY_IMPORT_TORCH = {"_meters", "_virtual", "_probe", "_engines", "_estimate"}
+MAY_IMPORT_TORCH = {"_meters", "_simulation", "_probe", "_engines"}
 
 
 def imports_of(part):

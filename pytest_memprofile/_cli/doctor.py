@@ -13,6 +13,7 @@ from pytest_memprofile._devices.leases import DeviceLeases
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters import open_meter
+from pytest_memprofile._startup import device_environment, join_run
 
 _PACKAGES = ("pytest-memprofile", "pytest", "torch", "torch-npu", "vllm", "vllm-ascend")
 _LEASE_SECONDS = 30
@@ -48,11 +49,13 @@ def run(args: argparse.Namespace) -> int:
 def _examine(spec: DeviceSpec) -> None:
     leases = DeviceLeases(spec)
     os.environ.update(leases.acquire(1, _LEASE_SECONDS))  # before torch reads the variable
-    from pytest_memprofile._meters.proof import prove
-
     with tempfile.TemporaryDirectory(prefix="memprofile-") as folder:
         if spec.kind == "virtual":
             spec = dataclasses.replace(spec, ledger=f"{folder}/ledger")
+        os.environ.update(device_environment(spec))
+        join_run()
+        from pytest_memprofile._meters.proof import prove
+
         meter = open_meter(spec)
         account = meter.open_account()
         account.enter()

@@ -13,9 +13,9 @@ from typing import Any, TextIO
 from pytest_memprofile._data.sizes import parse_size
 from pytest_memprofile._devices.presets import PRESETS
 from pytest_memprofile._devices.spec import MAX_VIRTUAL_DEVICES, DeviceSpec, parse_device
+from pytest_memprofile._engines.vllm.estimate.data import Question
+from pytest_memprofile._engines.vllm.estimate.output import as_json, as_text
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._estimate.data import Question
-from pytest_memprofile._estimate.output import as_json, as_text
 
 
 def _fraction(text: str) -> float:
@@ -91,7 +91,7 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 
 def run(args: argparse.Namespace) -> int:
-    from pytest_memprofile._estimate.engine import estimate
+    from pytest_memprofile._engines.vllm.estimate.engine import estimate
 
     given = {
         name: value for name in args.engine_flags if (value := getattr(args, name)) is not None

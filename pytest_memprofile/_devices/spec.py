@@ -28,6 +28,12 @@ class DeviceSpec:
     preset_name: str | None = None
     dry_run: bool = False
     ledger: str | None = None  # the file through which processes share its free memory
+    driver: Literal["ascend", "cuda"] | None = None  # the stand-in that serves it, if one does
+
+    @property
+    def is_generic(self) -> bool:
+        """Whether its tensors are CPU tensors, with no vendor's allocator behind them."""
+        return self.kind == "virtual" and self.driver is None
 
     @property
     def preset(self) -> Preset | None:
@@ -45,6 +51,13 @@ def spec_from_environment() -> DeviceSpec | None:
     """The device that the gate turned on for this process, if any."""
     text = os.environ.get(DEVICE_VARIABLE)
     return msgspec.json.decode(text, type=DeviceSpec) if text else None
+
+
+def active_spec() -> DeviceSpec:
+    """For code that only runs on a virtual device."""
+    spec = spec_from_environment()
+    assert spec is not None, "the virtual platform was loaded without a virtual device"
+    return spec
 
 
 def parse_device(text: str, *, dry_run: bool = False) -> DeviceSpec:

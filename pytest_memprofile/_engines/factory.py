@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_memprofile._data.messages import Claim
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._devices.virtual_hooks import execution_mode
+from pytest_memprofile._simulation import execution_mode
 
 __tracebackhide__ = True  # a failing test shows its own frames and the engine's
 
@@ -25,9 +25,9 @@ class FactoryEngine:
 
 class _Built:
     def __init__(self, engine: FactoryEngine, spec: DeviceSpec, claim: Claim) -> None:
-        from pytest_memprofile._probe import link
         from pytest_memprofile._probe.recorder import Recorder
         from pytest_memprofile._probe.tensors import modules_in
+        from pytest_memprofile._processes import link
 
         self._spec = spec
         self._recorder = recorder = Recorder(spec, claim, "factory")

@@ -103,9 +103,7 @@ def _whole_device(meter: Meter) -> str:
 
 def _allocate(meter: Meter, size: int) -> torch.Tensor:
     # `empty` launches no kernel, so the driver loads nothing that would stay.
-    kind = meter.tensor_device_type
-    device = torch.device(kind) if kind == "cpu" else kind  # to the virtual NPU, "cpu" is the host
-    return torch.empty(size, dtype=torch.uint8, device=device)
+    return torch.empty(size, dtype=torch.uint8, device=meter.tensor_device_type)
 
 
 def _expect(what: str, read: int, known: int) -> None:

@@ -145,7 +145,7 @@ class Recorder:
                 self.begin_requests()
             if self._requests is not None:  # else a warm-up phase is calling
                 self._calls += 1
-                if self._calls == _CALLS_TRACED_ON_HARDWARE and self.spec.kind != "virtual":
+                if self._calls == _CALLS_TRACED_ON_HARDWARE and not self.spec.is_generic:
                     self._tracing.want(self, None)
                 if arriving:
                     self._requests.arrive(arriving)

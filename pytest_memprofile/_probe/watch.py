@@ -9,11 +9,11 @@ from torch import nn
 
 from pytest_memprofile._data.messages import Claim
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._devices.virtual_hooks import execution_mode
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._probe import link
 from pytest_memprofile._probe.interception import around_forward
 from pytest_memprofile._probe.recorder import Recorder
+from pytest_memprofile._processes import link
+from pytest_memprofile._simulation import execution_mode
 
 
 @contextlib.contextmanager

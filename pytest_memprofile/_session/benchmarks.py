@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from pytest_memprofile._data.profile import Profile
-from pytest_memprofile._session.hub import Hub
+from pytest_memprofile._processes.hub import Hub
 
 _FIGURES = ("peak_bytes", "weights_bytes", "activation_bytes", "kv_cache_bytes", "budget_bytes")
 

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pytest_memprofile._data.messages import Claim
 from pytest_memprofile._data.names import numbered, short_model_name
-from pytest_memprofile._engines import Engine
 from pytest_memprofile._engines.factory import FactoryEngine
-from pytest_memprofile._engines.vllm import VllmEngine
+from pytest_memprofile._engines.vllm.llm import VllmEngine
 from pytest_memprofile._engines.watched import WatchEngine
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._placements import Placement
-from pytest_memprofile._placements.same import SameProcess
-from pytest_memprofile._placements.separate import SeparateProcess
+from pytest_memprofile._processes import Placement
+from pytest_memprofile._processes.engine import Engine
+from pytest_memprofile._processes.same import SameProcess
+from pytest_memprofile._processes.separate import SeparateProcess
 from pytest_memprofile._session.handles import Instance
 from pytest_memprofile._session.settings import parse_seconds
 from pytest_memprofile._session.surroundings import shut_out_by_vllm_plugins

@@ -15,7 +15,7 @@ import pytest
 from pytest_memprofile._baselines import BaselineStore
 from pytest_memprofile._data.report import TestRecord
 from pytest_memprofile._errors import MemoryGateFailure, MemprofileError
-from pytest_memprofile._placements.launchers import Launchers
+from pytest_memprofile._processes.launchers import Launchers
 from pytest_memprofile._reports import junit
 from pytest_memprofile._reports.terminal import failure_text
 from pytest_memprofile._session import benchmarks

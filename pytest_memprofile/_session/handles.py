@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from pytest_memprofile._data.messages import Claim
 from pytest_memprofile._data.profile import Profile
-from pytest_memprofile._engines import Resident
 from pytest_memprofile._errors import InstanceError
-from pytest_memprofile._placements import Placement
-from pytest_memprofile._session.contacts import Contact, RemoteContact
+from pytest_memprofile._processes import Placement
+from pytest_memprofile._processes.contacts import Contact, RemoteContact
+from pytest_memprofile._processes.engine import Resident
 
 __tracebackhide__ = True  # a failing test shows its own frames and the engine's
 

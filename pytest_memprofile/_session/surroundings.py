@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pytest_memprofile._data.messages import HUB_VARIABLE
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._devices.virtual_hooks import prepare_process
 from pytest_memprofile._environment import changed_environment
-from pytest_memprofile._session.hub import Hub
+from pytest_memprofile._processes.hub import Hub
+from pytest_memprofile._startup import device_environment, join_run
 
 _LONGEST_TEMP_FOLDER = 70  # a socket's whole path must fit in 108 bytes
 
@@ -27,11 +27,11 @@ class Surroundings:
         self.spec = replace(spec, ledger=str(folder / "ledger")) if spec.kind == "virtual" else spec
         self.hub = Hub(folder / "hub")
         self._undo.callback(self.hub.close)
-        variables = {**self.spec.environment(), HUB_VARIABLE: str(folder / "hub")}
+        variables = {**device_environment(self.spec), HUB_VARIABLE: str(folder / "hub")}
         if spec.kind == "cuda":  # or torch.cuda.is_available() would fix the devices before a lease
             variables["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         self._undo.enter_context(changed_environment(variables))
-        prepare_process(self.spec)
+        join_run()
 
     def close(self) -> None:
         self._undo.close()

@@ -10,7 +10,7 @@ from benchmarks.dry_run_cost import llama
 from benchmarks.forked import ask
 from pytest_memprofile._data.sizes import GiB
 from pytest_memprofile._devices.spec import parse_device
-from pytest_memprofile._estimate.data import Question
+from pytest_memprofile._engines.vllm.estimate.data import Question
 
 HIDDEN, INNER, LAYERS, VOCABULARY, KV_WIDTH, EXPERTS = 4096, 14336, 8, 128256, 1024, 8
 DENSE = llama(HIDDEN, INNER, LAYERS)

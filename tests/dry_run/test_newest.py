@@ -19,7 +19,7 @@ def test_retention(memprofile, qwen3):
     memprofile.vllm(qwen3, name="llm", worker_cls="keeping.Worker", **SMALL)
 """
 WORKER = """
-from pytest_memprofile._virtual.generic.worker import VirtualWorker
+from pytest_memprofile._engines.vllm.generic.worker import VirtualWorker
 from tests.gallery import toys
 
 class Worker(VirtualWorker):

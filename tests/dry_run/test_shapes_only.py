@@ -6,8 +6,8 @@ from torch.nn import functional
 from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters.native import library as native
-from pytest_memprofile._virtual.dry_run import is_shapes_only, shapes_only
-from pytest_memprofile._virtual.dry_run.guard import LIMIT_VARIABLE
+from pytest_memprofile._simulation.generic.dry_run import is_shapes_only, shapes_only
+from pytest_memprofile._simulation.host_guard import LIMIT_VARIABLE
 
 pytestmark = pytest.mark.usefixtures("account")
 

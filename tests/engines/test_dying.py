@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from pytest_memprofile._probe.vllm_internals import PHASE_METHODS
+from pytest_memprofile._engines.vllm.releases import PHASE_METHODS
 from tests.engines.suites import write_suite
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
@@ -12,7 +12,7 @@ METHODS = {**PHASE_METHODS, "execute_model": None, "shutdown": None}
 FAULTS = {"killed": "killed by SIGKILL", "hung": "gave no answer", "full": "OutOfMemoryError"}
 WORKER = """
 import json, os, signal, time, torch
-from pytest_memprofile._virtual.generic.worker import VirtualWorker
+from pytest_memprofile._engines.vllm.generic.worker import VirtualWorker
 
 def strike(fault):
     with open("pids", "a") as pids:

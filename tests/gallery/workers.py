@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from examples import bugs
-from pytest_memprofile._virtual.generic.worker import VirtualWorker
+from pytest_memprofile._engines.vllm.generic.worker import VirtualWorker
 from tests.gallery import toys
 from tests.gallery.toys import KiB, MiB, block_of
 

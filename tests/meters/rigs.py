@@ -16,13 +16,12 @@ from pytest_memprofile._meters import open_meter
 from pytest_memprofile._meters.accelerator.backend import CudaBackend, NpuBackend
 from pytest_memprofile._meters.accelerator.meter import AcceleratorMeter
 from pytest_memprofile._meters.native import library as native
-from pytest_memprofile._meters.native import statistics
 from pytest_memprofile._meters.protocol import Meter
-from tests.meters import stand_in_vendors
+from tests.meters import native_statistics, stand_in_vendors
 from tests.meters.stand_in_allocator import StandInAllocator
 
 STAND_INS = ["stand-in cuda", "stand-in npu"]
-EVERY_RIG = ["cpu", "virtual npu", *STAND_INS, "cuda", "npu"]
+EVERY_RIG = ["cpu", *STAND_INS, "cuda", "npu"]
 
 
 @dataclass
@@ -62,12 +61,8 @@ def build_rig(name, monkeypatch, folder):
         return _hardware(name)
     if name in STAND_INS:
         return _stand_in(name, monkeypatch)
-    preset = "910b3" if name == "virtual npu" else None
-    spec = DeviceSpec("virtual", 2 * GiB, 2, preset, ledger=str(folder / "ledger"))
-    engine = statistics.memory_stats, statistics.reset_peak
-    if preset:
-        stand_in_vendors.install_virtual_npu(monkeypatch, spec)
-        engine = _npu_engine()
+    spec = DeviceSpec("virtual", 2 * GiB, 2, ledger=str(folder / "ledger"))
+    engine = native_statistics.memory_stats, native_statistics.reset_peak
     return Rig(open_meter(spec), spec.count, native.library().mp_select_device, *engine)
 
 
@@ -89,12 +84,12 @@ def _stand_in(name, monkeypatch):
     if name == "stand-in cuda":
         allocator = StandInAllocator()
         driver = stand_in_vendors.install_cuda(monkeypatch, allocator)
-        backend = CudaBackend()
+        backend = CudaBackend(DeviceSpec("cuda"))
         engine = torch.cuda.memory_stats_as_nested_dict, torch.cuda.reset_peak_memory_stats
     else:
         allocator = StandInAllocator(padding=32)
         driver = stand_in_vendors.install_npu(monkeypatch, allocator)
-        backend, engine = NpuBackend(), _npu_engine()
+        backend, engine = NpuBackend(DeviceSpec("npu")), _npu_engine()
     meter = AcceleratorMeter(backend)
     return Rig(meter, allocator.count, allocator.set_device, *engine, allocator, driver)
 

@@ -8,8 +8,6 @@ import torch
 
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._devices import npu_smi
-from pytest_memprofile._meters.native import library as native
-from pytest_memprofile._meters.native import statistics
 from tests.devices.stand_in_drivers import install_nvml, npu_smi_text
 
 
@@ -90,25 +88,6 @@ def install_npu(monkeypatch, allocator):
     monkeypatch.delenv("ASCEND_RT_VISIBLE_DEVICES", raising=False)
     _serve_empty(monkeypatch, allocator, "npu")
     return driver
-
-
-def install_virtual_npu(monkeypatch, spec):
-    """The least that a virtual NPU's torch_npu has to offer."""
-    library = native.attach(spec)
-    torch_npu = _install_torch_npu(
-        monkeypatch,
-        SimpleNamespace(
-            _npu_memoryStats=statistics.memory_stats,
-            _npu_resetPeakMemoryStats=statistics.reset_peak,
-        ),
-        is_initialized=lambda: True,
-        device_count=lambda: spec.count,
-        current_device=lambda: max(library.mp_current_device(), 0),
-        mem_get_info=lambda i: (spec.total_bytes - library.mp_device_used(i), spec.total_bytes),
-        empty_cache=lambda: None,
-        memory=SimpleNamespace(_snapshot=statistics.snapshot),
-    )
-    torch_npu.virtual_process_bytes = library.mp_process_used
 
 
 def _install_torch_npu(monkeypatch, bindings, **functions):

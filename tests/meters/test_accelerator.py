@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from pytest_memprofile._data.sizes import GiB, MiB
+from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters.accelerator import history
 from pytest_memprofile._meters.accelerator.backend import NpuBackend
@@ -287,4 +288,4 @@ def test_an_allocator_without_snapshots_is_an_error(stand_in, monkeypatch):
 def test_a_missing_torch_npu_is_an_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", None)
     with pytest.raises(MemprofileError, match="cannot import torch_npu"):
-        NpuBackend()
+        NpuBackend(DeviceSpec("npu"))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_memprofile import _compiler
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters.native import build
 from pytest_memprofile._meters.native import library as native
@@ -92,7 +93,7 @@ def test_a_compiler_command_with_an_open_quote(monkeypatch):
     ],
 )
 def test_a_failing_compiler_leaves_nothing_behind(compiler, cache, monkeypatch, script, said):
-    monkeypatch.setattr(build, "_COMPILE_SECONDS", 0.2 if "exec" in script else 60)
+    monkeypatch.setattr(_compiler, "_COMPILE_SECONDS", 0.2 if "exec" in script else 60)
     compiler(script)
     with pytest.raises(MemprofileError, match=f"(?s)did not compile.*{said}"):
         build.built_library()

@@ -7,8 +7,8 @@ import pytest
 
 from pytest_memprofile._data.messages import Claim
 from pytest_memprofile._devices.spec import parse_device
-from pytest_memprofile._probe import link
 from pytest_memprofile._probe.watch import watching
+from pytest_memprofile._processes import link
 
 
 @pytest.fixture

@@ -40,9 +40,9 @@ def test_a_gated_run_imports_no_torch_and_says_it_measured_nothing(project):
 def test_vllms_entry_points_are_inert_without_the_gate():
     code = """
 import sys
-from pytest_memprofile import _probe, _virtual
-assert _virtual.platform() is None
-_probe.enter_vllm()
+from pytest_memprofile._engines import vllm as entry_points
+assert entry_points.platform_plugin() is None
+entry_points.general_plugin()
 assert not {"torch", "vllm"} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

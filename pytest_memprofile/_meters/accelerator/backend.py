@@ -9,6 +9,7 @@ import torch
 
 from pytest_memprofile._data.profile import Device
 from pytest_memprofile._devices import npu_smi, nvml
+from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._devices.visible import VARIABLES, visible_npu_numbers
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters.accelerator.own_row import OwnRow, Row
@@ -20,8 +21,8 @@ class Backend(abc.ABC):
     tensor_device_type: str
     description: str
 
-    def __init__(self, api: Any, bindings: Any, prefix: str) -> None:
-        self.api = api
+    def __init__(self, spec: DeviceSpec, api: Any, bindings: Any, prefix: str) -> None:
+        self.spec, self.api = spec, api
         # Every Python function that reads or resets a peak ends in one of these. We use the first.
         self.statistics_readers: list[Binding] = [
             (bindings, f"{prefix}_memoryStats"),
@@ -44,6 +45,8 @@ class Backend(abc.ABC):
         return int(self.api.current_device())
 
     def describe(self, index: int) -> Device:
+        if self.spec.kind == "virtual":
+            return self.spec.virtual_device(index)
         _, total = self.api.mem_get_info(index)
         return Device(self.api.get_device_name(index), total, "hardware", index)
 
@@ -85,10 +88,10 @@ class CudaBackend(Backend):
     tensor_device_type = "cuda"
     description = "torch.cuda's allocator statistics, and NVML"
 
-    def __init__(self) -> None:
+    def __init__(self, spec: DeviceSpec) -> None:
         if not hasattr(torch._C, "_cuda_memoryStats") or torch.version.hip:
             raise MemprofileError(f"torch {torch.__version__} is not a CUDA build; install one")
-        super().__init__(torch.cuda, torch._C, "_cuda")
+        super().__init__(spec, torch.cuda, torch._C, "_cuda")
         self.history_switches.append((torch._C, "_cuda_record_memory_history_legacy"))
         self._own_row = OwnRow("NVML")
 
@@ -121,7 +124,7 @@ class NpuBackend(Backend):
     tensor_device_type = "npu"
     description = "torch.npu's allocator statistics, and npu-smi"
 
-    def __init__(self) -> None:
+    def __init__(self, spec: DeviceSpec) -> None:
         try:
             self._torch_npu = importlib.import_module("torch_npu")
         except (ImportError, RuntimeError) as error:
@@ -129,7 +132,7 @@ class NpuBackend(Backend):
                 f"cannot import torch_npu ({error}); install the torch-npu that matches torch, "
                 "and source CANN's set_env.sh"
             ) from error
-        super().__init__(self._torch_npu.npu, self._torch_npu._C, "_npu")
+        super().__init__(spec, self._torch_npu.npu, self._torch_npu._C, "_npu")
         self._own_row = OwnRow("npu-smi")
         self._chip_numbers: list[int] = []
 

@@ -1,0 +1,119 @@
+"""A `vllm.LLM`. The probe reaches its workers through vLLM's plugin entry point."""
+
+import contextlib
+import gc
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import msgspec
+
+from pytest_memprofile._data.messages import CLAIM_VARIABLE, Claim
+from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._engines.vllm import caches
+from pytest_memprofile._environment import changed_environment
+from pytest_memprofile._errors import MemprofileError
+
+__tracebackhide__ = True  # a failing test shows its own frames and the engine's
+
+
+@dataclass(frozen=True)
+class VllmEngine:
+    model: str
+    arguments: dict[str, Any]
+    imports = (
+        "vllm.entrypoints.llm",
+        "vllm.entrypoints.openai.cli_args",
+        "vllm.v1.engine.core",
+        "vllm.v1.executor.uniproc_executor",
+        "pytest_memprofile._engines.vllm.probe",
+    )
+
+    def start(self, spec: DeviceSpec, claim: Claim) -> "_Llm":
+        return _Llm(self, claim)
+
+
+class _Llm:
+    def __init__(self, engine: VllmEngine, claim: Claim) -> None:
+        from pytest_memprofile._engines.vllm.probe import live_probes
+
+        variables = {
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or the weights would move to a child
+            CLAIM_VARIABLE: msgspec.json.encode(claim).decode(),
+        }
+        earlier = caches.left_by_compiling()
+        try:
+            with changed_environment(variables):
+                llm_class = _llm_class()
+                caches.clear()
+                gc.collect()
+                # vLLM does this once it has started, after ten more passes over the same objects.
+                gc.freeze()
+                self.target = llm_class(model=engine.model, **engine.arguments)
+        except BaseException as error:
+            gc.unfreeze()
+            if probe := live_probes.get(claim.engine_id):
+                probe.forget()
+                with probe.recorder.closing(collect=True):
+                    traceback.clear_frames(error.__traceback__)  # they hold the weights
+                probe.recorder.on_change(True)
+            raise
+        self._leftovers = caches.left_by_compiling() - earlier
+        self._probe = live_probes.get(claim.engine_id)  # None if its workers are processes
+
+    def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        method = getattr(self.target, name)
+        # The front end works on the host, and the workers' own methods are measured already.
+        return (
+            self._charged(method, args, kwargs)
+            if name == "collective_rpc"
+            else method(*args, **kwargs)
+        )
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        return self._charged(function, (self.target, *args), {})
+
+    def close(self) -> None:
+        closing = self._probe.recorder.closing(collect=True) if self._probe else None
+        with closing or contextlib.nullcontext(), _sparing_other_engines(self._probe):
+            self.target.llm_engine.engine_core.shutdown()
+            self.target = None
+            caches.clear()
+            caches.drop(self._leftovers)
+            gc.collect()  # the first pass runs the finaliser that holds the model
+
+    def _charged(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._probe is None:
+            return function(*args, **kwargs)
+        return self._probe.recorder.call(function, args, kwargs, arriving=0)
+
+
+def _llm_class() -> Any:
+    try:
+        from vllm import LLM
+    except ModuleNotFoundError as error:
+        if error.name != "vllm":
+            raise
+        raise MemprofileError(
+            "memprofile.vllm needs vLLM; install it with `pip install 'pytest-memprofile[vllm]'`"
+        ) from None
+    return LLM
+
+
+@contextlib.contextmanager
+def _sparing_other_engines(closing: object) -> Iterator[None]:
+    """A shutdown ends the whole process's groups and workspace, which the last engine should do."""
+    from pytest_memprofile._engines.vllm.probe import live_probes
+
+    with contextlib.ExitStack() as patches:
+        if any(probe is not closing for probe in live_probes.values()):
+            for module, function in (
+                ("vllm.v1.engine.core", "cleanup_dist_env_and_memory"),
+                ("vllm.v1.worker.workspace", "reset_workspace_manager"),
+            ):
+                if hasattr(sys.modules.get(module), function):
+                    patches.enter_context(mock.patch(f"{module}.{function}"))
+        yield

@@ -1,0 +1,29 @@
+"""What a placement runs. An engine says how an instance is built, called and closed."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from pytest_memprofile._data.messages import Claim
+from pytest_memprofile._devices.spec import DeviceSpec
+
+
+class Resident(Protocol):
+    """A started instance, in the process where it lives."""
+
+    target: Any
+
+    def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+class Engine(Protocol):
+    """A picklable recipe for an instance."""
+
+    @property
+    def imports(self) -> tuple[str, ...]:
+        """Slow imports, which a placement may do ahead of time."""
+
+    def start(self, spec: DeviceSpec, claim: Claim) -> Resident: ...

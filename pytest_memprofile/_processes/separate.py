@@ -1,0 +1,180 @@
+"""An instance in a process of its own, as pytest's process sees it."""
+
+import contextlib
+import json
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from pytest_memprofile._data.messages import Claim
+from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._errors import InstanceError, MemprofileError
+from pytest_memprofile._processes.child import SHOW_STACKS
+from pytest_memprofile._processes.engine import Engine
+from pytest_memprofile._processes.launchers import Launchers
+from pytest_memprofile._processes.transport import Raised, pack
+
+__tracebackhide__ = True  # a failing test shows its own frames and the engine's
+
+_EXIT_SECONDS = 30
+_WORKERS_EXIT_SECONDS = 5
+_LAST_WORDS_BYTES = 6000
+
+
+class SeparateProcess:
+    def __init__(
+        self,
+        claim: Claim,
+        env: Mapping[str, str],
+        timeout: float,
+        launchers: Launchers,
+        phase: Callable[[], str | None],
+    ) -> None:
+        self._claim, self._env, self._timeout = claim, env, timeout
+        self._launchers, self._phase = launchers, phase
+        self._turn = threading.Lock()
+        self._pids: list[int] = []  # the keeper's and the instance's
+        self.alive = False
+
+    def start(self, engine: Engine, spec: DeviceSpec) -> None:
+        packed_engine = self._pack(engine, "starting")
+        self._control, their_control = Pipe()
+        self._channel, their_channel = Pipe()
+        self._last_words = tempfile.TemporaryFile()  # noqa: SIM115  closed by end()
+        self.alive = True
+        env = {**os.environ, **self._env}
+        # A driver may not survive a fork, so on hardware nothing is imported ahead of it.
+        imports = engine.imports if spec.kind == "virtual" else ()
+        try:
+            with their_control, their_channel:
+                ends = [their_control.fileno(), their_channel.fileno(), self._last_words.fileno()]
+                self._launchers.launch(imports, env, [*ends, 1, 2])
+            surroundings = {"cwd": str(Path.cwd()), "env": env, "path": list(map(str, sys.path))}
+            self._control.send_bytes(json.dumps(surroundings).encode())
+            # Imports are not the instance's doing, so a short timeout does not cut them off.
+            self._pids = json.loads(
+                self._receive(self._control, "starting", max(self._timeout, 600))
+            )
+            self.send("starting", None, spec, self._claim, packed_engine)
+        except BaseException:
+            self.end(patient=False)
+            raise
+
+    def send(self, doing: str, function: Callable[..., Any] | None, *args: Any) -> Any:
+        request = self._pack((function, args), doing)
+        with self._turn:
+            try:
+                with contextlib.suppress(ConnectionError):  # the wait finds out why
+                    self._channel.send_bytes(request)
+                answer = self._receive(self._channel, doing, self._timeout)
+            except BaseException:  # its answer, if one comes, would be taken for the next call's
+                self.end(patient=False)
+                raise
+        result = pickle.loads(answer)
+        if isinstance(result, Raised):
+            raise result.rebuild(self._claim.name)
+        return result
+
+    def end(self, *, patient: bool) -> tuple[str, ...]:
+        if not self.alive:
+            return ()
+        self.alive = False
+        self._channel.close()
+        try:
+            return self._survivors() if patient else ()
+        finally:
+            self._control.close()  # the keeper kills whatever is left
+            self._last_words.close()
+            if self._pids:
+                _wait_until(lambda: not _is_running(self._pids[0]), _EXIT_SECONDS)
+
+    def _pack(self, value: object, doing: str) -> bytes:
+        try:
+            return pack(value)
+        except Exception as error:
+            raise MemprofileError(
+                f"{self._claim.name} runs in its own process, and what it needs for {doing} "
+                f'cannot be pickled ({error}); pass plain data, or use process="same"'
+            ) from None
+
+    def _receive(self, source: Connection, doing: str, timeout: float) -> bytes:
+        # The keeper's word too: the instance's workers may hold the channel open after its death.
+        ready = wait({source, self._control}, timeout)
+        if not ready:
+            if self._pids:
+                os.kill(self._pids[1], SHOW_STACKS)
+                _wait_until(lambda: "\n" in self._said(), 2)
+                time.sleep(0.1)
+            raise self._failure(
+                f"gave no answer in {timeout:g} s", doing, "raise `timeout` if it is only slow"
+            )
+        if source in ready:
+            with contextlib.suppress(EOFError, ConnectionError):
+                return source.recv_bytes()
+        raise self._failure(*self._death(doing))
+
+    def _death(self, doing: str) -> tuple[str, str, str]:
+        status = None
+        with contextlib.suppress(EOFError, ConnectionError):
+            if self._control.poll(_EXIT_SECONDS):
+                status = int(self._control.recv_bytes())
+        advice = "its captured output may say why"
+        if status is None:
+            return "was lost", doing, advice
+        if status >= 0:
+            return f"exited with status {status}", doing, advice
+        if status == -signal.SIGKILL:
+            advice = "the kernel does that when the host runs out of memory"
+        return f"was killed by {signal.Signals(-status).name}", doing, advice
+
+    def _failure(self, what: str, doing: str, advice: str) -> InstanceError:
+        phase = self._phase()
+        where = f"{doing} (phase: {phase})" if phase else doing
+        text = f"the process of {self._claim.name} {what} while {where}; {advice}\n{self._said()}"
+        return InstanceError(text.rstrip())
+
+    def _said(self) -> str:
+        return os.pread(self._last_words.fileno(), _LAST_WORDS_BYTES, 0).decode(errors="replace")
+
+    def _survivors(self) -> tuple[str, ...]:
+        # An instance that has workers left may itself wait for them for ever.
+        _wait_until(lambda: not self._family(), _WORKERS_EXIT_SECONDS)
+        if [process.pid for process in self._family()] == self._pids[1:]:
+            self._control.poll(_EXIT_SECONDS)
+        else:
+            _wait_until(lambda: not self._family(), _WORKERS_EXIT_SECONDS)
+        names = []
+        for process in self._family():
+            with contextlib.suppress(psutil.Error):
+                names.append(f"pid {process.pid}: {' '.join(process.cmdline())[:120]}")
+        return tuple(names)
+
+    def _family(self) -> list[psutil.Process]:
+        try:
+            family = psutil.Process(self._pids[0]).children(recursive=True)
+        except psutil.Error:
+            return []
+        return [process for process in family if _is_running(process.pid)]
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
+
+
+def _wait_until(done: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not done() and time.monotonic() < deadline:
+        time.sleep(0.01)

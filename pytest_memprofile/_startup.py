@@ -1,0 +1,24 @@
+"""Puts a process on the run's virtual device, before anything imports torch.
+
+pytest_memprofile.pth calls `join_run` as each child of a gated run starts.
+"""
+
+from pytest_memprofile._devices.spec import DeviceSpec, spec_from_environment
+
+
+def device_environment(spec: DeviceSpec) -> dict[str, str]:
+    """What every process of a run on this device needs. Builds the stand-in driver, once."""
+    if spec.driver == "cuda":
+        from pytest_memprofile._simulation import cuda
+
+        return spec.environment() | cuda.environment(spec)
+    return spec.environment()
+
+
+def join_run() -> None:
+    """Call once the environment has what `device_environment` gave."""
+    spec = spec_from_environment()
+    if spec and spec.driver == "cuda":
+        from pytest_memprofile._simulation import cuda
+
+        cuda.install(spec)
