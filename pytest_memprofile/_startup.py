@@ -8,17 +8,29 @@ from pytest_memprofile._devices.spec import DeviceSpec, spec_from_environment
 
 def device_environment(spec: DeviceSpec) -> dict[str, str]:
     """What every process of a run on this device needs. Builds the stand-in driver, once."""
+    if spec.driver == "ascend":
+        from pytest_memprofile._simulation import ascend
+
+        return spec.environment() | ascend.environment(spec)
     if spec.driver == "cuda":
         from pytest_memprofile._simulation import cuda
 
         return spec.environment() | cuda.environment(spec)
+    if spec.kind == "virtual":  # torch would import torch_npu, which fails without CANN
+        return spec.environment() | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     return spec.environment()
 
 
 def join_run() -> None:
     """Call once the environment has what `device_environment` gave."""
     spec = spec_from_environment()
-    if spec and spec.driver == "cuda":
+    if spec and spec.driver == "ascend":
+        from pytest_memprofile._engines.vllm import ascend as vllm_ascend
+        from pytest_memprofile._simulation import ascend
+
+        ascend.install()
+        vllm_ascend.install(spec)
+    elif spec and spec.driver == "cuda":
         from pytest_memprofile._simulation import cuda
 
         cuda.install(spec)

@@ -1,8 +1,11 @@
 """Turns the value of --memprofile-device into a device that this machine has."""
 
 import importlib.util
+import os
 import shutil
 import sys
+from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
 from pytest_memprofile._devices.host import require_backing
@@ -24,8 +27,24 @@ def resolve_device(text: str, *, dry_run: bool) -> DeviceSpec:
     spec = parse_device(text, dry_run=dry_run)
     if spec.kind == "virtual":
         require_backing(spec)
-    else:
-        _require_working(spec.kind)
+        return with_driver(spec)
+    _require_working(spec.kind)
+    return spec
+
+
+def with_driver(spec: DeviceSpec) -> DeviceSpec:
+    """An Ascend preset runs the real torch_npu if that is installed, and is generic otherwise."""
+    if spec.preset is None or spec.preset.vendor != "ascend":
+        return spec
+    if "ascend" not in os.environ.get("VLLM_PLUGINS", "ascend").split(","):
+        return spec  # the way to ask for vLLM's own worker
+    if any(metadata.distributions(name="torch-npu")):
+        return replace(spec, driver="ascend")
+    if metadata.entry_points(group="vllm.platform_plugins", name="ascend"):
+        raise MemprofileError(
+            "vllm-ascend is installed without torch-npu, which the virtual NPU runs; "
+            "run the install command in docs/vllm-ascend.md again"
+        )
     return spec
 
 

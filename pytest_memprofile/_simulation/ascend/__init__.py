@@ -1,1 +1,104 @@
-"""The virtual NPU: a stand-in for torch_npu, on which vllm-ascend's own worker runs."""
+"""The virtual NPU: a stand-in for CANN, on which the real torch_npu runs. Does not import torch."""
+
+import functools
+import os
+import sys
+from types import ModuleType
+
+from pytest_memprofile._data.sizes import MiB
+from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._patching import before_import, provide_module, when_imported, wrapping
+from pytest_memprofile._simulation import refusals
+from pytest_memprofile._simulation.ascend import library
+from pytest_memprofile._simulation.ascend.chips import chip_of
+from pytest_memprofile._simulation.ascend.cuda_build import hide_cuda
+
+# A dry run computes tensors of fewer elements, since control flow may read them.
+LARGE_FLOAT, LARGE_INTEGER = 2**14, 2**21
+
+
+def environment(spec: DeviceSpec) -> dict[str, str]:
+    """What leads a process to the stand-in, and never to a real CANN. Builds it if need be."""
+    from pytest_memprofile._simulation.ascend.build import built_toolkit
+
+    toolkit = built_toolkit()
+    variables = {
+        "ASCEND_HOME_PATH": str(toolkit),
+        "ASCEND_OPP_PATH": str(toolkit / "opp"),
+        "LD_LIBRARY_PATH": _in_front("LD_LIBRARY_PATH", str(toolkit / "lib64")),
+        "PATH": _in_front("PATH", str(toolkit / "bin")),
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
+        "MEMPROFILE_NPU_TOOLKIT": str(toolkit),
+        **{f"MEMPROFILE_NPU_{name}": str(value) for name, value in _settings(spec).items()},
+    }
+    if "ASCEND_RT_VISIBLE_DEVICES" in os.environ:  # it counts this machine's real cards
+        variables["ASCEND_RT_VISIBLE_DEVICES"] = ",".join(map(str, range(spec.count)))
+    return variables
+
+
+@functools.cache
+def install() -> None:
+    """Have the stand-in loaded when torch_npu is imported. Call with `environment` in force."""
+    if "torch_npu._C" in sys.modules:
+        raise MemprofileError(
+            "torch_npu was imported before the gate started, so it is tied to the real CANN; "
+            "turn off the plugin that imports torch, with `-p no:NAME`"
+        )
+    before_import("torch_npu", _before_torch_npu)
+    _supply_values.apply_on_import()
+    when_imported("triton", _stand_in_for_triton_ascend)
+    provide_module("acl")  # CANN's Python binding, through which sleep mode copies
+    provide_module("acl.rt", memcpy=library.memcpy)
+
+
+def _settings(spec: DeviceSpec) -> dict[str, object]:
+    """What the driver reads."""
+    preset, chip = spec.preset, chip_of(spec)
+    assert preset is not None
+    # A device that was made smaller keeps the same share of its memory free.
+    context = (preset.context_bytes or 0) * min(spec.total_bytes / preset.total_bytes, 1)
+    return {
+        "MODEL": preset.model,
+        "COUNT": spec.count,
+        "TOTAL_BYTES": spec.total_bytes,
+        # In whole MiB, as npu-smi reports them.
+        "CONTEXT_BYTES": max(round(context / MiB), 1) * MiB,
+        "KERNEL_BYTES": round((preset.outside_torch_bytes or 0) / MiB) * MiB,
+        "CUBE_CORES": chip.cube_cores,
+        "VECTOR_CORES": chip.vector_cores,
+        "DRY_RUN": int(spec.dry_run),
+        "LARGE_FLOAT": LARGE_FLOAT,
+        "LARGE_INTEGER": LARGE_INTEGER,
+        "LEDGER": spec.ledger,
+        "REFUSALS": refusals.file_of(spec),
+        "PYTHON": sys.executable,
+    }
+
+
+def _in_front(variable: str, folder: str) -> str:
+    rest = (path for path in os.environ.get(variable, "").split(os.pathsep) if path != folder)
+    return os.pathsep.join([folder, *filter(None, rest)])
+
+
+@functools.cache
+def _before_torch_npu() -> None:
+    # Values are written as an operator returns, so a copy must not wait in torch_npu's queue.
+    os.environ["TASK_QUEUE_ENABLE"] = "0"
+    library.driver()
+    when_imported("torch", hide_cuda)
+
+
+@wrapping("torch_npu._C", "_npu_init")
+def _supply_values(initialise: library.Function) -> None:
+    """A process that never uses the device does not pay for a wrapper on every operator."""
+    from pytest_memprofile._simulation.ascend import values
+
+    initialise()
+    values.install()
+
+
+def _stand_in_for_triton_ascend(triton: ModuleType) -> None:
+    from pytest_memprofile._simulation.ascend import triton_backend
+
+    triton_backend.install()

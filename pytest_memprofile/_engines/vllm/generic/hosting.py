@@ -10,7 +10,7 @@ from pytest_memprofile._devices.spec import active_spec, spec_from_environment
 from pytest_memprofile._engines.vllm import one_rank
 from pytest_memprofile._engines.vllm.generic.host_memory import keep_multimodal_processing_on_host
 from pytest_memprofile._engines.vllm.generic.limits import refuse_unmodelled
-from pytest_memprofile._engines.vllm.tokenizer import supply_missing_tokenizer
+from pytest_memprofile._engines.vllm.weightless import load_no_weights
 from pytest_memprofile._meters.native import library as native
 from pytest_memprofile._simulation.generic.dry_run import shapes_only
 
@@ -38,9 +38,7 @@ def configure(vllm_config: Any) -> None:
         keep_multimodal_processing_on_host()
     if active_spec().dry_run:
         refuse_unmodelled(vllm_config)
-        vllm_config.load_config.load_format = "dummy"
-        vllm_config.load_config.model_loader_extra_config = {}
-        supply_missing_tokenizer(vllm_config.model_config)
+        load_no_weights(vllm_config)
         one_rank.configure(vllm_config.parallel_config)
 
 

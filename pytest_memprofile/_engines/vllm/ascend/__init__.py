@@ -1,0 +1,48 @@
+"""What vLLM and vllm-ascend need on the virtual NPU. None of it changes what they allocate."""
+
+import functools
+
+from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._patching import before_import, provide_module, when_imported
+from pytest_memprofile._simulation.ascend.chips import chip_of
+
+# vLLM's wheel has these. Ascend's images build vLLM without them.
+_CUDA_EXTENSIONS = ("_C", "_C_stable_libtorch", "_moe_C", "_moe_C_stable_libtorch", "cumem_allocator")
+
+
+@functools.cache
+def install(spec: DeviceSpec) -> None:
+    """Imports nothing: each part waits for the module that it concerns."""
+    for name in _CUDA_EXTENSIONS:
+        before_import(f"vllm.{name}", functools.partial(_not_built, f"vllm.{name}"))
+    # A build of vllm-ascend serves one family of chips, and PyPI has only A2's.
+    build_info = provide_module("vllm_ascend._build_info", __device_type__=chip_of(spec).family)
+    when_imported("vllm_ascend", lambda package: setattr(package, "_build_info", build_info))
+    when_imported("vllm_ascend.vllm_ascend_C", _supply_values)
+    before_import("vllm_ascend.platform", _adapt_engines)
+    before_import("vllm_ascend.attention.gdn", _provide_fla)
+    before_import("vllm_ascend.ops", _provide_fla)
+
+
+def _not_built(name: str) -> None:
+    raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+
+def _supply_values(extension: object) -> None:
+    from pytest_memprofile._simulation.ascend import values
+
+    values.cover_namespace("_C_ascend")
+
+
+@functools.cache
+def _adapt_engines() -> None:
+    from pytest_memprofile._engines.vllm.ascend import engines
+
+    engines.install()
+
+
+@functools.cache
+def _provide_fla() -> None:
+    from pytest_memprofile._simulation.ascend import fla_npu
+
+    fla_npu.install()

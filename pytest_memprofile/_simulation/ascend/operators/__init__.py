@@ -1,0 +1,2 @@
+PLAIN_TORCH={}
+NEEDED_IN_DRY_RUN=set()

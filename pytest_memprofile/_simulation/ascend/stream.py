@@ -1,0 +1,54 @@
+"""Puts Python's work in the driver's order, so that a captured graph repeats it at each replay."""
+
+import functools
+import itertools
+from collections.abc import Callable
+
+import torch
+
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._simulation.ascend.library import WorkRunner, driver
+from pytest_memprofile._simulation.refusals import refuse
+
+_FAILURE = 500000  # ACL_ERROR_FAILURE
+_numbers = itertools.count(1)
+_waiting: dict[int, Callable[[], None]] = {}
+
+
+def work_waits() -> bool:
+    return bool(driver().memprofile_work_waits())
+
+
+def enqueue(work: Callable[[], None]) -> None:
+    if not work_waits():
+        _do(work)
+        return
+    _connect()
+    number = next(_numbers)
+    _waiting[number] = work
+    driver().memprofile_enqueue(number)
+    while finished := driver().memprofile_finished_work():
+        del _waiting[finished]
+
+
+def _do(work: Callable[[], None]) -> None:
+    # The caller's default device, autocast and autograd are for its own operators.
+    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.inference_mode():
+        work()
+
+
+@WorkRunner
+def _run(number: int) -> int:
+    try:
+        _do(_waiting[number])
+    except MemprofileError:
+        return _FAILURE
+    except Exception as error:
+        refuse(f"the virtual NPU could not replay a graph ({error!r}); use a dry run")
+        return _FAILURE
+    return 0
+
+
+@functools.cache
+def _connect() -> None:
+    driver().memprofile_set_python_runner(_run)

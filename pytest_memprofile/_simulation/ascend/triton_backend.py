@@ -1,0 +1,81 @@
+"""Stands in for triton-ascend, which needs CANN's compiler: stock Triton, with another driver.
+
+Kernels stay `JITFunction`s, as vLLM and torch.compile expect. A launch goes to the interpreter.
+"""
+
+import contextlib
+from types import SimpleNamespace
+from typing import Any
+
+import triton
+import triton.backends
+import triton.language.extra
+
+from pytest_memprofile._devices.spec import active_spec
+from pytest_memprofile._patching import provide_module, replacing, wrapping
+from pytest_memprofile._simulation.ascend import triton_extensions as extensions
+from pytest_memprofile._simulation.ascend.chips import chip_of
+from pytest_memprofile._simulation.ascend.library import Function
+
+_STOCK_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook")
+
+
+class _Driver:
+    def __init__(self) -> None:
+        self.utils = self
+
+    @staticmethod
+    def is_active() -> bool:
+        return True
+
+    def get_device_properties(self, device: object) -> dict[str, int]:
+        chip = chip_of(active_spec())
+        return {"num_aicore": chip.cube_cores, "num_vectorcore": chip.vector_cores}
+
+    def get_current_target(self) -> SimpleNamespace:
+        return SimpleNamespace(backend="npu", arch=active_spec().virtual_device().model, warp_size=0)
+
+
+def install() -> None:
+    triton.backends.backends.clear()
+    triton.backends.backends["ascend"] = SimpleNamespace(driver=_Driver)
+    triton.runtime.driver.set_active(_Driver())
+    for patch in (_launch, _call_from_kernel, _ascend_options, _first_config):
+        patch.apply()
+    provide_module("triton.language.extra.cann")
+    provide_module(
+        "triton.language.extra.cann.extension",
+        compile_hint=lambda *_, **__: None,
+        scope=lambda **_: contextlib.nullcontext(),
+        extract_slice=extensions.extract_slice,
+        insert_slice=extensions.insert_slice,
+        get_element=extensions.get_element,
+        sort=extensions.sort,
+    )
+    provide_module(
+        "triton.language.extra.cann.libdevice",
+        isnan=lambda x: x != x,
+        nearbyint=extensions.nearbyint,
+    )
+
+
+@wrapping("triton.runtime.jit", "JITFunction.run")
+def _launch(_: Function, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    from pytest_memprofile._simulation.ascend.triton_interpreter import launch  # imports torch
+
+    if not warmup:
+        launch(kernel, grid, args, kwargs)
+
+
+@wrapping("triton.runtime.jit", "JITFunction.__call__")
+def _call_from_kernel(_: Function, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return extensions.interpreted(function.fn)(*args, **kwargs)
+
+
+@wrapping("triton.runtime.autotuner", "Config.__init__")
+def _ascend_options(initialise: Function, config: Any, kwargs: Any, *args: Any, **rest: Any) -> None:
+    initialise(config, kwargs, *args, **{name: rest[name] for name in _STOCK_OPTIONS if name in rest})
+
+
+# Every configuration is as fast as the next, so the first is chosen.
+_first_config = replacing("triton.runtime.autotuner", "Autotuner._bench", lambda *_, **__: [0, 0, 0])
