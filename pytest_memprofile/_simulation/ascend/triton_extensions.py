@@ -1,6 +1,8 @@
 """What triton-ascend's language has and Triton's interpreter lacks: slices, sorting and bfloat16."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,7 +63,9 @@ def _window(*axes: Sequence[Any]) -> tuple[slice, ...]:
 @functools.cache
 def _prepare_language() -> None:
     """For good, since nothing is ever compiled. The interpreter does it again at every call."""
-    interpreter._patch_lang(_prepare_language)  # it looks for `tl` among this module's globals
+    interpreter._patch_lang(_tensor)  # it looks for `tl` among this module's globals
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # half the time
     for patch in (_any_block_size, _any_range, _wide_bfloat16, _load, _store, _cast, _convert):
         patch.apply()
 
@@ -72,7 +76,7 @@ _core = tl.core  # as for `tl`
 @wrapping("triton.language.core", "validate_block_shape")
 def _any_block_size(_: Function, shape: Sequence[int]) -> int:
     """A block on an NPU need not be a power of two."""
-    return int(np.prod(shape))
+    return math.prod(shape)
 
 
 @wrapping("triton.language.semantic", "TritonSemantic.arange")

@@ -21,28 +21,23 @@ from pytest_memprofile._simulation.ascend.values import DRY_RUN
 from pytest_memprofile._simulation.refusals import refuse
 
 _one_at_a_time = threading.RLock()  # the interpreter keeps the program's id in a global
-_needs_activations = not DRY_RUN
+_results_are_read = True
 
 
 @contextlib.contextmanager
-def activations_left_out() -> Iterator[None]:
-    """For passes whose results are thrown away. What a graph captures is still kept."""
-    global _needs_activations
-    before, _needs_activations = _needs_activations, False
+def results_unread() -> Iterator[None]:
+    """Leaves out every kernel, for an engine's dummy passes. What a graph captures is kept."""
+    global _results_are_read
+    before, _results_are_read = _results_are_read, False
     try:
         yield
     finally:
-        _needs_activations = before
+        _results_are_read = before
 
 
 def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if stream.work_waits():
-        if DRY_RUN:
-            return
-    elif not _needs_activations:
-        tensors = tensors_in((*args, *kwargs.values()))
-        if any(tensor.dtype.is_floating_point and is_large(tensor) for tensor in tensors):
-            return
+    if _is_left_out(tensors_in((*args, *kwargs.values()))):
+        return
     bound = kernel.signature.bind(*args, **{n: kwargs[n] for n in kernel.arg_names if n in kwargs})
     bound.apply_defaults()
     sizes = [*map(int, grid(bound.arguments) if callable(grid) else grid), 1, 1][:3]
@@ -52,6 +47,14 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         for formal, value in zip(kernel.params, bound.arguments.values(), strict=True)
     }
     stream.enqueue(functools.partial(_interpret, kernel, sizes, arguments))
+
+
+def _is_left_out(tensors: Iterator[Any]) -> bool:
+    if stream.work_waits():
+        return DRY_RUN
+    if not _results_are_read:
+        return True
+    return DRY_RUN and any(t.dtype.is_floating_point and is_large(t) for t in tensors)
 
 
 def _interpret(kernel: Any, sizes: list[int], arguments: dict[str, Any]) -> None:

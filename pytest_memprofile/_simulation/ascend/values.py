@@ -124,7 +124,7 @@ class _Operator:
         if (DRY_RUN or caller) and stream.work_waits():
             return result
         if self._name in _ALLOCATES_ONLY:
-            if DRY_RUN and not caller and is_dense(result):
+            if DRY_RUN and not caller and not result.is_meta and is_dense(result):
                 zero(result)
         elif state.kernels_launched != launched:
             return self._supply(args, kwargs, result, small_only=DRY_RUN or caller is not None)
@@ -152,7 +152,7 @@ class _Operator:
             return result
         if not small_only:
             require_host_memory(self._full_name, self._bytes_written(results))
-        function = self._operator if self._is_aten else PLAIN_TORCH.get(self._full_name)
+        function = self._operator if self._is_aten else PLAIN_TORCH.get(self._name)
         if function is None:
             raise refuse(
                 f"the virtual NPU cannot compute the operator {self._full_name}; "
@@ -171,7 +171,7 @@ class _Operator:
         return result
 
     def _is_small(self, inputs: list[Tensor], results: list[Tensor]) -> bool:
-        if not self._is_aten and self._full_name not in NEEDED_IN_DRY_RUN:
+        if not self._is_aten and self._name not in NEEDED_IN_DRY_RUN:
             return False
         if self._name in _INDEXED and not inputs[0].dtype.is_floating_point:
             inputs, results = inputs[1:], [] if self._is_mutable else results

@@ -3,6 +3,8 @@
 import functools
 
 from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._engines.vllm.ascend import engines
+from pytest_memprofile._simulation.ascend import fla_npu
 from pytest_memprofile._patching import before_import, provide_module, when_imported
 from pytest_memprofile._simulation.ascend.chips import chip_of
 
@@ -19,9 +21,8 @@ def install(spec: DeviceSpec) -> None:
     build_info = provide_module("vllm_ascend._build_info", __device_type__=chip_of(spec).family)
     when_imported("vllm_ascend", lambda package: setattr(package, "_build_info", build_info))
     when_imported("vllm_ascend.vllm_ascend_C", _supply_values)
-    before_import("vllm_ascend.platform", _adapt_engines)
-    before_import("vllm_ascend.attention.gdn", _provide_fla)
-    before_import("vllm_ascend.ops", _provide_fla)
+    fla_npu.install()
+    engines.install()
 
 
 def _not_built(name: str) -> None:
@@ -34,15 +35,3 @@ def _supply_values(extension: object) -> None:
     values.cover_namespace("_C_ascend")
 
 
-@functools.cache
-def _adapt_engines() -> None:
-    from pytest_memprofile._engines.vllm.ascend import engines
-
-    engines.install()
-
-
-@functools.cache
-def _provide_fla() -> None:
-    from pytest_memprofile._simulation.ascend import fla_npu
-
-    fla_npu.install()

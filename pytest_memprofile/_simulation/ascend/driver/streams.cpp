@@ -17,7 +17,7 @@
 namespace ascend {
 namespace {
 
-constexpr uint32_t kExternalEvent = 0x20;
+constexpr uint32_t kExternalEvent = 0x20, kEqual = 1;
 constexpr int kWaiting = -1;  // from work that must be tried again
 constexpr int kNoReport = 107012;
 
@@ -134,6 +134,18 @@ int aclrtResetEvent(Event* event, void*) {
   if (!event->external) return kOk;
   return enqueue([recorded = event->recorded] { return *recorded = false, kOk; });
 }
+
+// Later releases of torch_npu make an external event out of one word of memory.
+int aclrtValueWrite(uint64_t* word, uint64_t value, uint32_t, void*) {
+  if (capturing) return enqueue([=] { return *word = value, kOk; });
+  *word = value;
+  return run_queue();
+}
+int aclrtValueWait(uint64_t* word, uint64_t value, uint32_t comparison, void*) {
+  if (comparison != kEqual) return refuse("a wait for anything but an equal value");
+  return capturing ? enqueue([=] { return *word == value ? kOk : kWaiting; }) : kOk;
+}
+
 int aclrtQueryEventStatus(Event*, int* complete) { return *complete = 1, kOk; }
 int aclrtQueryEventWaitStatus(Event*, int* waiting) { return *waiting = 0, kOk; }
 int aclrtEventGetTimestamp(Event* event, uint64_t* microseconds) {
