@@ -25,7 +25,10 @@ def require_backing(spec: DeviceSpec) -> None:
 
     A preset has its real device's size, which few hosts have. It is let through because its KV
     cache stays untouched, and the meter refuses anything else that the host cannot back.
+    The stand-in CUDA driver leaves all but small tensors untouched.
     """
+    if spec.driver == "cuda":
+        return
     wanted, host = spec.total_bytes * spec.count, host_memory_bytes()
     if spec.kind == "virtual" and not spec.dry_run and not spec.preset and wanted > host:
         raise MemprofileError(

@@ -44,6 +44,9 @@ def _nvidia(
     return Preset(model, "nvidia", round(total * GiB), *logged, capability, multiprocessors)
 
 
+# `virtual:cuda`, which takes after no card. Its context is a round figure of the usual order.
+GENERIC_CUDA = Preset("generic CUDA", "nvidia", 4 * GiB, 256 * MiB, capability=(8, 0))
+
 PRESETS = {
     "910b1": _ascend("Ascend910B1", 60.96, 0.35),
     "910b2": _ascend("Ascend910B2", 60.96, 0.35),

@@ -8,15 +8,18 @@ from typing import Literal
 import msgspec
 
 from pytest_memprofile._data.profile import Device
-from pytest_memprofile._data.sizes import GiB, parse_size
-from pytest_memprofile._devices.presets import PRESETS, Preset
+from pytest_memprofile._data.sizes import GiB, format_size, parse_size
+from pytest_memprofile._devices.presets import GENERIC_CUDA, PRESETS, Preset
 from pytest_memprofile._errors import MemprofileError
 
 DEVICE_VARIABLE = "MEMPROFILE_DEVICE_SPEC"
 DEFAULT_VIRTUAL_BYTES = 4 * GiB
 MAX_VIRTUAL_DEVICES = 16  # kDevices in native/ledger.h
 
-_FORMS = "auto, npu, cuda, virtual:4GiB, virtual:4GiBx2, virtual:PRESET or virtual:PRESET:8GiB"
+_FORMS = (
+    "auto, npu, cuda, virtual:4GiB, virtual:4GiBx2, virtual:cuda, virtual:PRESET "
+    "or virtual:PRESET:8GiB"
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,8 @@ class DeviceSpec:
         return PRESETS[self.preset_name] if self.preset_name else None
 
     def virtual_device(self, index: int = 0) -> Device:
-        model = self.preset.model if self.preset else "generic"
+        generic = GENERIC_CUDA.model if self.driver == "cuda" else "generic"
+        model = self.preset.model if self.preset else generic
         return Device(model, self.total_bytes, "dry_run" if self.dry_run else "virtual", index)
 
     def environment(self) -> dict[str, str]:
@@ -79,7 +83,7 @@ def _parse_virtual(details: str, dry_run: bool) -> DeviceSpec:
     if not 1 <= count <= MAX_VIRTUAL_DEVICES:
         raise MemprofileError(f"ask for 1 to {MAX_VIRTUAL_DEVICES} virtual devices, not {count}")
     name, _, size = details.partition(":")
-    preset = PRESETS.get(name)
+    preset = GENERIC_CUDA if name == "cuda" else PRESETS.get(name)
     try:
         if preset:
             total = parse_size(size) if size else preset.total_bytes
@@ -89,4 +93,11 @@ def _parse_virtual(details: str, dry_run: bool) -> DeviceSpec:
         raise MemprofileError(f"{error}; or name a preset: {', '.join(PRESETS)}") from None
     if not 0 < total < 2**50:
         raise MemprofileError(f"a virtual device cannot hold {total} bytes; try virtual:4GiB")
+    if preset is GENERIC_CUDA:
+        if total <= (context := preset.context_bytes or 0):
+            raise MemprofileError(
+                f"each process's context takes {format_size(context)} of a virtual CUDA device; "
+                "ask for more, as in virtual:cuda:4GiB"
+            )
+        return DeviceSpec("virtual", total, count, dry_run=dry_run, driver="cuda")
     return DeviceSpec("virtual", total, count, name if preset else None, dry_run)

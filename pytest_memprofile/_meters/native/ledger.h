@@ -79,6 +79,24 @@ class Ledger {
     }
   }
 
+  // Calls visit(pid, bytes) for each live process that holds some of the device.
+  template <typename Visit>
+  void each_process(int device, Visit visit) const {
+    for (int row = 0, end = table_->rows_taken; row < end; ++row) {
+      int64_t bytes = table_->rows[row][device];
+      if (bytes == 0) continue;
+      struct flock range = {};
+      range.l_type = F_WRLCK;
+      range.l_start = row;
+      range.l_len = 1;
+      if (row == row_) {
+        visit(getpid(), bytes);  // a process is never told of its own locks
+      } else if (fcntl(fd_, F_GETLK, &range) == 0 && range.l_type != F_UNLCK) {
+        visit(range.l_pid, bytes);
+      }
+    }
+  }
+
  private:
   static constexpr int kRows = 256;
   struct Table {

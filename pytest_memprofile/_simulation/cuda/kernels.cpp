@@ -1,0 +1,66 @@
+// Loading and launching kernels, none of which runs.
+
+#include <driver_types.h>
+
+#include "api.h"
+#include "machine.h"
+
+namespace memprofile {
+namespace {
+
+void* placeholder;  // what the handles of modules and kernels point to
+
+int give_handle(void** handle) {
+  *handle = &placeholder;
+  return kSuccess;
+}
+
+}  // namespace
+
+// What nvcc's generated code calls.
+
+API void** __cudaRegisterFatBinary() { return &placeholder; }
+API int __cudaGetKernel(void** kernel) { return give_handle(kernel); }
+SUCCEEDS(__cudaRegisterFatBinaryEnd)
+SUCCEEDS(__cudaUnregisterFatBinary)
+SUCCEEDS(__cudaRegisterFunction)
+SUCCEEDS(__cudaRegisterVar)
+SUCCEEDS(__cudaRegisterManagedVar)
+SUCCEEDS(__cudaInitModule)
+SUCCEEDS(__cudaPushCallConfiguration)
+SUCCEEDS(__cudaPopCallConfiguration)
+SUCCEEDS(__cudaLaunchKernel)
+
+// The runtime.
+
+SUCCEEDS(cudaLaunchKernel)
+SUCCEEDS(cudaLaunchKernelExC)
+SUCCEEDS(cudaLaunchCooperativeKernel)
+SUCCEEDS(cudaFuncSetAttribute)
+SUCCEEDS(cudaProfilerStart)
+SUCCEEDS(cudaProfilerStop)
+
+API int cudaFuncGetAttributes(cudaFuncAttributes* attributes) {
+  *attributes = {};
+  attributes->maxThreadsPerBlock = 1024;
+  attributes->ptxVersion = attributes->binaryVersion = model().major * 10 + model().minor;
+  return kSuccess;
+}
+
+API int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) {
+  *blocks = 1;
+  return kSuccess;
+}
+
+// The driver API, for kernels that torch compiles as it runs.
+
+API int cuModuleLoadData(void** module) { return give_handle(module); }
+API int cuModuleLoadDataEx(void** module) { return give_handle(module); }
+API int cuModuleGetFunction(void** kernel) { return give_handle(kernel); }
+SUCCEEDS(cuModuleUnload)
+SUCCEEDS(cuFuncSetAttribute)
+SUCCEEDS(cuFuncSetCacheConfig)
+SUCCEEDS(cuLaunchKernel)
+SUCCEEDS(cuLaunchKernelEx)
+
+}  // namespace memprofile

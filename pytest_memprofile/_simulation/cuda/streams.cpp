@@ -1,0 +1,152 @@
+// Streams, events and graphs. All work is done at once, so only capture has a state to keep:
+// torch's allocator sends a block to a graph's pool by the capture that its stream is in.
+
+#include <atomic>
+#include <map>
+
+#include "api.h"
+#include "machine.h"
+
+namespace memprofile {
+namespace {
+
+using Handle = uint64_t;  // of a stream, an event or a graph. A capture's is that of its graph.
+
+// Never destroyed: torch frees events while the process exits.
+auto& captures = *new std::map<Handle, Handle>;  // by stream, and by event recorded in one
+auto& priorities = *new std::map<Handle, int>;
+
+int create(Handle* handle) {
+  static std::atomic<Handle> last = 0x100;  // the lowest numbers stand for default streams
+  *handle = last += 0x100;  // torch keeps flags in the low bits of a stream's handle
+  return report(make_context(current_device()));
+}
+
+Handle capture_of(Handle stream_or_event) {
+  auto lock = locked();
+  auto at = captures.find(stream_or_event);
+  return at == captures.end() ? 0 : at->second;
+}
+
+int wait_for(Handle stream) { return report(capture_of(stream) ? kIllegalInCapture : kSuccess); }
+
+}  // namespace
+
+API int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  *least = 0;
+  *greatest = -5;
+  return kSuccess;
+}
+
+API int cudaStreamCreate(Handle* stream) { return create(stream); }
+API int cudaStreamCreateWithFlags(Handle* stream) { return create(stream); }
+
+API int cudaStreamCreateWithPriority(Handle* stream, unsigned, int priority) {
+  auto lock = locked();
+  int status = create(stream);
+  priorities[*stream] = priority;
+  return status;
+}
+
+API int cudaStreamGetPriority(Handle stream, int* priority) {
+  auto lock = locked();
+  *priority = priorities[stream];
+  return kSuccess;
+}
+
+API int cudaStreamQuery(Handle stream) { return wait_for(stream); }
+API int cudaStreamSynchronize(Handle stream) { return wait_for(stream); }
+
+API int cudaDeviceSynchronize() {
+  auto lock = locked();
+  return report(captures.empty() ? make_context(current_device()) : kIllegalInCapture);
+}
+
+SUCCEEDS(cudaStreamDestroy)
+
+API int cudaEventCreate(Handle* event) { return create(event); }
+API int cudaEventCreateWithFlags(Handle* event) { return create(event); }
+
+API int cudaEventRecord(Handle event, Handle stream) {
+  auto lock = locked();
+  captures.erase(event);
+  if (Handle capture = capture_of(stream)) captures[event] = capture;
+  return kSuccess;
+}
+
+API int cudaEventRecordWithFlags(Handle event, Handle stream) {
+  return cudaEventRecord(event, stream);
+}
+
+// A stream that waits for a captured event joins the capture.
+API int cudaStreamWaitEvent(Handle stream, Handle event) {
+  auto lock = locked();
+  if (Handle capture = capture_of(event)) captures[stream] = capture;
+  return kSuccess;
+}
+
+API int cudaEventElapsedTime(float* milliseconds) {
+  *milliseconds = 1;  // not 0, since callers divide by it
+  return kSuccess;
+}
+
+API int cudaEventElapsedTime_v2(float* milliseconds) { return cudaEventElapsedTime(milliseconds); }
+
+SUCCEEDS(cudaEventQuery)
+SUCCEEDS(cudaEventSynchronize)
+SUCCEEDS(cudaEventDestroy)
+
+API int cudaThreadExchangeStreamCaptureMode(int* mode) {
+  thread_local int current = 0;
+  std::swap(current, *mode);
+  return kSuccess;
+}
+
+API int cudaStreamBeginCapture(Handle stream) {
+  auto lock = locked();
+  if (stream == 0 || capture_of(stream)) return report(kIllegalInCapture);
+  return create(&captures[stream]);
+}
+
+API int cudaStreamEndCapture(Handle stream, Handle* graph) {
+  auto lock = locked();
+  *graph = capture_of(stream);
+  std::erase_if(captures, [&](const auto& member) { return member.second == *graph; });
+  return report(*graph ? kSuccess : kInvalidValue);
+}
+
+API int cudaStreamIsCapturing(Handle stream, int* active) {
+  *active = capture_of(stream) != 0;
+  return kSuccess;
+}
+
+API int cudaStreamGetCaptureInfo_v2(Handle stream, int* active, Handle* id, Handle* graph,
+                                    void** dependencies, size_t* dependency_count) {
+  if (id) *id = capture_of(stream);
+  if (graph) *graph = capture_of(stream);
+  if (dependencies) *dependencies = nullptr;
+  if (dependency_count) *dependency_count = 0;
+  return cudaStreamIsCapturing(stream, active);
+}
+
+// As in CUDA 13. CUDA 12's headers turn this name into the one above.
+API int cudaStreamGetCaptureInfo(Handle stream, int* active, Handle* id, Handle* graph,
+                                 void** dependencies, void** edges, size_t* dependency_count) {
+  if (edges) *edges = nullptr;
+  return cudaStreamGetCaptureInfo_v2(stream, active, id, graph, dependencies, dependency_count);
+}
+
+// torch asks only for the count, and warns of a graph that has no node.
+API int cudaGraphGetNodes(Handle, void* nodes, size_t* count) {
+  *count = 1;
+  return nodes ? no_answer("cudaGraphGetNodes") : kSuccess;
+}
+
+API int cudaGraphInstantiate(Handle* executable) { return create(executable); }
+API int cudaGraphInstantiateWithFlags(Handle* executable) { return create(executable); }
+
+SUCCEEDS(cudaGraphLaunch)
+SUCCEEDS(cudaGraphDestroy)
+SUCCEEDS(cudaGraphExecDestroy)
+
+}  // namespace memprofile
