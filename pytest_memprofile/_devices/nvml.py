@@ -34,8 +34,14 @@ def gpu_uuids() -> list[str]:
         return [nvml.nvmlDeviceGetUUID(handle) for handle in handles]
 
 
-def gpu_processes(uuid: str) -> list[tuple[int, int | None]]:
-    """Each process's pid and bytes. Some drivers withhold the bytes."""
+def gpu_processes(uuid: str) -> list[tuple[int, int | None]] | None:
+    """Each process's pid and bytes. Some drivers withhold the bytes, and some the whole list."""
     with _nvml() as nvml:
-        processes = nvml.nvmlDeviceGetComputeRunningProcesses(nvml.nvmlDeviceGetHandleByUUID(uuid))
+        gpu = nvml.nvmlDeviceGetHandleByUUID(uuid)
+        try:
+            processes = nvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+        except nvml.NVMLError as error:
+            if error.value in (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_NO_PERMISSION):
+                return None
+            raise
         return [(process.pid, process.usedGpuMemory) for process in processes]

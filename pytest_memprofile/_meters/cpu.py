@@ -61,7 +61,7 @@ class CpuAccount:
     def device(self) -> Device:
         return self._spec.virtual_device(self._index)
 
-    def bind(self) -> None:
+    def bind(self, *, owns_process: bool | None = None) -> None:
         self._index = self._counters.own_device = self._current_device()
 
     def enter(self) -> None:
@@ -77,6 +77,9 @@ class CpuAccount:
         live = self._counters.live[self._index]
         charged = max(self._counters.charged[self._index], 0)
         return Usage(allocated=live, requested=live, reserved=None, outside_torch=charged)
+
+    def read_outside_torch(self) -> int:
+        return self.usage().outside_torch
 
     def take_peak(self) -> int:
         return int(self._library.mp_take_peak(self._address, self._index))

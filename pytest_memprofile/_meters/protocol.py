@@ -13,9 +13,21 @@ class Usage:
     """An account's bytes on its own device, now."""
 
     allocated: int  # as the allocator rounds them
-    requested: int
+    requested: int  # without blocks that have been freed and only wait for another stream
     reserved: int | None  # None without a caching allocator
     outside_torch: int  # the driver's context, communication buffers and the like
+    # Memory unmapped behind torch's back first comes off `outside_torch`. This is the rest.
+    unmapped: int = 0
+    # The part of `reserved` in private pools, which graphs and sleep mode use, and of that the
+    # part that is not allocated. The allocator does not say what a pool is for.
+    in_pools: int = 0
+    idle_in_pools: int = 0
+
+    @property
+    def on_device(self) -> int:
+        """All that it takes from the device's free memory, its idle cache included."""
+        in_torch = self.allocated if self.reserved is None else self.reserved
+        return max(in_torch + self.outside_torch - self.unmapped, 0)
 
 
 @dataclass(frozen=True)
@@ -37,8 +49,14 @@ class Account(Protocol):
     def device(self) -> Device:
         """Its own device: the one that was current at the last `bind`."""
 
-    def bind(self) -> None:
-        """Make the current device its own. Only this call may initialise a device."""
+    def bind(self, *, owns_process: bool | None = None) -> None:
+        """Make the current device its own. Only this call may initialise a device.
+
+        An instance that owns its process has the driver's context, whenever that was made, and
+        what grows outside torch between its turns. For any other, what a process makes only once
+        is nobody's, so that its figures do not depend on the tests before it. By default it owns
+        the process if its own code started the runtime.
+        """
 
     def enter(self) -> None:
         """Charge this account from now until `exit`. Calls nest, across accounts too."""
@@ -51,11 +69,20 @@ class Account(Protocol):
     def usage(self) -> Usage:
         """May ask the driver, so it is for the ends of phases."""
 
+    def read_outside_torch(self) -> int:
+        """Cheap enough to sample between requests, but other processes' growth may be in it.
+
+        Only its changes mean anything, and `usage` confirms them.
+        """
+
     def take_peak(self) -> int:
         """The most requested bytes since the last call. The engine's own peak is unaffected."""
 
     def take_fragmentation(self) -> int | None:
-        """Peak reserved less peak allocated since the last call; None without a cache."""
+        """Peak reserved less peak allocated and idle pools, since the last call.
+
+        None without a cache.
+        """
 
     def elsewhere(self) -> dict[int, int] | None:
         """The most bytes it has held on each other device; None if no other is visible."""

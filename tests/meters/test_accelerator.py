@@ -1,8 +1,7 @@
-"""The NPU and CUDA meters' own logic, against a stand-in allocator."""
+"""The NPU and CUDA meters' own logic, on the vendor's allocator over a stand-in driver."""
 
-import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -14,8 +13,8 @@ from pytest_memprofile._meters.accelerator import history
 from pytest_memprofile._meters.accelerator.backend import NpuBackend
 from pytest_memprofile._meters.accelerator.books import STEADY_AFTER_TURNS
 from pytest_memprofile._meters.proof import prove
-from tests.meters.rigs import build_rig, charged
-from tests.meters.stand_in_allocator import SEGMENT
+from tests.meters import forked
+from tests.meters.rigs import SPEC, charged, count_calls, only_on_cuda
 
 
 def make_steady(rig, account):
@@ -32,40 +31,58 @@ def test_nothing_but_bind_initialises_the_device(stand_in):
         assert account.device.model.startswith("unbound")
         with pytest.raises(MemprofileError, match="never initialised"):
             stand_in.meter.device_used_bytes(0)
-        assert not stand_in.allocator.initialised
+        assert not stand_in.api.is_initialized()
         stand_in.select(1)
         account.bind()
         kept = stand_in.allocate(5)
         account.usage()
-    assert stand_in.allocator.contexts == {1}
+    assert isinstance(stand_in.meter.backend.process_bytes(0, 0), str)  # not listed on device 0
     assert [(block.size, bool(block.line)) for block in account.blocks()] == [(kept.nbytes, True)]
-    assert account.device.label.endswith("8 GiB (real device)")
+    assert account.device == SPEC.virtual_device(1)
 
 
-def test_a_lone_worker_takes_no_snapshot_and_asks_no_driver_for_each_step(stand_in):
-    account = stand_in.account()
+@pytest.mark.parametrize("foreign", [0, 2 * MiB])
+def test_a_lone_worker_takes_few_snapshots_and_asks_no_driver(stand_in, monkeypatch, foreign):
+    strangers = stand_in.allocate(foreign)
+    account = stand_in.account(owns_process=True)
     with charged(account):
         weights = stand_in.allocate(GiB)
     make_steady(stand_in, account)
-    before = stand_in.allocator.snapshots, stand_in.driver.calls
-    for step in range(1, 100):
+    backend = stand_in.meter.backend
+    snapshots = count_calls(monkeypatch, backend, "snapshot")
+    asked = [count_calls(monkeypatch, backend, name) for name in ("process_bytes", "used_bytes")]
+    with ThreadPoolExecutor(1) as onlooker:
+        for step in range(1, 200):
+            with charged(account):
+                assert account.reader()() == weights.nbytes
+                stand_in.allocate(5000)
+                output = stand_in.allocate(step)
+                assert onlooker.submit(account.take_peak).result() == weights.nbytes + 5000
+            del output
+    assert len(snapshots) <= (4 if strangers.nbytes else 0)
+    assert asked == [[], []]
+
+
+def test_a_strangers_frees_between_steps_do_not_hide_a_leak(stand_in):
+    inputs = [stand_in.allocate(4000) for _ in range(100)]
+    account = stand_in.account()
+    make_steady(stand_in, account)
+    leaked, readings = [], []
+    while inputs:
         with charged(account):
-            stand_in.allocate(5000)
-            output = stand_in.allocate(step)
-        assert account.reader()() == weights.nbytes + step
-        del output
-        assert account.take_peak() == weights.nbytes + 5000
-    assert (stand_in.allocator.snapshots, stand_in.driver.calls) == before
+            readings.append(account.reader()())
+            leaked.append(stand_in.allocate(4000))
+        inputs.pop()
+    assert readings == [4000 * step for step in range(100)]
 
 
-def test_two_engines_taking_turns_never_ask_the_driver(stand_in):
+def test_two_engines_taking_turns_never_ask_the_driver(stand_in, monkeypatch):
     accounts = stand_in.account(), stand_in.account()
-    before = stand_in.driver.calls
+    asked = count_calls(monkeypatch, stand_in.meter.backend, "process_bytes")
     for step in range(20):
-        stand_in.allocator.neighbours[0] += MiB
         with charged(accounts[step % 2]):
-            stand_in.allocate(100)
-    assert stand_in.driver.calls == before
+            stand_in.allocate_outside_torch(2 * MiB)
+    assert asked == []
 
 
 @pytest.mark.parametrize(("own", "other"), [(3 * MiB, 5 * MiB), (5 * MiB, 3 * MiB), (MiB, MiB)])
@@ -81,7 +98,7 @@ def test_what_is_allocated_just_after_a_steady_turn_is_not_the_owners(stand_in, 
 
 
 def test_an_owner_that_only_lost_blocks_gains_none_from_the_gap(stand_in):
-    with charged(stand_in.account()) as account:
+    with charged(stand_in.account(owns_process=True)) as account:
         own = [stand_in.allocate(500), stand_in.allocate(9000)]
     del own[0]
     assert account.take_peak() == 9500
@@ -94,7 +111,7 @@ def test_an_owner_that_only_lost_blocks_gains_none_from_the_gap(stand_in):
 def test_a_gap_is_noticed_although_the_running_totals_were_reset(stand_in):
     account = stand_in.account()
     make_steady(stand_in, account)
-    stand_in.allocator.reset_accumulated(0)
+    stand_in.api.reset_accumulated_memory_stats(0)
     kept = stand_in.allocate(4000)
     assert account.usage().requested == 0
     del kept
@@ -127,42 +144,143 @@ def test_history_tells_a_reused_address_from_the_block_that_had_it(stand_in):
     assert (first.usage().requested, second.usage().requested) == (0, 1000)
 
 
-def test_a_block_that_waits_for_a_stream_is_still_requested(stand_in):
+def test_a_block_that_waits_for_a_stream_is_not_held(stand_in):
     with charged(stand_in.account()) as account:
-        stand_in.allocate(1000).record_stream()
-    assert (account.usage().requested, account.usage().allocated) == (1000, 0)
-    stand_in.allocator.finish_streams()
-    assert account.usage().requested == 0
+        kept, side = stand_in.allocate(700), stand_in.api.Stream()
+        stand_in.allocate(3 * MiB + 1).record_stream(side)
+        active, allocated = (stand_in.engine_reads(n, "current") for n in ("active", "allocated"))
+        assert active - allocated > 3 * MiB
+        assert 0 <= account.reader()() <= kept.nbytes  # less the waiting block's rounding
+    assert account.usage().requested == kept.nbytes
+    assert [block.size for block in account.blocks()] == [kept.nbytes]
+    stand_in.api.synchronize()
+    stand_in.api.empty_cache()
+    assert account.reader()() == kept.nbytes
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_frees_that_a_capture_defers_are_no_growth(stand_in, keeps):
+    kept, readings = [], []
+    with charged(stand_in.account()) as account:
+        side, (_graph, capture) = stand_in.api.Stream(), stand_in.graph()
+        with capture:
+            for _ in range(8):
+                kept.append(stand_in.allocate(MiB))
+                kept[-1].record_stream(side)
+                if not keeps:
+                    kept.clear()
+                readings.append(account.reader()())
+    assert readings[-1] - readings[0] == pytest.approx(7 * MiB * keeps, abs=8 * 1024)
 
 
 def test_fragmentation_is_the_owners_cache_and_not_a_strangers(stand_in):
+    account = stand_in.account()
     stand_in.allocate(GiB)
-    with charged(stand_in.account()) as account:
-        stand_in.allocate(2 * SEGMENT - 1024)
-        stand_in.allocate(5 * SEGMENT - 1024)
-        assert account.take_fragmentation() == pytest.approx(2 * SEGMENT, abs=1024)
-        assert account.usage().reserved == 7 * SEGMENT
-    stand_in.allocator.empty_cache()
+    with charged(account), stand_in.api.stream(stand_in.api.Stream()):  # with a cache of its own
+        stand_in.allocate(40 * MiB - 1024)
+        stand_in.allocate(100 * MiB - 1024)
+        assert account.take_fragmentation() == pytest.approx(40 * MiB, abs=1024)
+        assert account.usage().reserved == 140 * MiB
+    stand_in.api.empty_cache()
     assert account.usage().reserved == 0
+    with charged(account):
+        stand_in.allocate(60 * MiB - 1024)
+    assert account.usage().reserved == 60 * MiB
 
 
-def test_every_reader_of_torch_keeps_its_peak(monkeypatch, tmp_path):
-    rig = build_rig("stand-in cuda", monkeypatch, tmp_path)
-    with charged(rig.account()) as account:
-        rig.allocate(4 * MiB)
+def test_a_segment_that_a_small_block_pins_is_its_owners(stand_in):
+    first, second = stand_in.account(), stand_in.account()
+    used = stand_in.meter.device_used_bytes(0)
+    with charged(first):
+        stand_in.allocate(600 * MiB - 1024)
+        kept = [stand_in.allocate(30 * MiB)]
+    with charged(second):
+        kept.append(stand_in.allocate(100 * MiB))
+        stand_in.api.empty_cache()
+    taken = [account.usage().on_device for account in (first, second)]
+    assert taken == pytest.approx([500 * MiB, 100 * MiB], abs=1024)
+    assert sum(taken) == stand_in.meter.device_used_bytes(0) - used
+    del kept[0]
+    assert (first.usage().on_device, second.usage().on_device) == (0, 600 * MiB)
+
+
+def test_a_graphs_pool_is_counted_by_itself_and_is_no_fragmentation(stand_in):
+    with charged(stand_in.account()) as account:
+        stand_in.allocate(450 * MiB)  # stays in the cache, until capturing empties that
+        assert account.usage().in_pools == 0
+        graph, capture = stand_in.graph()
+        with capture:
+            stand_in.allocate(400 * MiB - 1024)
+            output = stand_in.allocate(30 * MiB)
+        usage = account.usage()
+        assert usage.in_pools == 400 * MiB
+        assert usage.idle_in_pools == pytest.approx(usage.in_pools - output.nbytes, abs=1024)
+        account.take_fragmentation()
+        assert account.take_fragmentation() <= 2 * MiB
+        stand_in.allocate(200 * MiB - 1024)
+        account.take_fragmentation()
+        assert account.take_fragmentation() == pytest.approx(200 * MiB, abs=2 * MiB)
+        del graph, capture, output
+        stand_in.api.empty_cache()
+        assert account.usage().in_pools == 0
+
+
+def test_an_instances_figures_do_not_depend_on_those_before_it(stand_in):
+    def figures(*temporaries):
+        with charged(stand_in.account()) as account:
+            weight = torch.empty(1024, 1024, device=stand_in.meter.tensor_device_type)
+            torch.nn.functional.linear(weight, weight, weight[0])
+            for size in temporaries:
+                stand_in.allocate(size)
+            del weight
+        return account.take_peak(), account.take_fragmentation(), account.usage()
+
+    first = figures(100 * MiB, 300 * MiB)
+    figures(GiB)
+    assert figures(100 * MiB, 300 * MiB) == first
+    assert (first[2].requested, first[2].outside_torch) == (0, 0)
+
+
+@only_on_cuda
+def test_an_engine_that_starts_the_runtime_pays_for_its_workspace(stand_in):
+    with charged(stand_in.meter.open_account()) as account:
+        stand_in.select(0)
+        account.bind()
+        assert torch.cuda.memory_allocated() == 0
+        torch.empty(8, 8, device="cuda") @ torch.empty(8, 8, device="cuda")
+    assert account.usage().allocated == torch.cuda.memory_allocated() > MiB
+
+
+def real_peak(rig):
+    return rig.meter.books.peaks.real_statistics(0)["requested_bytes"]["all"]["peak"]
+
+
+def test_every_reader_of_torch_keeps_its_peak(stand_in):
+    api = stand_in.api
+    generic = torch.accelerator if api is torch.cuda else api
+    with charged(stand_in.account(owns_process=True)) as account:
+        stand_in.allocate(4 * MiB - 32)
         account.take_peak()
-        assert rig.allocator.memory_stats(0)["allocated_bytes"]["all"]["peak"] == 0
-        assert torch.cuda.max_memory_allocated(0) == 4 * MiB
-        assert torch.cuda.memory_stats(0)["allocation.large_pool.peak"] == 1
-        assert torch.accelerator.max_memory_allocated(0) == 4 * MiB
-        rig.allocate(MiB)
-        torch.accelerator.reset_peak_memory_stats(0)
-        assert torch.cuda.max_memory_allocated(0) == 0
+        assert real_peak(stand_in) == 0
+        assert api.max_memory_allocated(0) == generic.max_memory_allocated(0) == 4 * MiB
+        assert api.memory_stats(0)["allocation.large_pool.peak"] == 1
+        stand_in.allocate(MiB)
+        generic.reset_peak_memory_stats(0)
+        assert api.max_memory_allocated(0) == 0
         assert account.take_peak() == MiB
 
 
+def test_the_cache_is_not_emptied_while_the_meter_reads(stand_in):
+    stand_in.account()
+    with ThreadPoolExecutor(1) as engine:
+        with stand_in.meter.lock:
+            emptying = engine.submit(stand_in.api.empty_cache)
+            assert not wait([emptying], timeout=0.1).done
+        emptying.result()
+
+
 def record_history(rig, enabled):
-    rig.meter.backend.api.memory._record_memory_history(enabled)
+    rig.api.memory._record_memory_history(enabled, stacks="python")
 
 
 @pytest.mark.parametrize("user_first", [True, False])
@@ -175,8 +293,9 @@ def test_a_users_history_is_neither_wiped_nor_stopped(stand_in, user_first):
         kept = stand_in.allocate(123)
     assert "rigs.py" in account.blocks()[0].line
     account.close()
-    assert stand_in.allocator.recording
-    assert [event["size"] for event in stand_in.allocator.traces[0]] == [kept.nbytes]
+    assert stand_in.meter.backend.is_recording()
+    events = stand_in.meter.backend.snapshot()["device_traces"][0]
+    assert [event["size"] for event in events if event["action"] == "alloc"] == [kept.nbytes]
 
 
 def test_history_runs_only_while_someone_traces(stand_in):
@@ -184,9 +303,9 @@ def test_history_runs_only_while_someone_traces(stand_in):
     first.trace(1)
     second.trace(1)
     first.close()
-    assert stand_in.allocator.recording
+    assert stand_in.meter.backend.is_recording()
     second.close()
-    assert not stand_in.allocator.recording
+    assert not stand_in.meter.backend.is_recording()
 
 
 def test_a_peak_that_the_history_no_longer_reaches_is_not_explained(stand_in, monkeypatch):
@@ -199,11 +318,15 @@ def test_a_peak_that_the_history_no_longer_reaches_is_not_explained(stand_in, mo
         assert (account.take_peak(), account.take_peak_blocks()) == (9000, [])
 
 
-def test_an_operators_workspace_in_the_history_is_no_allocation(stand_in):
+def test_an_operators_workspace_in_the_history_is_no_allocation(stand_in, monkeypatch):
+    def as_with_a_task_queue(real=stand_in.meter.backend.snapshot):
+        snapshot, actions = real(), ("workspace_snapshot", "segment_alloc", "alloc")
+        snapshot["device_traces"][0][:0] = [{"action": a, "addr": 64, "size": GiB} for a in actions]
+        return snapshot
+
+    monkeypatch.setattr(stand_in.meter.backend, "snapshot", as_with_a_task_queue)
     with charged(stand_in.account()) as account:
         account.trace(1)
-        for action in ("workspace_snapshot", "segment_alloc", "alloc"):
-            stand_in.allocator.traces[0].append({"action": action, "addr": 64, "size": GiB})
         stand_in.allocate(500)
         assert [block.size for block in account.take_peak_blocks()] == [500]
 
@@ -222,9 +345,9 @@ def test_owners_in_two_threads_at_once_are_reported(stand_in):
 
 
 def test_what_is_allocated_just_before_a_snapshot_is_counted_once(stand_in, monkeypatch):
-    def snapshot_after_a_helpers_allocation():
+    def snapshot_after_a_helpers_allocation(real=stand_in.meter.backend.snapshot):
         kept.append(stand_in.allocate(700))
-        return stand_in.allocator.snapshot()
+        return real()
 
     with charged(stand_in.account()) as account:
         kept = [stand_in.allocate(50)]
@@ -235,36 +358,34 @@ def test_what_is_allocated_just_before_a_snapshot_is_counted_once(stand_in, monk
 
 
 def test_another_thread_reads_a_running_owners_peak_without_resetting_the_counter(stand_in):
-    with ThreadPoolExecutor(1) as onlooker, charged(stand_in.account()) as account:
+    with ThreadPoolExecutor(1) as onlooker, charged(stand_in.account(True)) as account:
         stand_in.allocate(900)
         assert onlooker.submit(account.take_peak).result() == 900
-        assert stand_in.allocator.memory_stats(0)["requested_bytes"]["all"]["peak"] == 900
+        assert real_peak(stand_in) == 900
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_is_outside_its_parents_scope(stand_in):
+    def in_child():
+        stand_in.account()
+        kept = stand_in.allocate(100)
+        assert parent.usage().requested == 0 < kept.nbytes
+
     with charged(stand_in.meter.open_account()) as parent:
-        if (child := os.fork()) == 0:
-            try:
-                stand_in.account()
-                kept = stand_in.allocate(100)
-                os._exit(0 if kept and parent.usage().requested == 0 else 1)
-            finally:
-                os._exit(2)
-    assert os.waitpid(child, 0)[1] == 0
+        forked.call(in_child)
 
 
 @pytest.mark.parametrize(
     ("field", "complaint"), [("current", "read an allocation as 0"), ("peak", "read the peak as")]
 )
 def test_the_proof_fails_where_the_statistics_are_wrong(stand_in, monkeypatch, field, complaint):
-    count = stand_in.allocator._count
+    peaks = stand_in.meter.books.peaks
 
-    def count_wrongly(index, **changes):
-        count(index, **changes)
-        stand_in.allocator._statistics[index]["requested_bytes"]["all"][field] = 0
+    def count_wrongly(index, real=peaks.real_statistics):
+        statistics = real(index)
+        statistics["requested_bytes"]["all"][field] = 0
+        return statistics
 
-    monkeypatch.setattr(stand_in.allocator, "_count", count_wrongly)
+    monkeypatch.setattr(peaks, "real_statistics", count_wrongly)
     with pytest.raises(MemprofileError, match=complaint):
         prove(stand_in.meter, quick=True)
 

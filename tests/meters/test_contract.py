@@ -1,4 +1,8 @@
-"""What every meter promises. The rigs named cuda and npu run only on that hardware."""
+"""What every meter promises.
+
+The rigs named cuda and npu run only on that hardware. Under `--memprofile --memprofile-device`
+with a device that has a stand-in driver, the only rig is that device's.
+"""
 
 import contextlib
 import sys

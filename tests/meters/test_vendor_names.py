@@ -1,14 +1,12 @@
 """Holds the names that the NPU and CUDA meters use against the real packages."""
 
 import ast
-import collections
 import inspect
 import operator
 import os
 import re
 import subprocess
 import sys
-import typing
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,12 +14,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._devices import nvml
+from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._meters import accelerator
 from pytest_memprofile._meters.accelerator import backend
 from pytest_memprofile._meters.accelerator.peaks import Levels
-from tests.meters.rigs import build_rig, charged
 
 TORCH_NPU = "torch-npu==2.10.0.post4"
 # What the meter looks up or compares with in statistics and snapshots.
@@ -29,7 +26,7 @@ KEYS = {
     *("allocation", "all", "current", "peak", "allocated"),
     *("segments", "device", "blocks", "address", "size", "requested_size", "state", "frames"),
     *("inactive", "active_allocated", "device_traces", "action", "addr", "alloc"),
-    *("free_completed", "filename", "line", "name"),
+    *("free_completed", "filename", "line", "name", "total_size", "segment_pool_id"),
 }
 BYTE_STATISTICS = {f"{name}_bytes" for name in Levels._fields}
 
@@ -39,10 +36,9 @@ def api_names(*classes):
     return set(re.findall(r"self\.api\.([\w.]+)\(", source))
 
 
-def bindings_of(meter):
-    used = meter.backend
+def bindings_of(used):
     wrapped = [*used.statistics_readers, *used.peak_resetters, *used.history_switches]
-    return {name for _, name in [*wrapped, used._history_query]}
+    return {name for _, name in [*wrapped, *used.cache_emptiers, used._history_query]}
 
 
 def missing_strings(wanted, *binaries):
@@ -68,9 +64,9 @@ def test_torch_cuda_has_the_functions():
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="torch is not a CUDA build")
-def test_a_cuda_build_has_the_bindings_and_keys(monkeypatch, tmp_path):
+def test_a_cuda_build_has_the_bindings_and_keys():
     real = set(dir(torch._C))
-    assert bindings_of(build_rig("stand-in cuda", monkeypatch, tmp_path).meter) < real
+    assert bindings_of(backend.CudaBackend(DeviceSpec("cuda"))) < real
     assert "_cuda_getDeviceCount" in real
     assert hasattr(torch._C._CudaDeviceProperties, "uuid")
     library = (Path(torch.__file__).parent / "lib" / "libtorch_python.so").read_bytes()
@@ -121,40 +117,10 @@ def test_torch_npu_has_the_functions(wheel):
 
 
 @pytest.mark.slow
-def test_torch_npu_has_the_bindings_and_keys(wheel, monkeypatch, tmp_path):
-    bindings = bindings_of(build_rig("stand-in npu", monkeypatch, tmp_path).meter)
+def test_torch_npu_has_the_bindings_and_keys(wheel, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu=None, _C=None))
+    bindings = bindings_of(backend.NpuBackend(DeviceSpec("npu")))
     own = {name for name in bindings if not name.startswith("_accelerator")}
     wanted = own | KEYS | BYTE_STATISTICS | {"workspace_snapshot"}
     library = wheel.read("torch_npu/lib/libtorch_npu.so")
     assert missing_strings(wanted | {"_npu_noSuchBinding"}, library) == {"_npu_noSuchBinding"}
-
-
-@pytest.mark.slow
-def test_torch_npus_own_python_runs_above_the_meter(wheel, monkeypatch, tmp_path):
-    """Its memory functions, unchanged, over the stand-in allocator."""
-    rig = build_rig("stand-in npu", monkeypatch, tmp_path)
-    torch_npu = sys.modules["torch_npu"]
-    torch_npu.npu._lazy_init = lambda: None
-    memory = {
-        "Optional": typing.Optional,
-        "sys": sys,
-        "collections": collections,
-        "torch_npu": torch_npu,
-        "is_initialized": torch_npu.npu.is_initialized,
-        "_get_device_index": lambda device, optional: device or 0,
-    }
-    for name, function in functions_in(wheel, "memory.py").items():
-        if re.search(r"memory_(stats|allocated|reserved|history)|^_snapshot", name):
-            exec(compile(ast.Module([function], []), "memory.py", "exec"), memory)
-    torch_npu.npu.memory = real = SimpleNamespace(**memory)
-
-    with charged(rig.account()) as account:
-        account.trace(1)
-        rig.allocate(4 * MiB - 32)
-        assert [block.size for block in account.take_peak_blocks()] == [account.take_peak()]
-        assert real.max_memory_allocated() == real.max_memory_reserved() == 4 * MiB
-        rig.allocate(100)
-        real.reset_peak_memory_stats()
-        assert (real.max_memory_allocated(), account.take_peak()) == (0, 100)
-    account.close()
-    assert not rig.allocator.recording

@@ -1,6 +1,5 @@
 """Who owns each live block of one device, worked out from one snapshot to the next."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +8,12 @@ from pytest_memprofile._data.sizes import MiB, format_size
 from pytest_memprofile._meters.accelerator import history
 from pytest_memprofile._meters.accelerator.holdings import Owner
 from pytest_memprofile._meters.accelerator.peaks import Levels
+from pytest_memprofile._meters.accelerator.segments import Reserved, Segments, Totals
 from pytest_memprofile._meters.protocol import Block
 
 NEGLIGIBLE = MiB  # a doubt about fewer bytes is worth neither a snapshot nor a note
 
 _Listed = dict[str, Any]  # a block, as the snapshot has it
-_Totals = Counter[Owner | None]
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,18 @@ class Addresses:
         self._index = index
         self._note = note
         self._entries: dict[int, _Entry] = {}
+        self._waiting: set[int] = set()  # freed, but another stream may still be using them
+        self._segments = Segments()
+        self._owners: set[Owner | None] = set()  # that held something at the last snapshot
 
     def blocks_of(self, owner: Owner) -> list[Block]:
+        return [block for block in self._active(owner) if block.address not in self._waiting]
+
+    def waiting_bytes(self, owner: Owner) -> int:
+        entries = (self._entries[address] for address in self._waiting)
+        return sum(entry.block.size for entry in entries if entry.owner is owner)
+
+    def _active(self, owner: Owner) -> list[Block]:
         return [entry.block for entry in self._entries.values() if entry.owner is owner]
 
     def update(
@@ -49,16 +58,18 @@ class Addresses:
         ran: Owner | None,
         gap: Gap,
         whole: Levels | None,
-    ) -> None:
+    ) -> int:
         """Give the new blocks to the owner that `ran`, and set each owner's totals from its own.
 
         If it is still running, it may have allocated since `whole` was read, and the next reading
         will count that. So its totals are what the others leave of `whole`.
+
+        Returns how many bytes of others were freed in what was put down to it.
         """
+        segments = [segment for segment in snapshot["segments"] if segment["device"] == self._index]
         listed = {
             block["address"]: block
-            for segment in snapshot["segments"]
-            if segment["device"] == self._index
+            for segment in segments
             for block in segment["blocks"]
             if block["state"] != "inactive"
         }
@@ -71,19 +82,16 @@ class Addresses:
             and listed.get(address, {}).get("requested_size") == entry.block.size
         }
         new = [block for address, block in listed.items() if address not in self._entries]
-        self._note_foreign_frees(before, ran, gap)
+        foreign_frees = self._note_foreign_frees(before, ran, gap)
         unowned = self._made_in_gap(new, ran, gap) if ran and gap.allocated else set()
         for block in new:
             self._add(block, serial, None if block["address"] in unowned else ran)
-        requested, allocated = self._add_up(listed)
-        if whole:
-            requested[ran] += whole.requested - requested.total()
-            allocated[ran] += whole.allocated - allocated.total()
-        for owner in filter(None, {ran, *(entry.owner for entry in before.values())}):
-            holding = owner.on[self._index]
-            holding.settle(Levels(requested[owner], allocated[owner], holding.now.reserved))
+        maker = None if gap.allocated and not gap.after_unlisted else ran
+        reserved = self._segments.update(segments, lambda at: self._entries[at].owner, maker)
+        self._set_totals(listed, reserved, ran, whole)
         if ran and not gap.allocated:
             self._explain_peak(ran, serial, events, before)
+        return foreign_frees
 
     def _add(self, listed: _Listed, serial: int, owner: Owner | None) -> None:
         address, size = listed["address"], listed["requested_size"]
@@ -91,16 +99,34 @@ class Addresses:
         line = history.line_of(listed) if traced else None
         self._entries[address] = _Entry(owner, Block(address, size, self._index, serial, line))
 
-    def _add_up(self, listed: dict[int, _Listed]) -> tuple[_Totals, _Totals]:
-        requested, allocated = _Totals(), _Totals()
+    def _set_totals(
+        self,
+        listed: dict[int, _Listed],
+        reserved: Reserved,
+        ran: Owner | None,
+        whole: Levels | None,
+    ) -> None:
+        requested, allocated, active = Totals(), Totals(), Totals()
+        self._waiting = set()
         for address, entry in self._entries.items():
-            # As in the statistics, a block that waits for another stream is requested only.
+            block = listed[address]
             requested[entry.owner] += entry.block.size
-            if listed[address]["state"] == "active_allocated":
-                allocated[entry.owner] += listed[address]["size"]
-        return requested, allocated
+            active[entry.owner] += block["size"]
+            if block["state"] == "active_allocated":
+                allocated[entry.owner] += block["size"]
+            else:
+                self._waiting.add(address)
+        totals = requested, allocated, reserved.total, active
+        for total, of_all in zip(totals, whole or (), strict=False):
+            total[ran] += of_all - total.total()
+        earlier, self._owners = self._owners, set(reserved.total)
+        for owner in filter(None, {ran, *earlier, *self._owners}):
+            holding = owner.on[self._index]
+            holding.settle(Levels(*(total[owner] for total in totals)))
+            holding.listed = requested[owner]
+            holding.set_pools(reserved.in_pools[owner], reserved.idle_in_pools[owner])
 
-    def _note_foreign_frees(self, before: dict[int, _Entry], ran: Owner | None, gap: Gap) -> None:
+    def _note_foreign_frees(self, before: dict[int, _Entry], ran: Owner | None, gap: Gap) -> int:
         gone = (entry for address, entry in before.items() if address not in self._entries)
         freed = sum(entry.block.size for entry in gone if entry.owner is not ran)
         freed -= gap.allocated - gap.growth
@@ -109,12 +135,13 @@ class Addresses:
                 f"{format_size(freed)} that the instance did not own was freed while it ran, "
                 "so its peak may read low by up to that much"
             )
+        return max(freed, 0) if ran else 0
 
     def _made_in_gap(self, new: list[_Listed], ran: Owner, gap: Gap) -> set[int]:
         """Tell a turn's blocks from the next gap's by size, since no snapshot came between."""
         if not gap.after_unlisted:
             return {block["address"] for block in new}
-        room = ran.on[self._index].now.requested - sum(b.size for b in self.blocks_of(ran))
+        room = ran.on[self._index].now.requested - sum(b.size for b in self._active(ran))
         made, growth, guessed = gap.allocated, gap.growth, 0
         found = set()
         for block in sorted(new, key=lambda block: -block["requested_size"]):

@@ -32,6 +32,10 @@ class Backend(abc.ABC):
             (bindings, f"{prefix}_resetPeakMemoryStats"),
             (torch._C, "_accelerator_resetPeakStats"),
         ]
+        self.cache_emptiers: list[Binding] = [
+            (bindings, f"{prefix}_emptyCache"),
+            (torch._C, "_accelerator_emptyCache"),
+        ]
         self.history_switches: list[Binding] = [(bindings, f"{prefix}_record_memory_history")]
         self._history_query: Binding = (bindings, f"{prefix}_isHistoryEnabled")
 
@@ -75,6 +79,9 @@ class Backend(abc.ABC):
             "all" if events else None, context="alloc", stacks="python", max_entries=events or 1
         )
 
+    def make_workspaces(self, index: int) -> None:  # noqa: B027  not every vendor has any
+        """Allocate what torch would on some operator's first use, and keep for the process."""
+
     @abc.abstractmethod
     def before_initialisation(self) -> None:
         """Called while this process has no device yet."""
@@ -108,15 +115,23 @@ class CudaBackend(Backend):
             clear_history=True,
         )
 
+    def make_workspaces(self, index: int) -> None:
+        # cuBLAS has one, and in some releases cuBLASLt, which adds a bias, has another.
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            matrix = torch.empty(16, 16, dtype=torch.float32, device=f"cuda:{index}")
+            torch.addmm(matrix[0], matrix, torch.mm(matrix, matrix))
+
     def before_initialisation(self) -> None:
         self._own_row.rule_out(
-            lambda: [pid for uuid in nvml.gpu_uuids() for pid, _ in nvml.gpu_processes(uuid)]
+            lambda: [pid for gpu in nvml.gpu_uuids() for pid, _ in nvml.gpu_processes(gpu) or ()]
         )
 
     def process_bytes(self, index: int, reserved: int) -> int | str:
         visible = os.environ.get(VARIABLES["cuda"], "").split(",")[0]
         whole_gpu = f"GPU-{self.api.get_device_properties(index).uuid}"
         processes = nvml.gpu_processes(visible if visible.startswith("MIG-") else whole_gpu)
+        if processes is None:
+            return "NVML does not list the processes of this GPU"
         return self._own_row.find([Row(*process) for process in processes], reserved)
 
 

@@ -18,6 +18,9 @@ from pytest_memprofile._meters.protocol import Block
 # An owner that has had this many turns in a row, with nothing allocated in the gaps, is steady:
 # its turns end without a snapshot. Each time that proves wrong, it has to wait longer.
 STEADY_AFTER_TURNS = 8
+# What is freed between a steady owner's turns is taken for its own outputs. A snapshot checks the
+# first such gap, and each check that agrees makes the wait for the next this many times longer.
+_CHECKS_GROW_BY = 4
 
 
 class Books:
@@ -39,10 +42,18 @@ class Books:
         self._latest: Owner | None = None
         self._thread = 0  # that began the turn
         self._turns_in_a_row, self._patience = 0, STEADY_AFTER_TURNS
+        self._assumed_gaps, self._check_at = 0, 1
+        self._workspaces = 0  # bytes that are nobody's, and that nobody frees
         # Since the last snapshot:
+        self._assumed = False
         self._ran: Owner | None = None
         self._allocated_on: set[int] = set()
         self._gaps: dict[int, Gap] = {}
+
+    def new_owner(self) -> Owner:
+        # How earlier instances behaved says nothing of this one.
+        self._patience = STEADY_AFTER_TURNS
+        return Owner()
 
     @property
     def steady(self) -> bool:
@@ -52,8 +63,14 @@ class Books:
         self._thread = threading.get_ident()
         self.read()
         if owner is not None:
-            self._turns_in_a_row = self._turns_in_a_row + 1 if owner is self._latest else 0
-            self._latest = owner
+            if owner is self._latest:
+                self._turns_in_a_row += 1
+            else:
+                self._latest = owner
+                self._start_counting_again()
+        if self._assumed_gaps >= self._check_at:
+            self._check_at *= _CHECKS_GROW_BY
+            self._reconcile()
         if self._gaps or not self.steady:
             self._reconcile()
         self.running = owner
@@ -72,15 +89,28 @@ class Books:
             if allocated or after.now != before.now or after.peak != after.now:
                 self._account_for(index, before, after)
 
-    def settle(self, owner: Owner, tolerance: int = 0) -> None:
+    def settle(self, owner: Owner, tolerance: int) -> None:
         """Make the owner's totals right to within the tolerance, by snapshot only if need be."""
         self.read()
+        if self.running is owner and self.steady and self._thread != threading.get_ident():
+            return  # an onlooker's figures are for the time being, and must not stall the owner
         if self._gaps or self._ran is not owner or self._held_by_others(owner) > tolerance:
             self._reconcile()
+
+    def make_workspaces(self, index: int) -> None:
+        """Call in a gap."""
+        before = self.readings[index].now.requested
+        self._backend.make_workspaces(index)
+        self.read()
+        self._workspaces += self.readings[index].now.requested - before
 
     def blocks_of(self, owner: Owner) -> list[Block]:
         self.list_blocks()
         return [block for addresses in self._addresses for block in addresses.blocks_of(owner)]
+
+    def waiting_bytes(self, owner: Owner, index: int) -> int:
+        """What it had freed at the last snapshot, but another stream might still have used."""
+        return self._addresses[index].waiting_bytes(owner)
 
     def list_blocks(self) -> None:
         self.read()
@@ -105,10 +135,8 @@ class Books:
     def _account_for(self, index: int, before: Reading, after: Reading) -> None:
         allocated = after.allocations_ever != before.allocations_ever
         owner = self.running
-        if owner is None and not allocated and index not in self._gaps and self._latest:
-            # Frees in a gap need no snapshot where one owner has every byte.
-            alone = self._latest.on[index].now.requested == before.now.requested
-            owner = self._latest if alone else None
+        if owner is None and not allocated and index not in self._gaps:
+            owner = self._likely_owner_of_frees(index, before, after)
         if owner is not None:
             owner.on[index].follow(before, after)
             self._ran = owner
@@ -121,14 +149,36 @@ class Books:
             # The second figure stands in for the first if someone has reset the running totals.
             made = after.requested_ever - before.requested_ever
             gap.allocated += max(made, after.peak.requested - before.now.requested, 1)
-            self._patience *= 2 if self.steady else 1
-            self._turns_in_a_row = 0
+            self._lose_steadiness()
+
+    def _likely_owner_of_frees(self, index: int, before: Reading, after: Reading) -> Owner | None:
+        """Whose blocks a gap freed, where that needs no snapshot yet."""
+        if self._latest is None:
+            return None
+        holding = self._latest.on[index]
+        if holding.now == before.now:  # it has every byte
+            return self._latest
+        # Each step's output is freed after the step, which leaves the owner where it was before.
+        left = holding.now.requested - (before.now.requested - after.now.requested)
+        if self.steady and left >= holding.listed and after.now.reserved == before.now.reserved:
+            self._assumed = True
+            self._assumed_gaps += 1
+            return self._latest
+        return None
+
+    def _lose_steadiness(self) -> None:
+        self._patience *= 2 if self.steady else 1
+        self._start_counting_again()
+
+    def _start_counting_again(self) -> None:
+        self._turns_in_a_row, self._assumed_gaps, self._check_at = 0, 0, 1
 
     def _held_by_others(self, owner: Owner) -> int:
-        return sum(
+        held = sum(
             reading.now.requested - owner.on[index].now.requested
             for index, reading in enumerate(self.readings)
         )
+        return held - self._workspaces
 
     def _reconcile(self) -> None:
         if not (self._ran or self._gaps) or not self._backend.is_initialised():
@@ -139,6 +189,8 @@ class Books:
             events = self._history.events(snapshot, index)
             gap = self._gaps.get(index, Gap())
             whole = self.readings[index].now if self.running and self.running is self._ran else None
-            addresses.update(snapshot, self.snapshots, events, self._ran, gap, whole)
-        self._ran, self._allocated_on, self._gaps = None, set(), {}
+            foreign = addresses.update(snapshot, self.snapshots, events, self._ran, gap, whole)
+            if foreign and self._assumed:
+                self._lose_steadiness()
+        self._ran, self._allocated_on, self._gaps, self._assumed = None, set(), {}, False
         self._history.restart(bool(self._tracing))

@@ -12,10 +12,14 @@ class Holding:
     """One owner's bytes on one device."""
 
     now: Levels = field(default_factory=Levels)
+    listed: int = 0  # requested, at the last snapshot
+    in_pools: int = 0  # reserved in private pools, at the last snapshot
+    idle_in_pools: int = 0
     peak: int = 0  # requested, since it was last taken
     highest: int = 0  # requested, ever
-    peak_allocated: int = 0  # these two since fragmentation was last taken
+    peak_allocated: int = 0  # these three since fragmentation was last taken
     peak_reserved: int = 0
+    peak_idle_in_pools: int = 0
     peak_to_explain: int = 0  # requested, since its blocks were last taken
     peak_explained: int = 0
     peak_blocks: list[Block] = field(default_factory=list)
@@ -31,6 +35,10 @@ class Holding:
         self.now = levels._replace(reserved=max(levels.reserved, levels.allocated))
         self._reach(self.now)
 
+    def set_pools(self, reserved: int, idle: int) -> None:
+        self.in_pools, self.idle_in_pools = reserved, idle
+        self.peak_idle_in_pools = max(self.peak_idle_in_pools, idle)
+
     def _reach(self, levels: Levels) -> None:
         self.peak = max(self.peak, levels.requested)
         self.highest = max(self.highest, levels.requested)
@@ -43,7 +51,9 @@ class Holding:
         return peak
 
     def take_fragmentation(self) -> int:
-        idle = self.peak_reserved - self.peak_allocated
+        # A graph needs its whole pool at every replay, although little of it stays allocated.
+        idle = max(self.peak_reserved - self.peak_allocated - self.peak_idle_in_pools, 0)
+        self.peak_idle_in_pools = self.idle_in_pools
         self.peak_allocated, self.peak_reserved = self.now.allocated, self.now.reserved
         return idle
 

@@ -27,6 +27,7 @@ class AcceleratorMeter:
         self.outside: dict[int, OutsideTorch] = {}  # of the devices that have been bound
         self._scopes: list[tuple[Owner, int]] = []  # of all threads, each with its thread's id
         self._notes: list[str] = []
+        self._unseen = 0
         os.register_at_fork(after_in_child=self._leave_parents_scopes)
 
     def open_account(self) -> Account:
@@ -41,10 +42,12 @@ class AcceleratorMeter:
             books.read()
             seen = {index: books.peaks.as_others_see(index) for index in range(len(books.readings))}
             reserved = sum(reading.now.reserved for reading in books.readings)
+            self._unseen += 1
         try:
             yield
         finally:
             with self.lock:
+                self._unseen -= 1
                 books.read()
                 if sum(reading.now.reserved for reading in books.readings) > reserved:
                     self.backend.empty_cache()
@@ -67,16 +70,40 @@ class AcceleratorMeter:
         notes, self._notes = self._notes, []
         return notes
 
-    def bind(self) -> int:
-        index = self.backend.current_device()
+    def bind(self, owner: Owner, owns_process: bool | None) -> int:
         with self.lock:
             self.books.read()
+            if owns_process is None:
+                owns_process = self.books.initialiser is owner and not self.outside
+            index = self.backend.current_device()
+            self.books.read()
+            if not owns_process and not self._unseen:
+                self._level_the_start(index)
             if index not in self.outside:
-                first = None if self.outside else self.books.initialiser
+                process_owner = owner if owns_process else None
                 self.outside[index] = OutsideTorch(
-                    self.backend, self.books, index, self._note, context_of=first
+                    self.backend, self.books, index, self._note, process_owner=process_owner
                 )
         return index
+
+    def _level_the_start(self, index: int) -> None:
+        """Have an instance find the device the same, whichever tests ran before it."""
+        running = self.books.running
+        self._switch(None)
+        try:
+            with self.unseen():
+                self.backend.empty_cache()
+                if index not in self.outside:
+                    self.books.make_workspaces(index)
+        finally:
+            self._switch(running)
+
+    def forget(self, owner: Owner) -> None:
+        with self.lock:
+            self.books.trace(owner, None)
+            for outside in self.outside.values():
+                if outside.process_owner is owner:
+                    outside.process_owner = None
 
     def enter(self, owner: Owner) -> None:
         thread = threading.get_ident()
@@ -119,7 +146,7 @@ class AcceleratorAccount:
     def __init__(self, meter: AcceleratorMeter) -> None:
         self._meter = meter
         self._books = meter.books
-        self._owner = Owner()
+        self._owner = meter.books.new_owner()
         self._index = 0
         self._device: Device | None = None
 
@@ -128,8 +155,8 @@ class AcceleratorAccount:
         # To ask before `bind` would put a context on device 0, whichever the engine then takes.
         return self._device or Device(f"unbound {self._meter.tensor_device_type}", 0, "hardware")
 
-    def bind(self) -> None:
-        self._index = self._meter.bind()
+    def bind(self, *, owns_process: bool | None = None) -> None:
+        self._index = self._meter.bind(self._owner, owns_process)
         self._device = self._meter.backend.describe(self._index)
 
     def enter(self) -> None:
@@ -145,34 +172,59 @@ class AcceleratorAccount:
         books, index = self._books, self._index
         with self._meter.lock:
             if books.running is not self._owner or not books.readings:
-                return self._settled(NEGLIGIBLE).now.requested
-            whole: int = books.peaks.real_statistics(index)["requested_bytes"]["all"]["current"]
-            growth = whole - books.readings[index].now.requested
-            return self._owner.on[index].now.requested + growth
+                return self._settled().now.in_use
+            statistics = books.peaks.real_statistics(index)
+            own, then = self._owner.on[index].now, books.readings[index].now
+            # `Levels.in_use`, spelt out since this runs after every layer.
+            in_use: int = (
+                statistics["requested_bytes"]["all"]["current"]
+                - statistics["active_bytes"]["all"]["current"]
+                + statistics["allocated_bytes"]["all"]["current"]
+            )
+            in_use += own.requested - own.active + own.allocated
+            return max(in_use - (then.requested - then.active + then.allocated), 0)
 
-    def _settled(self, tolerance: int = 0) -> Holding:
-        self._books.settle(self._owner, tolerance)
+    def _settled(self) -> Holding:
+        self._books.settle(self._owner, NEGLIGIBLE)
         return self._owner.on[self._index]
+
+    def _listed(self) -> Holding:
+        self._books.list_blocks()
+        return self._owner.on[self._index]
+
+    def _outside(self) -> OutsideTorch | None:
+        is_live = self._device and self._meter.backend.is_initialised()
+        return self._meter.outside[self._index] if is_live else None
 
     def usage(self) -> Usage:
         with self._meter.lock:
-            own = self._settled().now
+            holding = self._listed()
             if not self._books.readings:
                 return Usage(0, 0, 0, 0)  # without a runtime there is nothing on the device
-            whole = self._books.readings[self._index].now
-            # Someone else may have emptied the cache, or filled it, since this owner's turn.
-            reserved = min(own.reserved, own.allocated + whole.reserved - whole.allocated)
-            outside = self._meter.outside.get(self._index) if self._device else None
-            beyond = outside.bytes_of(self._owner) if outside else 0
-            return Usage(own.allocated, own.requested, reserved, beyond)
+            own, waiting = holding.now, self._books.waiting_bytes(self._owner, self._index)
+            beyond = outside.bytes_of(self._owner) if (outside := self._outside()) else 0
+            return Usage(
+                own.allocated,
+                own.requested - waiting,
+                own.reserved,
+                outside_torch=max(beyond, 0),
+                unmapped=max(-beyond, 0),
+                in_pools=holding.in_pools,
+                idle_in_pools=holding.idle_in_pools,
+            )
+
+    def read_outside_torch(self) -> int:
+        with self._meter.lock:
+            self._books.read()
+            return outside.estimate(self._owner) if (outside := self._outside()) else 0
 
     def take_peak(self) -> int:
         with self._meter.lock:
-            return self._settled(NEGLIGIBLE).take_peak()
+            return self._settled().take_peak()
 
     def take_fragmentation(self) -> int | None:
         with self._meter.lock:
-            return self._settled(NEGLIGIBLE).take_fragmentation()
+            return self._listed().take_fragmentation()
 
     def elsewhere(self) -> dict[int, int] | None:
         with self._meter.lock:
@@ -200,4 +252,4 @@ class AcceleratorAccount:
             return self._owner.on[self._index].take_peak_blocks()
 
     def close(self) -> None:
-        self.trace(None)
+        self._meter.forget(self._owner)

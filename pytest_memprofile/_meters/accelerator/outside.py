@@ -21,25 +21,31 @@ class OutsideTorch:
         index: int,
         note: Callable[[str], None],
         *,
-        context_of: Owner | None,
+        process_owner: Owner | None,
     ) -> None:
         self._backend, self._books, self._index, self._note = backend, books, index, note
-        self._running = books.running
+        self.process_owner = process_owner  # has the context, and what comes between turns
         self._unexplained = self._read_unexplained()
         self._growth = Counter[Owner | None]()  # of `_unexplained`, since the driver was asked
         self._doubt: str | None = None  # why the driver could not say, last time
         self._ask_again = False
         self._total = self._ask_driver()
-        # A share can be negative: a sleeping engine unmaps memory that torch still counts.
-        self._shares = Counter[Owner | None]({context_of: self._total or 0})
+        self._charged = self._charged_in_turn_of(books.running)
+        self._shares = Counter[Owner | None]({process_owner: self._total or 0})
 
     def switch(self, owner: Owner | None) -> None:
-        # Without the driver, nothing could take a neighbour's growth in a gap off again.
-        if self._doubt or not self._books.steady:
+        charged = self._charged_in_turn_of(owner)
+        if charged is not self._charged:
             self._sample()
-            self._running = owner
+            self._charged = charged
+
+    def estimate(self, owner: Owner) -> int:
+        """Without asking the driver, so with any growth of other processes since it was asked."""
+        self._sample()
+        return self._shares[owner] + self._growth[owner]
 
     def bytes_of(self, owner: Owner) -> int:
+        """Negative if the owner has unmapped enough of what torch counts, as in a sleep."""
         self._sample()
         if self._ask_again or any(self._growth.values()):
             total = self._ask_driver()
@@ -54,8 +60,11 @@ class OutsideTorch:
                 "while the instance ran: the driver's context is missing from it, and another "
                 "process's growth may be in it"
             )
-        share = self._shares[owner]
-        return max(share if self._total is None else min(share, self._total), 0)
+        return self._shares[owner]
+
+    def _charged_in_turn_of(self, owner: Owner | None) -> Owner | None:
+        # Without the driver, nothing could take a neighbour's growth in a gap off again.
+        return owner or (None if self._doubt else self.process_owner)
 
     def _remove_neighbours(self, excess: int, asking: Owner) -> None:
         """Take other processes' growth off the gaps first, and then off the largest claims."""
@@ -64,11 +73,11 @@ class OutsideTorch:
                 cut = min(self._growth[owner], excess, key=abs)
                 self._growth[owner] -= cut
                 excess -= cut
-        self._growth[self._running or asking] -= excess
+        self._growth[self._charged or asking] -= excess
 
     def _sample(self) -> None:
         unexplained = self._read_unexplained()
-        self._growth[self._running] += unexplained - self._unexplained
+        self._growth[self._charged] += unexplained - self._unexplained
         self._unexplained = unexplained
 
     def _read_unexplained(self) -> int:

@@ -18,6 +18,12 @@ class Levels(NamedTuple):
     requested: int = 0
     allocated: int = 0
     reserved: int = 0
+    active: int = 0  # allocated, or freed and still waiting for another stream
+
+    @property
+    def in_use(self) -> int:
+        """Requested, less what waits. The statistics have that only as rounded by the allocator."""
+        return max(self.requested - (self.active - self.allocated), 0)
 
 
 class Reading(NamedTuple):
@@ -41,6 +47,7 @@ class SharedPeaks:
         for bindings, wrapper in (
             (backend.statistics_readers, self._read_for_others),
             (backend.peak_resetters, self._reset_for_others),
+            (backend.cache_emptiers, self._exclude_readers),
         ):
             for module, name in bindings:
                 if real := getattr(module, name, None):
@@ -77,6 +84,12 @@ class SharedPeaks:
             self._before_reset()
             real(index)
             self._taken.pop(index, None)
+
+    def _exclude_readers(self, empty_cache: Callable[[], None]) -> None:
+        # torch_npu lets go of the GIL while it holds the allocator's lock. A thread that then read
+        # the statistics would wait for that lock with the GIL, and neither could go on.
+        with self._lock:
+            empty_cache()
 
 
 def _raise_peaks(statistics: Statistics, earlier: Statistics | None) -> None:

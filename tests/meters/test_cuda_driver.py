@@ -1,0 +1,140 @@
+"""The stand-in CUDA driver, as torch and other programs see it."""
+
+import ctypes
+import dataclasses
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from pytest_memprofile._data.sizes import GiB, MiB
+from pytest_memprofile._devices import nvml
+from pytest_memprofile._devices.presets import GENERIC_CUDA
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._simulation import cuda
+from tests.meters import forked
+from tests.meters.rigs import SPEC, Neighbour, only_on_cuda
+
+pytestmark = [only_on_cuda, pytest.mark.usefixtures("stand_in")]
+CONTEXT = GENERIC_CUDA.context_bytes
+
+
+def used(index=0):
+    free, total = torch.cuda.mem_get_info(index)
+    assert total == SPEC.total_bytes
+    return total - free
+
+
+def listed(index):
+    return dict(nvml.gpu_processes(nvml.gpu_uuids()[index]))
+
+
+@pytest.mark.parametrize("expandable", [False, True])
+def test_memory_is_taken_and_given_back_and_runs_out(stand_in, expandable):
+    torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{expandable}")
+    kept = stand_in.allocate(1000 * MiB)
+    assert [segment["is_expandable"] for segment in torch.cuda.memory_snapshot()] == [expandable]
+    assert used() == CONTEXT + kept.nbytes
+    with pytest.raises(torch.OutOfMemoryError):
+        stand_in.allocate(SPEC.total_bytes - used() + MiB)
+    del kept
+    torch.cuda.empty_cache()
+    assert used() == CONTEXT
+
+
+def test_processes_share_a_device_and_a_dead_one_gives_its_share_back(stand_in):
+    neighbour, share = Neighbour(stand_in), SPEC.total_bytes - GiB
+    neighbour.allocate(share)
+    assert used() == 2 * CONTEXT + share
+    assert listed(0) == {neighbour.pid: CONTEXT + share, os.getpid(): CONTEXT}
+    with pytest.raises(torch.OutOfMemoryError):
+        stand_in.allocate(GiB)
+    neighbour.kill()
+    kept = stand_in.allocate(GiB)
+    assert listed(0) == {os.getpid(): CONTEXT + kept.nbytes}
+
+
+def test_devices_are_separate_and_follow_the_visible_ones(stand_in, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"{nvml.gpu_uuids()[1]},0")
+    kept = stand_in.allocate(100 * MiB)
+    assert (listed(0), listed(1)) == ({}, {os.getpid(): CONTEXT + kept.nbytes})
+    assert used(1) == CONTEXT
+
+
+def test_a_child_program_joins_the_run(stand_in):
+    kept = stand_in.allocate(100 * MiB)
+    program = (
+        "import sys, pynvml as n; n.nvmlInit(); assert 'torch' not in sys.modules; "
+        "print(n.nvmlDeviceGetMemoryInfo(n.nvmlDeviceGetHandleByIndex(0)).used)"
+    )
+    assert int(subprocess.check_output([sys.executable, "-c", program])) == CONTEXT + kept.nbytes
+
+
+def test_a_fork_cannot_use_its_parents_context(stand_in):
+    def in_child():
+        assert ctypes.CDLL(cuda.DRIVER).cudaSetDevice(0) == 3  # cudaErrorInitializationError
+
+    stand_in.select(0)
+    forked.call(in_child)
+    assert used() == CONTEXT
+
+
+def test_threads_allocate_at_once(stand_in):
+    with ThreadPoolExecutor(4) as pool:
+        for _ in pool.map(lambda _: stand_in.allocate_outside_torch(MiB)(), range(2000)):
+            pass
+    assert used() == CONTEXT
+
+
+def test_small_copies_are_real_and_large_ones_take_no_host_memory():
+    assert torch.tensor([3, 5]).cuda().to("cuda:1").tolist() == [3, 5]
+    weights, process = torch.ones(64 * MiB, dtype=torch.uint8), psutil.Process()
+    before = process.memory_info().rss
+    copies = [weights.cuda() for _ in range(8)]
+    assert process.memory_info().rss - before < copies[0].nbytes
+
+
+def test_a_stream_joins_a_capture_in_which_waiting_is_refused(stand_in):
+    side, (graph, capture) = torch.cuda.Stream(), stand_in.graph()
+    with capture:
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            output = stand_in.allocate(50 * MiB)
+        torch.cuda.current_stream().wait_stream(side)
+        with pytest.raises(RuntimeError, match="capturing"):
+            side.synchronize()
+    side.synchronize()
+    graph.replay()
+    pools = {s["address"]: s["segment_pool_id"] for s in torch.cuda.memory_snapshot()}
+    assert pools[output.data_ptr()] == graph.pool()
+
+
+def test_a_model_runs_forward_and_backward():
+    layer = torch.nn.TransformerEncoderLayer(64, 4, device="cuda", dtype=torch.bfloat16)
+    layer(torch.rand(16, 2, 64, device="cuda", dtype=torch.bfloat16)).sum().backward()
+    assert all(weight.grad.shape == weight.shape for weight in layer.parameters())
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda x: torch.conv2d(x, x), "cudnnCreate"),
+        (lambda x: x.untyped_storage()._share_cuda_(), "cudaIpcGetMemHandle"),
+    ],
+)
+def test_a_function_without_an_answer_is_an_error_that_names_it(call, name):
+    with pytest.raises(RuntimeError, match=f"no answer for {name}"):
+        call(torch.empty(1, 1, 4, 4, device="cuda"))
+
+
+def test_installing_again_keeps_what_the_process_holds(stand_in, tmp_path):
+    kept = stand_in.allocate(100 * MiB)
+    for spec in (SPEC, dataclasses.replace(SPEC, ledger=str(tmp_path / "next run"))):
+        cuda.install(spec)
+        assert used() == CONTEXT + kept.nbytes
+    with pytest.raises(MemprofileError, match="another size or number"):
+        cuda.install(dataclasses.replace(SPEC, count=5))

@@ -1,0 +1,38 @@
+"""Runs the tests that need a vendor's allocator, each vendor's in one pytest on its stand-in."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from pytest_memprofile._devices.spec import parse_device
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._simulation import cuda
+from tests.meters.rigs import DRIVER
+from tests.project import ROOT, names_of_tests
+
+pytestmark = pytest.mark.skipif(bool(DRIVER), reason="this pytest is already on a driver")
+needs_cuda_build = pytest.mark.skipif(not torch.version.cuda, reason="torch is not a CUDA build")
+
+EVERY_VENDOR = ["test_contract.py", "test_accelerator.py", "test_outside_torch.py"]
+
+
+def run_on(project, device, names):
+    """Returns the names of the tests that did not pass."""
+    files = [ROOT / "tests" / "meters" / name for name in names]
+    run = project.gate("-rA", "--show-capture=no", *files, device=device)
+    assert run.status == 0
+    tests = [test for file in files for test in names_of_tests(file.read_text())]
+    return {test for test in tests if not run.passed(test)}
+
+
+@needs_cuda_build
+def test_on_torchs_cuda_allocator(project):
+    assert not run_on(project, "virtual:cuda:4GiBx2", [*EVERY_VENDOR, "test_cuda_driver.py"])
+
+
+def test_the_driver_is_refused_once_torch_has_been_imported():
+    with pytest.raises(MemprofileError, match="torch was imported before"):
+        cuda.environment(parse_device("virtual:cuda"))
+    assert not re.search(r"/cuda-\w+/libcuda", Path("/proc/self/maps").read_text())
