@@ -8,7 +8,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from tests.gallery import fragmentation, scoring, soak
+from tests.gallery import scoring, soak
 from tests.gallery.exhibit import EXHIBITS
 from tests.project import Project
 
@@ -35,8 +35,8 @@ def main():
             return soak.main(project, rooms)
         print("On a virtual device:")
         totals = Counter()
-        for rows in (*(score(project, room) for room in rooms), [fragmentation.score()]):
-            for results, check, title in rows:
+        for room in filter(None, [*rooms, scoring.vendor_room()]):
+            for results, check, title in score(project, room):
                 totals.update(results)
                 print(f"  {', '.join(results) or 'quiet':<12} {check:<19} {title}", flush=True)
     caught, missed, false_alarms = (totals[name] for name in ("caught", "missed", "false alarm"))

@@ -5,7 +5,7 @@ import torch
 
 from tests.gallery import toys
 from tests.gallery.exhibit import exhibit, faulty
-from tests.gallery.toys import Encoder, KiB, MiB, block_of
+from tests.gallery.toys import ON, Encoder, KiB, MiB, block_of
 
 REGISTRY = []
 
@@ -44,14 +44,14 @@ def serve_50(server):
 def test_watched_with_autograd_on(memprofile):
     encoder = Encoder()
     with memprofile.watch(encoder, name="encoder"), torch.set_grad_enabled(faulty()):
-        encoder(torch.rand(128, 128))
+        encoder(torch.rand(128, 128, device=ON))
 
 
 @exhibit("layer_growth", "encoder")
 def test_64_kib_a_layer_beside_100_mib_of_weights(memprofile):
     with torch.device("meta"):
         encoder = Encoder(width=512, depth=13)
-    encoder.to_empty(device="cpu")
+    encoder.to_empty(device=ON or "cpu")
     if faulty():
         toys.after_each(encoder.blocks, lambda layer, _: setattr(layer, "kept", block_of(64 * KiB)))
     with memprofile.watch(encoder, name="encoder") as watched:
@@ -138,6 +138,6 @@ def test_one_off_step_on_the_first_call(memprofile):
 @exhibit(None, None)
 def test_outputs_kept_by_the_test_and_a_late_neighbour(memprofile):
     encoder = memprofile.start(lambda: Encoder(depth=3).requires_grad_(False), name="encoder")
-    outputs = [encoder(torch.rand(128, 128)) for _ in range(10)]
+    outputs = [encoder(torch.rand(128, 128, device=ON)) for _ in range(10)]
     memprofile.start(block_of, 256 * MiB, name="neighbour")
-    outputs += [encoder(torch.rand(128, 128)) for _ in range(20)]
+    outputs += [encoder(torch.rand(128, 128, device=ON)) for _ in range(20)]

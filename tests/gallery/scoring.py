@@ -1,10 +1,18 @@
 """Runs exhibits healthy and faulty under real pytest, and scores what the gate said."""
 
-import importlib
+import importlib.util
 from dataclasses import dataclass
 
 from tests.gallery.exhibit import DEVICE, EXHIBITS, FAULTS_VARIABLE
 from tests.project import Run
+
+# Each room's device, and the modules of exhibits that it shows there.
+ROOMS = {
+    "torch": (DEVICE, ["torch"]),
+    "cuda": ("virtual:cuda:2GiBx2", ["torch", "allocator"]),
+    "npu": ("virtual:910b3:2GiBx2", ["torch", "allocator"]),
+    "vllm": (DEVICE, ["vllm"]),
+}
 
 
 @dataclass
@@ -34,19 +42,32 @@ class Showing:
         return any(self.alarms(run, name) or run.test(name)["outcome"] != "passed" for run in runs)
 
 
+def _modules_of(room):
+    return [f"tests.gallery.exhibits_{name}" for name in ROOMS[room][1]]
+
+
 def names_in(room):
-    module = importlib.import_module(f"tests.gallery.exhibits_{room}")
-    return [name for name in vars(module) if name in EXHIBITS]
+    modules = map(importlib.import_module, _modules_of(room))
+    return [name for module in modules for name in vars(module) if name in EXHIBITS]
 
 
 def hang(project, room):
     """Put a room's exhibits in the project, and record their healthy baselines."""
-    project.write(f"test_{room}.py", f"from tests.gallery.exhibits_{room} import *\n")
-    return project.update(f"test_{room}.py", device=DEVICE)
+    project.write(f"test_{room}.py", "".join(f"from {m} import *\n" for m in _modules_of(room)))
+    return gate(project, room, "--memprofile-update")
+
+
+def gate(project, room, *args, **options):
+    return project.gate(f"test_{room}.py", *args, device=ROOMS[room][0], **options)
 
 
 def show(project, room):
-    recorded = hang(project, room)
-    healthy = project.gate(f"test_{room}.py", device=DEVICE)
-    faulty = project.gate(f"test_{room}.py", device=DEVICE, env={FAULTS_VARIABLE: "1"})
-    return Showing(recorded, healthy, faulty)
+    recorded, healthy = hang(project, room), gate(project, room)
+    return Showing(recorded, healthy, gate(project, room, env={FAULTS_VARIABLE: "1"}))
+
+
+def vendor_room():
+    """The room whose allocator this environment has, if any."""
+    if importlib.util.find_spec("torch_npu"):
+        return "npu"
+    return "cuda" if importlib.import_module("torch").version.cuda else None

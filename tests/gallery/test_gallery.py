@@ -2,10 +2,20 @@ import functools
 
 import pytest
 
-from tests.gallery import fragmentation, scoring
+from tests.gallery import scoring
 from tests.gallery.exhibit import EXHIBITS
 
-ROOMS = {"torch": (), "vllm": (pytest.mark.vllm, pytest.mark.slow)}
+
+def needs(room):
+    return pytest.mark.skipif(scoring.vendor_room() != room, reason=f"torch is not for {room} here")
+
+
+ROOMS = {
+    "torch": (),
+    "cuda": (needs("cuda"),),
+    "vllm": (pytest.mark.vllm, pytest.mark.slow),
+}
+VENDORS = [pytest.param(room, marks=ROOMS[room]) for room in ("cuda",)]
 ALL = [
     pytest.param(room, name, marks=marks, id=f"{room}-{name[5:]}")
     for room, marks in ROOMS.items()
@@ -31,8 +41,20 @@ def test_the_healthy_twin_passes(showing, room, name):
     assert not shown.false_alarm(name), shown.alarms(shown.healthy, name)
 
 
-def test_fragmentation_is_caught_in_a_profile():
-    assert fragmentation.score()[0] == ["caught"]
+@pytest.mark.parametrize("room", VENDORS)
+def test_the_first_test_on_a_device_has_the_figures_that_it_has_later(
+    showing, module_project, room
+):
+    def figures(run):
+        instance = run.instance(name)
+        return [
+            instance[f"{figure}_bytes"] for figure in ("peak", "outside_torch", "fragmentation")
+        ]
+
+    name, later = "test_on_a_device_that_earlier_tests_have_used", showing(room).healthy
+    first = scoring.gate(module_project, room, "-k", name)
+    assert first.status == 0
+    assert figures(first) == pytest.approx(figures(later), abs=2**21)  # a segment of small blocks
 
 
 EXPLANATIONS = {
@@ -64,6 +86,7 @@ EXPLANATIONS = {
         "every_rank_touches_device_0": ["4 KiB of device 0", "while loading", "worker.flags"],
     },
 }
+EXPLANATIONS["cuda"] = EXPLANATIONS["torch"]
 
 
 @pytest.mark.parametrize(

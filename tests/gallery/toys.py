@@ -3,15 +3,23 @@
 import torch
 from torch import nn
 
+from pytest_memprofile._devices.spec import spec_from_environment
+
 KiB, MiB = 2**10, 2**20
+
+_SPEC = spec_from_environment()
+# Where the run's stand-in driver wants its tensors. With none, torch's default will do.
+ON = {"cuda": "cuda", "ascend": "npu"}.get(_SPEC and _SPEC.driver)
 
 
 class Block(nn.Module):
     def __init__(self, width):
         super().__init__()
-        self.norm = nn.LayerNorm(width)
+        self.norm = nn.LayerNorm(width, device=ON)
         self.mlp = nn.Sequential(
-            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+            nn.Linear(width, 4 * width, device=ON),
+            nn.GELU(),
+            nn.Linear(4 * width, width, device=ON),
         )
 
     def forward(self, x):
@@ -31,11 +39,11 @@ class Encoder(nn.Module):
 
     @torch.no_grad()
     def encode(self, tokens=128):
-        return self(torch.rand(tokens, self.width)).mean().item()
+        return self(torch.rand(tokens, self.width, device=ON)).mean().item()
 
 
 def block_of(size):
-    return torch.empty(size, dtype=torch.uint8)
+    return torch.empty(size, dtype=torch.uint8, device=ON)
 
 
 def after_each(layers, keep):
