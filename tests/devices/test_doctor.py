@@ -4,9 +4,7 @@ from importlib import metadata
 import pytest
 
 from pytest_memprofile._cli import doctor
-from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._meters import cpu
-from tests.meters.rigs import build_rig
 
 pytestmark = pytest.mark.usefixtures("machine")
 
@@ -30,16 +28,6 @@ def test_a_healthy_virtual_device(run):
     assert "generic 1 GiB (virtual device), 2 visible" in output
     assert f"torch {metadata.version('torch')}" in output
     assert output.count("\nproved ") == 5
-
-
-def test_a_stand_in_gpu_is_leased_and_its_driver_read(run, monkeypatch, tmp_path):
-    rig = build_rig("stand-in cuda", monkeypatch, tmp_path)
-    monkeypatch.setattr(doctor, "resolve_device", lambda text, dry_run: DeviceSpec("cuda"))
-    monkeypatch.setattr(doctor, "open_meter", lambda spec: rig.meter)
-    status, output = run()
-    assert status == 0
-    assert "Stand-in GPU 8 GiB (real device)" in output
-    assert "holds 300 MiB outside torch" in output
 
 
 def test_an_absent_device_still_shows_the_versions(run):

@@ -18,6 +18,10 @@ from pytest_memprofile._errors import MemprofileError
         ("Virtual: 1.5 gib x 2", DeviceSpec("virtual", 1536 * MiB, 2)),
         ("virtual:910B3", DeviceSpec("virtual", PRESETS["910b3"].total_bytes, 1, "910b3")),
         ("virtual:910b3:8GiBx4", DeviceSpec("virtual", 8 * GiB, 4, "910b3")),
+        ("virtual:cuda", DeviceSpec("virtual", 4 * GiB, driver="cuda")),
+        ("virtual:CUDAx2", DeviceSpec("virtual", 4 * GiB, 2, driver="cuda")),
+        ("virtual:cuda:80GiBx8", DeviceSpec("virtual", 80 * GiB, 8, driver="cuda")),
+        ("virtual:h100", DeviceSpec("virtual", PRESETS["h100"].total_bytes, 1, "h100")),
     ],
 )
 def test_forms(text, spec):
@@ -35,6 +39,7 @@ def test_forms(text, spec):
         ("virtual:-1GiB", "is not a size"),
         ("virtual:0", "cannot hold 0 bytes"),
         ("virtual:9999TiB", "cannot hold"),
+        ("virtual:cuda:256MiB", "context takes 256 MiB"),
         ("virtual:4GiBx0", "1 to 16"),
         ("virtual:4GiBx17", "1 to 16"),
     ],

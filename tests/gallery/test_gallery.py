@@ -13,9 +13,10 @@ def needs(room):
 ROOMS = {
     "torch": (),
     "cuda": (needs("cuda"),),
+    "npu": (needs("npu"), pytest.mark.ascend),
     "vllm": (pytest.mark.vllm, pytest.mark.slow),
 }
-VENDORS = [pytest.param(room, marks=ROOMS[room]) for room in ("cuda",)]
+VENDORS = [pytest.param(room, marks=ROOMS[room]) for room in ("cuda", "npu")]
 ALL = [
     pytest.param(room, name, marks=marks, id=f"{room}-{name[5:]}")
     for room, marks in ROOMS.items()
@@ -86,7 +87,7 @@ EXPLANATIONS = {
         "every_rank_touches_device_0": ["4 KiB of device 0", "while loading", "worker.flags"],
     },
 }
-EXPLANATIONS["cuda"] = EXPLANATIONS["torch"]
+EXPLANATIONS["cuda"] = EXPLANATIONS["npu"] = EXPLANATIONS["torch"]
 
 
 @pytest.mark.parametrize(

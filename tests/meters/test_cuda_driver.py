@@ -13,9 +13,11 @@ import torch
 
 from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._devices import nvml
+from pytest_memprofile._devices.host_locks import FILE_VARIABLE
 from pytest_memprofile._devices.presets import GENERIC_CUDA
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._simulation import cuda
+from tests.devices.stand_in_drivers import install_program
 from tests.meters import forked
 from tests.meters.rigs import SPEC, Neighbour, only_on_cuda
 
@@ -72,6 +74,15 @@ def test_a_child_program_joins_the_run(stand_in):
         "print(n.nvmlDeviceGetMemoryInfo(n.nvmlDeviceGetHandleByIndex(0)).used)"
     )
     assert int(subprocess.check_output([sys.executable, "-c", program])) == CONTEXT + kept.nbytes
+
+
+def test_the_doctor_takes_it_for_hardware_if_told_to(tmp_path):
+    install_program(tmp_path, "nvidia-smi", "")
+    environment = {**os.environ, "PATH": str(tmp_path), FILE_VARIABLE: str(tmp_path / "leases")}
+    command = [sys.executable, "-m", "pytest_memprofile._cli", "doctor", "--device", "cuda"]
+    output = subprocess.check_output(command, env=environment, text=True)
+    assert "generic CUDA 4 GiB (real device), 2 visible" in output
+    assert output.count("\nproved ") == 5
 
 
 def test_a_fork_cannot_use_its_parents_context(stand_in):

@@ -1,5 +1,6 @@
 """Runs the tests that need a vendor's allocator, each vendor's in one pytest on its stand-in."""
 
+import importlib.util
 import re
 from pathlib import Path
 
@@ -30,6 +31,14 @@ def run_on(project, device, names):
 @needs_cuda_build
 def test_on_torchs_cuda_allocator(project):
     assert not run_on(project, "virtual:cuda:4GiBx2", [*EVERY_VENDOR, "test_cuda_driver.py"])
+
+
+@pytest.mark.ascend
+@pytest.mark.skipif(not importlib.util.find_spec("torch_npu"), reason="torch_npu is not installed")
+def test_on_torch_npus_allocator(project):
+    not_run = run_on(project, "virtual:910b3:2GiBx2", EVERY_VENDOR)
+    text = "".join((ROOT / "tests" / "meters" / name).read_text() for name in EVERY_VENDOR)
+    assert not_run == set(re.findall(r"^@only_on_cuda\n(?:@.*\n)*def (\w+)", text, re.MULTILINE))
 
 
 def test_the_driver_is_refused_once_torch_has_been_imported():

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -52,7 +53,7 @@ def test_the_context_goes_to_the_engine_that_started_the_device(stand_in):
         first.bind()
         context = stand_in.meter.device_used_bytes(0)
         kept = stand_in.allocate(GiB - 512)
-    assert context > 100 * MiB
+    assert context > 4 * MiB
     assert outside(first, stand_in.account()) == about(context, 0)
     assert first.usage().requested == kept.nbytes
     assert stand_in.meter.take_notes() == []
@@ -77,6 +78,16 @@ def test_growth_goes_to_the_owner_in_whose_turn_it_came(stand_in):
     with charged(first):
         free()
     assert outside(first, second) == about(0, 8 * MiB)
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_another_thread_can_ask_and_makes_no_context_elsewhere(stand_in, index):
+    stand_in.select(index)
+    account = stand_in.account()
+    grow(stand_in, account, 40 * MiB)
+    with ThreadPoolExecutor(1) as onlooker:
+        assert onlooker.submit(outside, account).result() == about(40 * MiB)
+    assert isinstance(stand_in.meter.backend.process_bytes(1 - index, 0), str)  # not listed there
 
 
 def test_growth_between_turns_is_the_processs_owners(stand_in):

@@ -79,8 +79,15 @@ class Backend(abc.ABC):
             "all" if events else None, context="alloc", stacks="python", max_entries=events or 1
         )
 
-    def make_workspaces(self, index: int) -> None:  # noqa: B027  not every vendor has any
-        """Allocate what torch would on some operator's first use, and keep for the process."""
+    def make_workspaces(self, index: int) -> None:
+        """Allocate what the first operators would, and the process then keeps.
+
+        That is the driver's kernels, and a workspace each for products with and without a bias.
+        """
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            device = torch.device(self.tensor_device_type, index)
+            matrix = torch.empty(16, 16, dtype=torch.float16, device=device)
+            torch.addmm(matrix[0], matrix, torch.mm(matrix, matrix))
 
     @abc.abstractmethod
     def before_initialisation(self) -> None:
@@ -115,12 +122,6 @@ class CudaBackend(Backend):
             clear_history=True,
         )
 
-    def make_workspaces(self, index: int) -> None:
-        # cuBLAS has one, and in some releases cuBLASLt, which adds a bias, has another.
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            matrix = torch.empty(16, 16, dtype=torch.float32, device=f"cuda:{index}")
-            torch.addmm(matrix[0], matrix, torch.mm(matrix, matrix))
-
     def before_initialisation(self) -> None:
         self._own_row.rule_out(
             lambda: [pid for gpu in nvml.gpu_uuids() for pid, _ in nvml.gpu_processes(gpu) or ()]
@@ -150,6 +151,13 @@ class NpuBackend(Backend):
         super().__init__(spec, self._torch_npu.npu, self._torch_npu._C, "_npu")
         self._own_row = OwnRow("npu-smi")
         self._chip_numbers: list[int] = []
+
+    def used_bytes(self, index: int) -> int:
+        # Free memory is read through the thread's context, which torch_npu sets only on a change of
+        # device. A new thread counts as being on device 0 already.
+        if index == 0 and self.current_device() == 0:
+            self.api.set_device(0)
+        return super().used_bytes(index)
 
     def before_initialisation(self) -> None:
         self._own_row.rule_out(lambda: [p.pid for p in npu_smi.read_npu_smi().processes or ()])
