@@ -3,7 +3,7 @@
 import functools
 
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._engines.vllm.ascend import engines
+from pytest_memprofile._engines.vllm.ascend import engines, forking
 from pytest_memprofile._simulation.ascend import fla_npu
 from pytest_memprofile._patching import before_import, provide_module, when_imported
 from pytest_memprofile._simulation.ascend.chips import chip_of
@@ -23,6 +23,8 @@ def install(spec: DeviceSpec) -> None:
     when_imported("vllm_ascend.vllm_ascend_C", _supply_values)
     fla_npu.install()
     engines.install()
+    if spec.dry_run:
+        forking.install()
 
 
 def _not_built(name: str) -> None:

@@ -1,0 +1,53 @@
+"""Has a dry run's engines fork their processes, so that each does not import vLLM again.
+
+Forking is vLLM's own default. A process that has started the NPU cannot be forked, so it spawns.
+"""
+
+import multiprocessing
+import os
+import pickle
+import sys
+from typing import Any
+
+from pytest_memprofile._patching import wrapping
+from pytest_memprofile._simulation.ascend.library import Function
+
+
+def install() -> None:
+    os.register_at_fork(after_in_child=_use_one_thread)
+    for patch in (_fork_workers, _inspect_in_fork):
+        patch.apply_on_import()
+
+
+def _use_one_thread() -> None:
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # OpenMP's pool does not survive a fork
+
+
+def _can_fork() -> bool:
+    npu = sys.modules.get("torch_npu.npu")
+    return npu is None or not npu.is_initialized()
+
+
+@wrapping("vllm.utils.system_utils", "get_mp_context")
+def _fork_workers(get_context: Function) -> Any:
+    return multiprocessing.get_context("fork") if _can_fork() else get_context()
+
+
+@wrapping("vllm.model_executor.models.registry", "_run_in_subprocess")
+def _inspect_in_fork(run_in_subprocess: Function, inspect: Function) -> Any:
+    """vLLM imports a model's class in another process, to keep this one as it was."""
+    if not _can_fork():
+        return run_in_subprocess(inspect)
+    reading, writing = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            with os.fdopen(writing, "wb") as pipe:
+                pipe.write(pickle.dumps(inspect()))
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with os.fdopen(reading, "rb") as pipe:
+        answer = pipe.read()
+    os.waitpid(child, 0)
+    return pickle.loads(answer) if answer else run_in_subprocess(inspect)  # which says what failed
