@@ -115,7 +115,10 @@ class Meter(Protocol):
         """Everyone's use of the device, as its free memory shows it."""
 
     def host_bytes_of_device(self) -> tuple[int, int]:
-        """Device bytes that are really this process's host memory: (on the heap, in all)."""
+        """Device bytes that are really this process's host memory: (on the heap, in all).
+
+        Call it just before reading the host's memory: the meter lets go of its own records.
+        """
 
     def take_notes(self) -> list[str]:
         """What a reader should know about the figures, such as a fallback that was needed."""

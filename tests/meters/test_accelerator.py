@@ -298,6 +298,21 @@ def test_a_users_history_is_neither_wiped_nor_stopped(stand_in, user_first):
     assert [event["size"] for event in events if event["action"] == "alloc"] == [kept.nbytes]
 
 
+def test_the_history_is_no_growth_of_host_memory(stand_in, monkeypatch):
+    backend = stand_in.meter.backend
+    with charged(stand_in.account()) as account:
+        account.trace(1)
+        stand_in.allocate(9000)
+        stand_in.meter.host_bytes_of_device()
+        assert "alloc" not in {event["action"] for event in backend.snapshot()["device_traces"][0]}
+        assert [block.size for block in account.take_peak_blocks()] == [9000]
+        account.trace(None)
+        snapshots = count_calls(monkeypatch, backend, "snapshot")
+        stand_in.allocate(9000)
+        stand_in.meter.host_bytes_of_device()
+        assert snapshots == []
+
+
 def test_history_runs_only_while_someone_traces(stand_in):
     first, second = stand_in.account(), stand_in.account()
     first.trace(1)

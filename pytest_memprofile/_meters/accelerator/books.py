@@ -116,6 +116,10 @@ class Books:
         self.read()
         self._reconcile()
 
+    def empty_history(self) -> None:
+        if self._tracing:
+            self.list_blocks()
+
     def trace(self, owner: Owner, min_size: int | None) -> None:
         if min_size == owner.trace_from:
             return
