@@ -3,6 +3,7 @@
 import importlib.util
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 from pytest_memprofile._devices.spec import parse_device
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._simulation import cuda
+from pytest_memprofile._simulation.cuda.build import built_driver
 from tests.meters.rigs import DRIVER
 from tests.project import ROOT, names_of_tests
 
@@ -45,3 +47,14 @@ def test_the_driver_is_refused_once_torch_has_been_imported():
     with pytest.raises(MemprofileError, match="torch was imported before"):
         cuda.environment(parse_device("virtual:cuda"))
     assert not re.search(r"/cuda-\w+/libcuda", Path("/proc/self/maps").read_text())
+
+
+@pytest.mark.parametrize(
+    ("built_for", "complaint"), [(None, "needs a CUDA build"), ("9.0", "wheels for CUDA 9")]
+)
+def test_the_driver_needs_a_cuda_build_and_its_headers(monkeypatch, tmp_path, built_for, complaint):
+    (tmp_path / "version.py").write_text(f"cuda: Optional[str] = {built_for!r}\n")
+    installed = {"torch": SimpleNamespace(origin=str(tmp_path / "__init__.py"))}
+    monkeypatch.setattr(importlib.util, "find_spec", installed.get)
+    with pytest.raises(MemprofileError, match=complaint):
+        built_driver()
