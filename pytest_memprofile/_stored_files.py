@@ -8,6 +8,7 @@ import os
 import re
 import secrets
 import stat
+import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
@@ -28,13 +29,25 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 def read_document(path: Path, *, kind: str, newest_format: int, max_bytes: int) -> dict[str, Any]:
     """Read a JSON object that has a "format" number. Every error names the file."""
     try:
-        document = _parse(_decode(_read(path, max_bytes)))
+        with within_memory(f"reading {path}"):
+            document = _parse(_decode(_read(path, max_bytes)))
         _check_format(document, kind, newest_format)
     except OSError as error:
         raise MemprofileError(f"cannot read {path}: {error.strerror}") from error
     except MemprofileError as error:
         raise MemprofileError(f"{path} {error}") from None
     return dict(document)
+
+
+@contextlib.contextmanager
+def within_memory(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        traceback.clear_frames(error.__traceback__)  # or there may be no room for the message
+        raise MemprofileError(
+            f"ran out of memory while {doing}; allow the process more, or split the tests up"
+        ) from None
 
 
 def _read(path: Path, max_bytes: int) -> bytes:

@@ -7,6 +7,7 @@ its entries.
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
+from pytest_memprofile._baselines.entries import recordable
 from pytest_memprofile._baselines.file_format import Key
 from pytest_memprofile._data.report import TestRecord
 from pytest_memprofile._printable import log_line
@@ -29,9 +30,11 @@ class StaleEntry:
 def instances_seen(records: Iterable[TestRecord]) -> Seen:
     seen: Seen = {}
     for record in records:
-        if record.outcome == "passed":
+        if recordable(record):
             for profile in record.instances:
                 seen.setdefault((record.id, profile.device), set()).add(profile.key)
+            for device, _ in record.vanished:
+                seen.setdefault((record.id, device), set())
     return seen
 
 

@@ -25,6 +25,7 @@ class BaselineStore:
         self.folder = folder
         self._root = root
         self._cache: dict[str, Entries | str] = {}  # by module; text is why it is unreadable
+        self._by_test: dict[str, dict[str, Entries]] = {}
 
     def lookup(self, test_id: str, profiles: Iterable[Profile]) -> dict[str, Figures]:
         """The stored figures of those profiles that have any, by `Profile.key`."""
@@ -32,6 +33,20 @@ class BaselineStore:
         keys = [Key(test, profile.device, profile.key) for profile in profiles]
         entries = self._cached(module) if keys else {}
         return {key.instance: entries[key] for key in keys if key in entries}
+
+    def entries_of(self, test_id: str) -> Entries:
+        """The test's entries, for all devices."""
+        module, test = split_id(test_id)
+        if module not in self._by_test:
+            by_test: dict[str, Entries] = {}
+            for key, figures in self._cached(module).items():
+                by_test.setdefault(key.test, {})[key] = figures
+            self._by_test[module] = by_test
+        return self._by_test[module].get(test, {})
+
+    def entries_beside(self, test_id: str) -> Entries:
+        """All entries of the test's module."""
+        return self._cached(split_id(test_id)[0])
 
     def update(self, records: Iterable[TestRecord]) -> list[str]:
         """Merge in the records that may be recorded, and say what changed."""
@@ -111,6 +126,7 @@ class BaselineStore:
             edits.save()
         finally:
             self._cache.clear()
+            self._by_test.clear()
             os.close(lock)
 
 

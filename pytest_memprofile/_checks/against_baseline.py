@@ -1,6 +1,7 @@
 """`peak`, `kv_floor`, `load_peak` and `fragmentation`: one figure against its stored value."""
 
 from pytest_memprofile._checks.case import (
+    COUNTED_LESS,
     JUDGED_EARLIER,
     Case,
     Evidence,
@@ -8,13 +9,16 @@ from pytest_memprofile._checks.case import (
     message,
     no_baseline,
     not_measured,
+    only_a_warning,
 )
 from pytest_memprofile._checks.evidence import PHASES, context_changes, largest_in
-from pytest_memprofile._data.figures import startup_peak_phase
+from pytest_memprofile._data.figures import THREADS, startup_peak_phase
 from pytest_memprofile._data.profile import PhaseName
-from pytest_memprofile._data.sizes import format_change, format_size
+from pytest_memprofile._data.sizes import MiB, format_change, format_size
 
 _UNFINISHED = not_measured("start-up did not finish")
+# torch's CPU attention gives each thread a block of 256 × 512 scores in float32, and a few more.
+_SCRATCH_A_THREAD = 2 * MiB
 
 
 def peak(case: Case) -> Finding:
@@ -31,21 +35,39 @@ def peak(case: Case) -> Finding:
         ("requests", now.requests_peak_bytes, stored.requests_peak_bytes if stored else None),
     ]
     aside = ", KV cache aside," if profile.kv_cache_bytes else ""
-    findings = [
-        _ceiling(
-            case,
-            f"the peak {PHASES[phase]}{aside} is",
-            measured,
-            baseline,
-            reference=baseline,
-            evidence=[*_weights_change(case), *largest_in(profile, phase)],
-        )
-        for phase, measured, baseline in peaks
-        if measured is not None
-    ]
+    findings = []
+    for phase, measured, baseline in peaks:
+        if measured is not None:
+            subject = f"the peak {PHASES[phase]}{aside} is"
+            evidence = [*_weights_change(case), *largest_in(profile, phase)]
+            found = _ceiling(
+                case, subject, measured, baseline, reference=baseline, evidence=evidence
+            )
+            doubt = _doubt(case, phase, found) if found.status == "fail" else None
+            findings.append(only_a_warning(found, doubt) if doubt else found)
     if not findings:
         return not_measured("the test made no request")
-    return max(findings, key=lambda f: (f.status == "fail", not f.baseline_missing, f.measured))
+    return max(
+        findings,
+        key=lambda f: (f.status == "fail", f.status == "warn", not f.baseline_missing, f.measured),
+    )
+
+
+def _doubt(case: Case, phase: PhaseName, finding: Finding) -> str | None:
+    """Why a higher peak may not be the code's doing."""
+    profile = case.profile
+    if case.baseline_counted_less and profile.indirect_work and phase == "requests":
+        return COUNTED_LESS
+    if case.baseline is None or finding.measured is None or finding.allowed is None:
+        return None
+    excess = finding.measured - finding.allowed
+    if case.baseline_counted_less and excess <= profile.unregistered_bytes:
+        return COUNTED_LESS
+    before, now = (figures.context.get(THREADS, "") for figures in (case.baseline, case.figures))
+    more_threads = int(now) - int(before) if before.isdecimal() and now.isdecimal() else 0
+    if phase != "load" and excess <= more_threads * _SCRATCH_A_THREAD:
+        return "CPU kernels take scratch space for each thread; fix torch.set_num_threads to tell"
+    return None
 
 
 def load_peak(case: Case) -> Finding:

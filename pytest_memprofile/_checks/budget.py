@@ -110,7 +110,11 @@ def _sizing_lines(sizing: Sizing) -> Evidence:
 
 def profile_covers_run(case: Case) -> Finding:
     profile = case.profile
-    rehearsal, requests = profile.phase("profile_run"), profile.phase("requests")
+    rehearsal = profile.phase("profile_run")
+    # A warm-up after the engine's own is the requests that a shared fixture made.
+    serving = [phase for phase in profile.phases if phase.name == "warm_up"][1:]
+    serving += [phase for phase in profile.phases if phase.name == "requests"]
+    requests = max(serving, key=lambda phase: phase.peak_bytes, default=None)
     if rehearsal is None:
         return not_measured("the instance has no profile run")
     if requests is None:
@@ -124,7 +128,7 @@ def profile_covers_run(case: Case) -> Finding:
     headline = f"requests need {format_size(used - profiled)} that the profile run did not see"
     evidence = [
         ("peaks", f"{compared}, KV cache aside"),
-        *largest_in(profile, "requests"),
+        *largest_in(profile, requests.name),
         ("fix", "make the profile run reach that line, with the largest input allowed"),
     ]
     return Finding("fail", message(headline, evidence), used, allowed)

@@ -1,9 +1,9 @@
 """What a check is given, and what it answers."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from pytest_memprofile._data.figures import Figures
+from pytest_memprofile._data.figures import COUNTING, Figures
 from pytest_memprofile._data.policy import Policy, Tolerance
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import Status
@@ -18,6 +18,12 @@ class Case:
     baseline: Figures | None
     policy: Policy
     tolerance: Tolerance  # of the check being run
+
+    @property
+    def baseline_counted_less(self) -> bool:
+        """Whether the baseline is from a release that left out some of what is measured now."""
+        stored = self.baseline
+        return bool(stored and COUNTING in self.figures.context and COUNTING not in stored.context)
 
 
 @dataclass(frozen=True)
@@ -38,9 +44,14 @@ def not_measured(reason: str) -> Finding:
     return Finding("not_measured", reason)
 
 
+def only_a_warning(finding: Finding, why: str) -> Finding:
+    return replace(finding, status="warn", message=message(finding.message, [("note", why)]))
+
+
 def no_baseline(headline: str, measured: int, evidence: Evidence = ()) -> Finding:
     text = message(f"{headline}, with no baseline to hold it to", evidence)
     return Finding("fail", text, measured, needs_baseline=True, baseline_missing=True)
 
 
 JUDGED_EARLIER = not_measured("start-up was judged with the first test that used this engine")
+COUNTED_LESS = "the baseline is from a release that did not measure this; record it again"

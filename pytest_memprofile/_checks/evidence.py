@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pytest_memprofile._checks.case import Case, Evidence
-from pytest_memprofile._data.profile import Kept, PhaseName, Profile
+from pytest_memprofile._data.profile import GARBAGE, Kept, PhaseName, Profile
 from pytest_memprofile._data.sizes import format_size
 
 PHASES: dict[PhaseName, str] = {
@@ -14,6 +14,10 @@ PHASES: dict[PhaseName, str] = {
     "warm_up": "during warm-up",
     "requests": "during requests",
 }
+CYCLE = (
+    ("cause", "a reference cycle: the tensors are freed only when the garbage collector runs"),
+    ("fix", "break the cycle, or hold one side of it weakly"),
+)
 _BARS = "▁▂▃▄▅▆▇█"
 _SPARKLINE_WIDTH = 32
 _KEPT_SHOWN = 4
@@ -36,15 +40,25 @@ def kept_lines(label: str, kept: Sequence[Kept], *, each: str = "") -> Evidence:
         if group.line:
             yield "", f"  allocated at {group.line}"
         if group.holder:
-            yield "", f"  held by {group.holder}"
+            yield "", f"  held by {group.holder}{f' ({group.bound})' if group.bound else ''}"
     if rest := kept[_KEPT_SHOWN:]:
         size = format_size(sum(group.total_bytes for group in rest))
         yield "", f"and {sum(group.count for group in rest)} more, {size}{each}"
 
 
 def largest_in(profile: Profile, name: PhaseName) -> Evidence:
-    phase = profile.phase(name)
-    return kept_lines("at peak", phase.largest if phase else ())
+    phases = (phase for phase in profile.phases if phase.name == name)
+    phase = max(phases, key=lambda phase: phase.peak_bytes, default=None)
+    largest = phase.largest if phase else ()
+    yield from kept_lines("at peak", largest)
+    if is_in_cycles(largest):
+        yield from CYCLE
+
+
+def is_in_cycles(kept: Sequence[Kept]) -> bool:
+    """Whether most of these bytes only wait for the garbage collector."""
+    waiting = sum(group.total_bytes for group in kept if group.holder == GARBAGE)
+    return 2 * waiting > sum(group.total_bytes for group in kept)
 
 
 def context_changes(case: Case) -> Evidence:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from pytest_memprofile._checks.case import (
+    COUNTED_LESS,
     JUDGED_EARLIER,
     Case,
     Evidence,
@@ -10,19 +11,24 @@ from pytest_memprofile._checks.case import (
     message,
     no_baseline,
     not_measured,
+    only_a_warning,
 )
-from pytest_memprofile._checks.evidence import PHASES, context_changes, kept_lines, sparkline
-from pytest_memprofile._data.profile import Stack
+from pytest_memprofile._checks.evidence import CYCLE, PHASES, context_changes, kept_lines, sparkline
+from pytest_memprofile._data.profile import GARBAGE, Stack
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._data.trends import MIN_LAYERS
 
 _NAMES_SHOWN = 3
+_LAYERS_SHOWN = 16
 
 
 def layer_growth(case: Case) -> Finding:
     profile = case.profile
     stacks = [s for s in profile.stacks if profile.first_test or s.phase == "requests"]
     if not stacks:
+        if profile.concurrent_stacks:
+            names = _some(profile.concurrent_stacks)
+            return Finding("warn", f"{names} never ran alone; make one request by itself")
         if profile.compiled_stacks:
             return not_measured(f"{_some(profile.compiled_stacks)} ran inside a compiled graph")
         if profile.stacks:
@@ -40,37 +46,78 @@ def layer_growth(case: Case) -> Finding:
     return worst
 
 
-def _severity(finding: Finding) -> tuple[bool, bool, bool, int]:
-    failed = finding.status == "fail"
-    return failed, not finding.needs_baseline, not finding.baseline_missing, finding.measured or 0
+def _severity(finding: Finding) -> tuple[bool, bool, bool, bool, int]:
+    failed, warned = finding.status == "fail", finding.status == "warn"
+    beyond_baselines = not finding.needs_baseline
+    return failed, warned, beyond_baselines, not finding.baseline_missing, finding.measured or 0
 
 
 def _judge(case: Case, stack: Stack) -> Finding:
-    growth = stack.growth_bytes_per_layer
+    """By its typical layer, and by its mean."""
+    stored, growth = case.baseline, stack.growth_bytes_per_layer
+    before = stored.growth(stack.phase, stack.path) if stored else None
     headline = f"{stack.path} keeps {format_size(growth)} more after every layer"
-    stored = case.baseline.growth(stack.phase, stack.path) if case.baseline else None
+    typical = _hold(case, stack, headline, growth, before)
+    if typical.needs_baseline and case.baseline_counted_less and case.profile.indirect_work:
+        return only_a_warning(typical, COUNTED_LESS)
+    if typical.status == "fail" or (growth := stack.mean_growth_bytes_per_layer or 0) == 0:
+        return typical
+    before = stored.mean_growth(stack.phase, stack.path) if stored else None
+    headline = f"{stack.path} keeps {format_size(growth)} more per layer, on average"
+    whole = _hold(case, stack, headline, growth, before)
+    if whole.status == "pass":
+        return typical
+    excess = (growth - (before or 0)) * stack.layers
+    if whole.needs_baseline and case.baseline_counted_less and not _peak_rose(case, stack, excess):
+        return only_a_warning(whole, COUNTED_LESS)
+    return whole
+
+
+def _peak_rose(case: Case, stack: Stack, excess: int) -> bool:
+    """A baseline with no mean still has a peak, which new growth would have raised."""
+    name = "requests_peak_bytes" if stack.phase == "requests" else "startup_peak_bytes"
+    now, before = getattr(case.figures, name) or 0, getattr(case.baseline, name) or 0
+    return 2 * (now - case.profile.unregistered_bytes - before) > excess
+
+
+def _hold(case: Case, stack: Stack, headline: str, growth: int, stored: int | None) -> Finding:
     allowed = (stored or 0) + case.tolerance.of(stored or 0)
     against = f"allowed {format_size(allowed)}"
     if stored is not None:
         against = f"baseline {format_size(stored)}, {against}"
     limit = case.policy.max_layer_growth
 
-    if stack.autograd and stack.phase == "profile_run" and growth > 0:
+    is_typical = growth == stack.growth_bytes_per_layer
+    if stack.autograd and stack.phase == "profile_run" and growth > 0 and is_typical:
         why = against if stored == 0 else "no baseline allows autograd in a profile run"
-        return Finding("fail", message(f"{headline} ({why})", _explain(case, stack)), growth, 0)
+        return Finding("fail", message(f"{headline} ({why})", _explain(case, stack, 0)), growth, 0)
     if limit is not None and growth > limit:
-        text = message(f"{headline} (limit {format_size(limit)})", _explain(case, stack))
+        text = message(f"{headline} (limit {format_size(limit)})", _explain(case, stack, limit))
         return Finding("fail", text, growth, limit)
     if growth <= allowed:
         text = f"{stack.path} keeps {format_size(growth)} a layer ({against})"
         return Finding("pass", text, growth, allowed)
     if stored is None:
-        return no_baseline(headline, growth, _explain(case, stack))
-    text = message(f"{headline} ({against})", _explain(case, stack))
+        return no_baseline(headline, growth, _explain(case, stack, allowed))
+    text = message(f"{headline} ({against})", _explain(case, stack, allowed))
     return Finding("fail", text, growth, allowed, needs_baseline=True)
 
 
-def _explain(case: Case, stack: Stack) -> Evidence:
+def _layers_above(stack: Stack, allowed: int) -> Evidence:
+    above = {name: size for name, size in stack.growth_by_layer.items() if size > allowed}
+    if not above or len(above) >= len(stack.after_layer_bytes):
+        return  # the headline says that it is all of them
+    names = list(above)
+    shown = ", ".join(names[:_LAYERS_SHOWN])
+    if rest := len(names[_LAYERS_SHOWN:]):
+        shown += f" and {rest} more"
+    low, high = format_size(min(above.values())), format_size(max(above.values()))
+    size = low if low == high else f"{low} to {high}"
+    yield "layers", f"{len(above)} of {stack.layers} keep {size} each: {shown}"
+
+
+def _explain(case: Case, stack: Stack, allowed: int) -> Evidence:
+    yield from _layers_above(stack, allowed)
     if stack.after_layer_bytes:
         ran = len(stack.after_layer_bytes)
         layers = f"{ran} of {stack.layers}" if ran < stack.layers else f"each of {stack.layers}"
@@ -98,12 +145,10 @@ def _cause_and_fix(stack: Stack) -> tuple[str, str]:
             f"autograd is recording: grad mode is on and {source}",
             f"run the {which} pass under torch.inference_mode()",
         )
-    if stack.shape == "sawtooth":
-        return (
-            "a reference cycle: the tensors are freed only when the garbage collector runs",
-            "break the cycle, or hold one side of it weakly",
-        )
-    if holder := next((group.holder for group in stack.kept if group.holder), None):
+    holder = next((group.holder for group in stack.kept if group.holder), None)
+    if stack.shape == "sawtooth" or holder == GARBAGE:
+        return CYCLE[0][1], CYCLE[1][1]
+    if holder:
         return f"a reference is held by {holder}", "drop the reference once the layer has run"
     return "a reference is held outside Python", "look for a cache in the operator at that line"
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from pytest_memprofile._data.figures import Figures
+from pytest_memprofile._data.figures import MEAN, Figures
 from pytest_memprofile._data.policy import Policy, Tolerance
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.sizes import KiB, MiB
@@ -42,6 +42,13 @@ def settle(stored: Figures | None, measured: Figures, profile: Profile, policy: 
         allowed = tolerance(check, profile, policy).of(old if reference is None else reference)
         return old if abs(new - old) <= allowed else new
 
+    def steady_stack(phase: str, path: str) -> dict[str, int | None]:
+        typical, mean = (
+            steady("layer_growth", read(stored, phase, path), read(measured, phase, path), None)
+            for read in (Figures.growth, Figures.mean_growth)
+        )
+        return {path: typical} if mean == typical else {path: typical, path + MEAN: mean}
+
     beside_cache = (stored.budget_bytes or 0) - (stored.kv_cache_bytes or 0)
     rules = {
         "weights_bytes": ("peak", None),
@@ -58,8 +65,10 @@ def settle(stored: Figures | None, measured: Figures, profile: Profile, policy: 
     }
     changes["growth_bytes_per_layer"] = {
         phase: {
-            path: steady("layer_growth", stored.growth(phase, path), growth, None)
-            for path, growth in stacks.items()
+            name: growth
+            for path in stacks
+            if not path.endswith(MEAN)
+            for name, growth in steady_stack(phase, path).items()
         }
         for phase, stacks in measured.growth_bytes_per_layer.items()
     }

@@ -1,7 +1,7 @@
 """`request_leak`: memory that grows with each request, on the device or on the host."""
 
 from pytest_memprofile._checks.case import Case, Finding, message, not_measured
-from pytest_memprofile._checks.evidence import kept_lines, sparkline
+from pytest_memprofile._checks.evidence import CYCLE, is_in_cycles, kept_lines, sparkline
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES, request_growth
 
@@ -21,7 +21,11 @@ def request_leak(case: Case) -> Finding:
         climb = request_growth(requests.served, held)
         growth[side] = climb if outlived is None else min(climb, outlived)
     allowed = case.tolerance.of(case.profile.weights_bytes)
-    side = "device" if growth["device"] > allowed else max(growth, key=growth.__getitem__)
+    bounded = {side: sum(k.total_bytes for k in sides[side][2] if k.bound) for side in sides}
+    # Growth and its holders are measured over different requests, so they agree only roughly.
+    leaking = [s for s in sides if growth[s] - bounded[s] > max(allowed, bounded[s] // 10)]
+    highest = "device" if growth["device"] > allowed else max(growth, key=growth.__getitem__)
+    side = leaking[0] if leaking else highest
     if growth[side] <= allowed:
         text = f"keeps {format_size(growth[side])} a request over {requests.count} requests"
         return Finding("pass", text, growth[side], allowed)
@@ -33,6 +37,17 @@ def request_leak(case: Case) -> Finding:
     evidence = [
         (f"over {requests.count} requests  ", sparkline(held)),
         *kept_lines("kept", kept, each=" a request"),
-        ("fix", "bound the cache; if it is bounded, make enough requests to fill it"),
     ]
-    return Finding("fail", message(headline, evidence), growth[side], allowed)
+    if not leaking:
+        holder = next(f"{k.holder} ({k.bound})" for k in kept if k.bound)
+        headline = f"{headline}, in a bounded cache that is still filling: {holder}"
+        evidence.append(("fix", "make enough requests to fill it, which shows that it evicts"))
+    elif is_in_cycles(kept):
+        evidence += CYCLE
+    else:
+        evidence.append(
+            ("fix", "bound the cache; if it is bounded, make enough requests to fill it")
+        )
+    return Finding(
+        "fail" if leaking else "warn", message(headline, evidence), growth[side], allowed
+    )

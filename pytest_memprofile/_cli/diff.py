@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_memprofile._checks import judge
+from pytest_memprofile._checks.unanswered import with_unanswered
 from pytest_memprofile._cli.inputs import read_all
 from pytest_memprofile._cli.outputs import add_output_options, show
 from pytest_memprofile._data.figures import Figures, figures_of
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import Report, TestRecord, Verdict
 from pytest_memprofile._reports.digest import Digest
+from pytest_memprofile._stored_files import within_memory
 
 # By test id, device and instance.
 _Measured = dict[tuple[str, str, str], tuple[TestRecord, Profile]]
@@ -31,6 +33,7 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser.set_defaults(run=run)
 
 
+@within_memory("working on the reports")
 def run(args: argparse.Namespace) -> int:
     result = compare(read_all([args.base]), read_all([args.head], output=args.json))
     show(result, args)
@@ -82,6 +85,8 @@ def _judge_again(record: TestRecord, base: _Measured) -> TestRecord:
     }
     # A new test has nothing in BASE, and its author can do nothing about that.
     judged = judge(record.instances, baselines, replace(record.policy, missing_baseline="warn"))
+    if record.body_passed:
+        judged = tuple(with_unanswered(judged, record.instances, baselines, record.policy))
     failing = {(verdict.check, verdict.instance_key) for verdict in judged if verdict.fails}
     verdicts = (
         *(replace(verdict, needs_baseline=False) for verdict in judged),

@@ -12,6 +12,7 @@ from pytest_memprofile._data.report import Report, TestRecord
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._printable import log_line
 from pytest_memprofile._reports.digest import plural
+from pytest_memprofile._stored_files import within_memory
 
 
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -34,32 +35,45 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser.add_argument(
         "--baselines", metavar="DIR", type=Path, help="where to record them (default: baselines)"
     )
+    parser.add_argument(
+        "--prune", action="store_true", help="also remove the instances that a test no longer has"
+    )
     parser.set_defaults(run=run)
 
 
+@within_memory("working on the reports")
 def run(args: argparse.Namespace) -> int:
     if args.baselines and not args.update_baselines:
         raise MemprofileError("--baselines only says where; add --update-baselines to record them")
+    if args.prune and not args.update_baselines:
+        raise MemprofileError("--prune is part of an update; add --update-baselines")
     if args.update_baselines and args.output == STDOUT:
         raise MemprofileError("--update-baselines prints to stdout; give --output a file")
     report = read_all(args.reports, output=args.output)
     if args.output or not args.update_baselines:
         save(report, "json", args.output or STDOUT)
-    return _record(report, args.baselines or Path("baselines")) if args.update_baselines else 0
+    if not args.update_baselines:
+        return 0
+    return _record(report, args.baselines or Path("baselines"), prune=args.prune)
 
 
-def _record(report: Report, folder: Path) -> int:
+def _record(report: Report, folder: Path, *, prune: bool) -> int:
     measured = [
         record
         for record in report.tests
-        if record.instances and record.outcome in ("passed", "failed", "error")
+        if (record.instances or record.vanished) and record.outcome in ("passed", "failed", "error")
     ]
     if not measured:
         raise MemprofileError("these reports hold no measured test, so there is nothing to record")
-    changes = BaselineStore(folder).update(measured)
+    store = BaselineStore(folder)
+    changes, stale = store.update(measured), store.stale(measured, {})
+    if prune:
+        store.prune(stale)
+        changes += [f"removed {entry}" for entry in stale]
     refused = [record for record in measured if not recordable(record)]
     lines = [
         *changes,
+        *(f"kept, until you add --prune: {entry}" for entry in stale if not prune),
         *(f"not recorded {record.id}: {_why_not(record)}" for record in refused),
         *(f"the run had a problem: {problem}" for problem in report.problems),
         f"{plural(len(changes), 'baseline')} changed in {folder}",

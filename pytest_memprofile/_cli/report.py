@@ -6,6 +6,7 @@ import argparse
 
 from pytest_memprofile._cli.inputs import read_all
 from pytest_memprofile._cli.outputs import add_output_options, show
+from pytest_memprofile._stored_files import within_memory
 
 
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -19,6 +20,7 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser.set_defaults(run=run)
 
 
+@within_memory("working on the reports")
 def run(args: argparse.Namespace) -> int:
     show(read_all(args.reports, output=args.json), args)
     return 0

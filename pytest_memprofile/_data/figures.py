@@ -1,8 +1,16 @@
 """The figures of a profile that a baseline stores."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pytest_memprofile._data.profile import Phase, Profile
+
+# Keys of `context` that the gate itself reads.
+COUNTING = "counting"  # absent from the first release's entries, which counted less
+SHARED = "shared"  # the fixture that started a shared instance, and which of its instances this is
+THREADS = "threads"  # torch's, where CPU kernels stand in for the device's
+
+# Follows a stack's path to name its mean growth, which is stored where it is not the typical one.
+MEAN = " (mean)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +32,15 @@ class Figures:
 
     def growth(self, phase: str, path: str) -> int | None:
         return self.growth_bytes_per_layer.get(phase, {}).get(path)
+
+    def mean_growth(self, phase: str, path: str) -> int | None:
+        mean = self.growth(phase, path + MEAN)
+        return self.growth(phase, path) if mean is None else mean
+
+    def start_up(self) -> "Figures":
+        """The figures that all tests of a shared instance have in common."""
+        growth = {p: stacks for p, stacks in self.growth_bytes_per_layer.items() if p != "requests"}
+        return replace(self, requests_peak_bytes=None, growth_bytes_per_layer=growth, context={})
 
 
 def peak_less_kv_cache(profile: Profile, phase: Phase) -> int:
@@ -49,6 +66,8 @@ def figures_of(profile: Profile) -> Figures:
     growth: dict[str, dict[str, int]] = {}
     for stack in profile.stacks:
         growth.setdefault(stack.phase, {})[stack.path] = stack.growth_bytes_per_layer
+        if (mean := stack.mean_growth_bytes_per_layer) not in (None, stack.growth_bytes_per_layer):
+            growth[stack.phase][stack.path + MEAN] = mean or 0
     return Figures(
         weights_bytes=profile.weights_bytes,
         load_overshoot_bytes=load.peak_bytes - load.end_bytes if load else None,

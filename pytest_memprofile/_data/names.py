@@ -16,3 +16,11 @@ def numbered(name: str, taken: Container[str]) -> str:
     """The name itself, or `name-2`, `name-3` and so on."""
     candidates = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
     return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def number_in(name: str, stem: str) -> int | None:
+    """Which of the names that `numbered` makes from the stem this is, if it is one."""
+    if name == stem:
+        return 1
+    number = name.removeprefix(f"{stem}-")
+    return int(number) if number != name and number.isdecimal() else None

@@ -1,6 +1,7 @@
 """What was measured of one instance on one device, during one test."""
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pytest_memprofile._data.sizes import GiB
@@ -8,6 +9,8 @@ from pytest_memprofile._data.sizes import GiB
 Mode = Literal["hardware", "virtual", "dry_run"]
 PhaseName = Literal["init", "load", "profile_run", "kv_cache", "warm_up", "requests"]
 Shape = Literal["flat", "step", "steady", "sawtooth"]
+
+GARBAGE = "a reference cycle that waits for the garbage collector"  # as a holder
 
 MODE_NAMES: dict[Mode, str] = {
     "hardware": "real device",
@@ -42,6 +45,7 @@ class Kept:
     module: str | None = None
     line: str | None = None
     holder: str | None = None
+    bound: str | None = None  # the limit that its holder keeps to, such as "maxlen=64"
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,9 @@ class Stack:
     kept: tuple[Kept, ...] = ()  # what one layer left behind
     raised_in: str | None = None  # the layer in which the pass raised
     raised: str | None = None
+    # The figure above is the typical layer's, which stays put if only a few layers change.
+    mean_growth_bytes_per_layer: int | None = None
+    growth_by_layer: dict[str, int] = field(default_factory=dict)  # of those that kept anything
 
 
 @dataclass(frozen=True)
@@ -137,11 +144,13 @@ class Profile:
     engine: Literal["vllm", "factory", "watch"]
     observed: bool = False  # the test started it without the fixture
     first_test: bool = True  # start-up is judged with this test
+    indirect_work: bool = False  # some ran in its sub-objects, generators, coroutines or threads
 
     fraction: float | None = None
     budget_bytes: int | None = None
     peak_bytes: int = 0  # all that it held at once: KV cache, graphs, memory outside torch
     weights_bytes: int = 0
+    unregistered_bytes: int = 0  # the part of that which is neither parameter nor buffer
     activation_bytes: int = 0
     kv_cache_bytes: int | None = None
     kv_cache_blocks: int | None = None
@@ -155,6 +164,7 @@ class Profile:
     phases: tuple[Phase, ...] = ()
     stacks: tuple[Stack, ...] = ()
     compiled_stacks: tuple[str, ...] = ()  # found, but inside a graph
+    concurrent_stacks: tuple[str, ...] = ()  # ran, but never without another thread's layers
     sizing: Sizing | None = None
     requests: Requests | None = None
     sleep: Sleep | None = None
@@ -177,3 +187,18 @@ class Profile:
 
 def instance_key(name: str, rank: int) -> str:
     return f"{name} (rank {rank})" if rank else name
+
+
+def name_and_rank(key: str) -> tuple[str, int]:
+    ranked = re.fullmatch(r"(.*) \(rank (\d{1,9})\)", key, re.DOTALL)
+    return (ranked[1], int(ranked[2])) if ranked else (key, 0)
+
+
+def without_requests(profile: Profile) -> Profile:
+    return replace(
+        profile,
+        phases=tuple(phase for phase in profile.phases if phase.name != "requests"),
+        stacks=tuple(stack for stack in profile.stacks if stack.phase != "requests"),
+        requests=None,
+        sleep=None,
+    )

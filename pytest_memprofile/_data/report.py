@@ -52,6 +52,7 @@ class TestRecord:
     verdicts: tuple[Verdict, ...] = ()
     baselines: dict[str, Figures] = field(default_factory=dict)  # as compared, by Profile.key
     policy: Policy = field(default_factory=Policy)
+    vanished: tuple[tuple[str, str], ...] = ()  # baselines that no instance answered: device, key
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,6 +28,17 @@ def layer_growth(after_layer: Sequence[int]) -> tuple[int, Shape]:
     return 0, "step"
 
 
+def mean_layer_growth(after_layer: Sequence[int]) -> int:
+    """The whole stack's growth, spread over its layers, one-off buffers aside."""
+    steps = [after - before for before, after in pairwise(after_layer)]
+    typical = max(statistics.median_low(steps), 0)
+    if sum(step > typical for step in steps) >= _MIN_RISES:
+        steps.remove(max(steps))
+    else:
+        steps = [min(step, typical) for step in steps]
+    return max(sum(steps) // len(steps), 0)
+
+
 def request_growth(served: Sequence[int], held: Sequence[int]) -> int:
     """The bytes a request by which `held` is still climbing at the end; 0 if it has stopped."""
     # What was never given back afterwards; the first half is left to warm-up.

@@ -4,6 +4,7 @@ import gc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pytest_memprofile._data.messages import Claim
@@ -17,7 +18,7 @@ __tracebackhide__ = True  # a failing test shows its own frames and the engine's
 class FactoryEngine:
     factory: Callable[[], Any]
     fraction: float | None
-    imports = ("torch", "pytest_memprofile._probe.recorder")
+    imports = ("torch", "pytest_memprofile._probe.threads")
 
     def start(self, spec: DeviceSpec, claim: Claim) -> "_Built":
         return _Built(self, spec, claim)
@@ -27,10 +28,13 @@ class _Built:
     def __init__(self, engine: FactoryEngine, spec: DeviceSpec, claim: Claim) -> None:
         from pytest_memprofile._probe.recorder import Recorder
         from pytest_memprofile._probe.tensors import modules_in
+        from pytest_memprofile._probe.threads import follow_threads, shield_this_thread
         from pytest_memprofile._processes import link
 
         self._spec = spec
         self._recorder = recorder = Recorder(spec, claim, "factory")
+        self._shield = partial(shield_this_thread, recorder)
+        follow_threads(recorder)
         with recorder.charged():
             recorder.bind()
         recorder.prove_meter()
@@ -48,19 +52,30 @@ class _Built:
             recorder.closed = True
             recorder.on_change(True)
             raise
+        finally:
+            self._shield()
         recorder.roots = lambda: {claim.name: self.target}
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._request(getattr(self.target, name), args, kwargs)
+        return self.work(getattr(self.target, name), args, kwargs, arriving=1, direct=True)
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        return self._request(function, (self.target, *args), {})
+        return self.work(function, (self.target, *args), {}, arriving=1, direct=True)
+
+    def work(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, *, arriving: int, direct: bool
+    ) -> Any:
+        recorder = self._recorder
+        recorder.indirect_work |= not direct
+        if arriving:
+            recorder.note_input(args, kwargs)
+        try:
+            with execution_mode(self._spec):
+                return recorder.call(function, args, kwargs, arriving=arriving)
+        finally:
+            self._shield()
 
     def close(self) -> None:
         with self._recorder.closing(collect=True):
             self.target = None
-
-    def _request(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._recorder.note_input(args, kwargs)
-        with execution_mode(self._spec):
-            return self._recorder.call(function, args, kwargs, arriving=1)
+        self._shield()

@@ -9,48 +9,57 @@ import inspect
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import pairwise
+from typing import Any
 
 from pytest_memprofile._meters.sites import is_plumbing
 
 Roots = Mapping[str, object]
 
 _NEARBY_OBJECTS = 200_000
-_DOORS_TO_EVERYTHING = (types.ModuleType, type, types.FunctionType, types.FrameType)
+_DOORS_TO_EVERYTHING = (types.ModuleType, type, types.FrameType)
 _LEAVES = {int, float, bool, type(None), types.CodeType}
 _MODULE_INTERNALS = ("_modules", "_parameters", "_buffers")
 _OUR_PACKAGE = __name__.partition(".")[0]
+# From one object of these, a walk would reach those of the whole process.
+_SHARED_BY_ALL = (_OUR_PACKAGE, "_pytest", "logging", "asyncio", "threading")
 
 
 class Walk:
     """Visits objects nearest first, and can say how it reached any of them."""
 
-    def __init__(self, roots: Roots, *, everywhere: bool) -> None:
+    def __init__(self, roots: Roots, *, everywhere: bool, avoid: Collection[object] = ()) -> None:
+        roots = {name: root for name, root in roots.items() if all(root is not a for a in avoid)}
         self._everywhere = everywhere
         self._roots = {id(root): name for name, root in reversed(list(roots.items()))}
-        self._parents: dict[int, object] = dict.fromkeys(self._roots)
+        self._parents: dict[int, object] = dict.fromkeys([*self._roots, *map(id, avoid)])
         self._queue = deque(roots.values())
 
     def __iter__(self) -> Iterator[object]:
         parents, queue = self._parents, self._queue
         closed = (types.FrameType, types.ModuleType) if self._everywhere else _DOORS_TO_EVERYTHING
+        foreign = (_OUR_PACKAGE,) if self._everywhere else _SHARED_BY_ALL
         while queue and (self._everywhere or len(parents) < _NEARBY_OBJECTS):
             current = queue.popleft()
             yield current
-            for child in gc.get_referents(current):
+            is_function = type(current) is types.FunctionType and not self._everywhere
+            for child in _captured_by(current) if is_function else gc.get_referents(current):
                 kind = type(child)
                 if id(child) in parents or kind in _LEAVES or issubclass(kind, closed):
                     continue
-                if not str(kind.__module__).startswith(_OUR_PACKAGE):
+                if not str(kind.__module__).startswith(foreign):
                     parents[id(child)] = current
                     queue.append(child)
 
-    def path_to(self, target: object) -> str:
+    def chain_to(self, target: object) -> list[object]:
         chain = [target]
         while id(chain[-1]) not in self._roots:
             chain.append(self._parents[id(chain[-1])])
-        chain.reverse()
+        return chain[::-1]
+
+    def path_to(self, target: object) -> str:
+        chain = self.chain_to(target)
         path, names_attributes = self._roots[id(chain[0])], False
         for parent, child in pairwise(chain):
             step, names_attributes = _step(parent, child, names_attributes)
@@ -58,11 +67,16 @@ class Walk:
         return path.lstrip(".")
 
 
+def _captured_by(function: Any) -> list[object]:
+    """What a function holds, save its module's globals."""
+    return [*(function.__closure__ or ()), *(function.__defaults__ or ()), function.__dict__]
+
+
 def _step(parent: object, child: object, names_attributes: bool) -> tuple[str, bool]:
     """How `child` is spelled from `parent`, and whether the child's keys read as attributes."""
     kind = type(parent)
     if not issubclass(kind, (dict, list, tuple, deque, set, frozenset)):
-        attributes = _attributes(parent)
+        attributes = attributes_of(parent)
         if child is attributes or (issubclass(kind, type) and type(child) is dict):
             return "", True
         parent, kind, names_attributes = attributes or {}, dict, True
@@ -75,7 +89,7 @@ def _step(parent: object, child: object, names_attributes: bool) -> tuple[str, b
     return "[...]", False
 
 
-def _attributes(value: object) -> dict[str, object] | None:
+def attributes_of(value: object) -> dict[str, object] | None:
     try:
         attributes = object.__getattribute__(value, "__dict__")
     except AttributeError:

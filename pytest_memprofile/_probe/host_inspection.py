@@ -1,13 +1,28 @@
 """A close look at a few requests during which host memory is growing."""
 
+import gc
 import tracemalloc
+from collections import Counter
+from collections.abc import Container
+from dataclasses import dataclass
+
+import torch
 
 from pytest_memprofile._data.profile import Kept
 from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._meters.sites import describe_line, is_plumbing
+from pytest_memprofile._probe.bounds import Bound, bounds_in
 from pytest_memprofile._probe.holders import Roots, Walk, collector_paused, loaded_modules
+from pytest_memprofile._probe.tensors import address_of
 
 _WORTH_NAMING = 8 * KiB
+
+
+@dataclass(frozen=True)
+class HostGrowth:
+    kept: Kept  # by one request
+    bounds: tuple[Bound, ...] = ()
+    is_the_tests: bool = False
 
 
 def start_inspection() -> bool:
@@ -18,33 +33,56 @@ def start_inspection() -> bool:
     return True
 
 
-def finish_inspection(requests: int, roots: Roots) -> tuple[Kept, ...]:
-    """The line that has left the most behind since the start, per request."""
+def finish_inspection(
+    requests: int, roots: Roots, test_objects: Roots, on_device: Container[int]
+) -> HostGrowth | None:
+    """The line that has left the most behind since the start."""
     try:
         if not tracemalloc.is_tracing():
-            return ()
+            return None
         lines = tracemalloc.take_snapshot().statistics("lineno")
-        top = next((s for s in lines if not is_plumbing(s.traceback[0].filename)), None)
-        if top is None or top.size < _WORTH_NAMING * requests:
-            return ()
-        origin = top.traceback[0]
-        kind, holder = _find(origin, roots)
+        sizes = Counter({line.traceback[0]: line.size for line in lines})
+        counts = {line.traceback[0]: line.count for line in lines}
+        for origin in [origin for origin in sizes if is_plumbing(origin.filename)]:
+            del sizes[origin]
+        sizes.update(_host_tensors(on_device))
+        if max(sizes.values(), default=0) < _WORTH_NAMING * requests:
+            return None
+        [(origin, size)] = sizes.most_common(1)
         line = describe_line(origin.filename, origin.lineno, "").removesuffix(" in ")
-        return (
-            Kept(max(top.count // requests, 1), top.size // requests, kind, None, line, holder),
-        )
+        count, size = max(counts.get(origin, 0) // requests, 1), size // requests
+        with collector_paused():
+            for start, everywhere in (
+                (roots, False),
+                (test_objects, False),
+                ({**roots, **loaded_modules()}, True),
+            ):
+                walk = Walk(start, everywhere=everywhere)
+                for found in walk:
+                    if _origin_of(found) == origin:
+                        kept = Kept(
+                            count, size, type(found).__name__, None, line, walk.path_to(found)
+                        )
+                        bounds = tuple(bounds_in(walk.chain_to(found)))
+                        return HostGrowth(kept, bounds, start is test_objects)
+        return HostGrowth(Kept(count, size, None, None, line))
     finally:
         tracemalloc.stop()
 
 
-def _find(origin: tracemalloc.Frame, roots: Roots) -> tuple[str | None, str | None]:
-    with collector_paused():
-        for everywhere in (False, True):
-            walk = Walk(
-                {**roots, **loaded_modules()} if everywhere else roots, everywhere=everywhere
-            )
-            for candidate in walk:
-                made_at = tracemalloc.get_object_traceback(candidate)
-                if made_at and made_at[0] == origin:
-                    return type(candidate).__name__, walk.path_to(candidate)
-    return None, None
+def _origin_of(value: object) -> tracemalloc.Frame | None:
+    made_at = tracemalloc.get_object_traceback(value)
+    return made_at[0] if made_at else None
+
+
+def _host_tensors(on_device: Container[int]) -> Counter[tracemalloc.Frame]:
+    """tracemalloc sees where a tensor was made, but not its storage."""
+    sizes: Counter[tracemalloc.Frame] = Counter()
+    counted = {0}
+    for value in gc.get_objects():
+        if issubclass(type(value), torch.Tensor) and (origin := _origin_of(value)):
+            address = address_of(value)
+            if value.device.type == "cpu" and address not in counted and address not in on_device:
+                counted.add(address)
+                sizes[origin] += value.untyped_storage().nbytes()
+    return sizes

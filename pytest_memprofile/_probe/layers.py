@@ -2,19 +2,22 @@
 
 import threading
 import weakref
+from asyncio import _get_running_loop, current_task
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pytest_memprofile._data.profile import Kept, PhaseName, Stack
-from pytest_memprofile._data.trends import MIN_LAYERS, layer_growth
+from pytest_memprofile._data.trends import MIN_LAYERS, layer_growth, mean_layer_growth
 from pytest_memprofile._meters.protocol import Account
 from pytest_memprofile._probe.interception import Undo, around_forward
 from pytest_memprofile._probe.layer_inspection import LayerInspection
+from pytest_memprofile._probe.solo import Solo
 from pytest_memprofile._probe.stacks import Layout, find_stacks
 from pytest_memprofile._probe.tensors import first_tensor
 from pytest_memprofile._probe.tracing import Tracing
@@ -22,6 +25,8 @@ from pytest_memprofile._probe.tracing import Tracing
 _INSPECTIONS_A_STACK = 4  # only some layers may keep anything
 _INSPECTIONS_A_PHASE = 32
 _MOST_LAYERS_A_PASS = 4096
+
+_Caller = tuple[int, int]  # a thread, and its asyncio task
 
 
 class Running(threading.local):
@@ -36,8 +41,11 @@ running = Running()
 class LayerLog:
     """An instance's stacks, by phase. It holds no reference to the model."""
 
-    def __init__(self, account: Account, tracing: Tracing) -> None:
-        self.account, self.tracing = account, tracing
+    def __init__(self, account: Account, tracing: Tracing, fail: Callable[[str], None]) -> None:
+        self.account, self.tracing, self.fail = account, tracing, fail
+        self.solo = Solo()
+        self.latest: _Caller | None = None  # whose layer ran last
+        self.overlapped: set[tuple[PhaseName, str]] = set()
         self.read: Callable[[], int] = int
         self.phase: PhaseName = "init"
         self.base_bytes = 0
@@ -66,6 +74,8 @@ class LayerLog:
     def begin(self, phase: PhaseName) -> None:
         self.phase, self.read = phase, self.account.reader()
         self.inspected.clear()
+        self.solo.begin_phase()
+        self.overlapped -= {key for key in self.overlapped if key[0] == phase}
         for table in (self.worst, self.kept):
             for key in [key for key in table if key[0] == phase]:
                 del table[key]
@@ -82,15 +92,22 @@ class LayerLog:
 
     def stacks(self) -> tuple[Stack, ...]:
         return tuple(
-            replace(stack, kept=self.kept.get(key, ())) if stack.growth_bytes_per_layer else stack
+            replace(stack, kept=self.kept.get(key, ())) if stack.growth_by_layer else stack
             for key, stack in list(self.worst.items())
         )
+
+    def concurrent(self) -> tuple[str, ...]:
+        return tuple(sorted({path for _, path in self.overlapped.copy() - self.worst.keys()}))
 
 
 @dataclass(slots=True)
 class _Pass:
     account_log: LayerLog  # of the instance being charged, which a watch inside it may not be
     may_inspect: bool
+    mark: int | None  # None if other threads' layers run beside it
+    start: int = 0  # as `net`, before the first layer
+    others: int = 0  # what other tasks allocated between its layers
+    names: list[str] = field(default_factory=list)
     held: list[int] = field(default_factory=list)
     # Less each layer's input and output, which differ from stage to stage without being kept.
     net: list[int] = field(default_factory=list)
@@ -106,8 +123,8 @@ class _Tracker:
     def __init__(self, layout: Layout, log: LayerLog) -> None:
         self._path, self._log = layout.path, log
         self._shared = layout.caller is not None
-        self._passes: dict[int, _Pass] = {}  # by thread
-        self._in_caller: set[int] = set()
+        self._passes: dict[_Caller, _Pass] = {}
+        self._in_caller: set[_Caller] = set()
         self._last_net: list[int] = []
         layers = {id(layer): (name, layer) for name, layer in reversed(layout.layers.items())}
         self._length = len(layers)
@@ -128,7 +145,7 @@ class _Tracker:
             self._end(thread)
 
     def _caller(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        thread = threading.get_ident()
+        thread = _caller()
         self._in_caller.add(thread)
         try:
             output = forward(*args, **kwargs)
@@ -142,7 +159,7 @@ class _Tracker:
     def _layer(
         self, name: str, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
-        thread, charged = threading.get_ident(), running.log
+        thread, charged = _caller(), running.log
         if charged is None or (self._shared and thread not in self._in_caller):
             return forward(*args, **kwargs)
         current = self._passes.get(thread)
@@ -152,7 +169,14 @@ class _Tracker:
         if current is None:
             if torch._C._current_graph_task_id() != -1:  # a checkpoint's replay, in backward
                 return forward(*args, **kwargs)
-            current = self._passes[thread] = _Pass(charged, self._log.may_inspect(self._path))
+            mark = charged.solo.begin_pass(thread[0], self._path, charged.read)
+            may_inspect = mark is not None and self._log.may_inspect(self._path)
+            current = self._passes[thread] = _Pass(charged, may_inspect, mark)
+            current.start = charged.read() - _size_of(args or kwargs)
+        elif charged.solo.thread is not None:
+            charged.solo.before_layer(thread[0])
+        if charged.latest != thread and current.net:
+            current.others = charged.read() - _size_of(args or kwargs) - current.net[-1]
         try:
             if current.may_inspect and current.rises and self._is_suspect(current):
                 self._log.inspected.append(self._path)
@@ -167,7 +191,15 @@ class _Tracker:
             self._conclude(current, args, kwargs, None)
             self._end(thread, raised=(name, summarise(error)))
             raise
-        self._note(current, layer, args, kwargs, output)
+        except BaseException:
+            self._end(thread)
+            raise
+        try:
+            self._note(current, layer, args, kwargs, output)
+            current.names.append(name)
+        except Exception as error:
+            charged.fail(f"could not measure the layer {name}: {summarise(error)}")
+        charged.latest = thread
         finished = len(current.held) == (_MOST_LAYERS_A_PASS if self._shared else self._length)
         if current.inspection and (finished or current.inspection.layers_since >= 2):
             self._conclude(current, args, kwargs, output)
@@ -176,7 +208,8 @@ class _Tracker:
         return output
 
     def _note(self, current: _Pass, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        held = net = current.account_log.read()
+        held = current.account_log.read()
+        net = held - current.others
         # This runs after every layer, so the usual case makes no call.
         result = output if type(output) is Tensor else first_tensor(output)
         if result is not None:
@@ -202,15 +235,22 @@ class _Tracker:
         if inspection is None:
             return
         if current.rises > 1 or current.autograd_layer is not None:
-            kept = inspection.kept(self._log.models, args, kwargs, output)
-            self._log.kept[self._log.phase, self._path] = kept
+            try:
+                kept = inspection.kept(self._log.models, args, kwargs, output)
+                self._log.kept[self._log.phase, self._path] = kept
+            except Exception as error:
+                self._log.fail(f"could not look into {self._path}: {summarise(error)}")
         current.may_inspect = self._log.may_inspect(self._path)
 
-    def _end(self, thread: int, raised: tuple[str, str] | None = None) -> None:
+    def _end(self, thread: _Caller, raised: tuple[str, str] | None = None) -> None:
         ended = self._passes.pop(thread, None)
         if ended is None:
             return
         log, net, autograd_layer = self._log, ended.net, ended.autograd_layer
+        if not ended.account_log.solo.end_pass(thread[0], self._path, ended.mark):
+            if len(net) >= MIN_LAYERS:
+                log.overlapped.add((log.phase, self._path))
+            return
         # Cut short with autograd on, a single rise is all the evidence there will be.
         cut_short = raised is not None and autograd_layer is not None and len(net) == 2
         if len(net) < MIN_LAYERS and not cut_short:
@@ -220,8 +260,20 @@ class _Tracker:
         if worst and not raised and (ended.rises < 2 or net == previous):
             return
         growth, shape = (max(net[1] - net[0], 0), "steady") if cut_short else layer_growth(net)
-        if worst and growth + bool(raised) <= worst.growth_bytes_per_layer:
-            return
+        mean = growth if cut_short else mean_layer_growth(net)
+        if worst:  # each figure is the highest of any pass, and the evidence is the worst pass's
+            before = worst.growth_bytes_per_layer, worst.mean_growth_bytes_per_layer or 0
+            is_worse = max(growth, mean) + bool(raised) > max(before)
+            growth, mean = max(growth, before[0]), max(mean, before[1])
+            if not is_worse:
+                log.worst[log.phase, self._path] = replace(
+                    worst, growth_bytes_per_layer=growth, mean_growth_bytes_per_layer=mean
+                )
+                return
+        by_layer: dict[str, int] = {}
+        for name, (earlier, later) in zip(ended.names, pairwise([ended.start, *net]), strict=False):
+            if later > earlier and (growth or mean):
+                by_layer[name] = max(by_layer.get(name, 0), later - earlier)
         parameters = autograd_layer.named_parameters() if autograd_layer is not None else ()
         log.worst[log.phase, self._path] = Stack(
             path=self._path,
@@ -234,7 +286,19 @@ class _Tracker:
             trainable=tuple(name for name, parameter in parameters if parameter.requires_grad),
             raised_in=raised[0] if raised else None,
             raised=raised[1] if raised else None,
+            mean_growth_bytes_per_layer=mean,
+            growth_by_layer=by_layer,
         )
+
+
+def _caller() -> _Caller:
+    loop = _get_running_loop()
+    return threading.get_ident(), id(current_task(loop)) if loop else 0
+
+
+def _size_of(arguments: object) -> int:
+    given = first_tensor(arguments)
+    return 0 if given is None else int(given.numel() * given.itemsize)
 
 
 def summarise(error: BaseException) -> str:

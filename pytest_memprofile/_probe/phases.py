@@ -12,10 +12,12 @@ _WORTH_EXPLAINING = 4 * MiB
 
 
 class OpenPhase:
-    def __init__(self, name: PhaseName, account: Account) -> None:
+    def __init__(self, name: PhaseName, account: Account, *, since_last: bool = False) -> None:
+        """With `since_last`, the peak includes all since the phase before it ended."""
         self.name, self._account = name, account
-        account.take_peak()
-        account.take_peak_blocks()
+        if not since_last:
+            account.take_peak()
+            account.take_peak_blocks()
         self._first_serial = account.serial()
         self._start = self._peak = self._end = account.reader()()
         self._at_peak: list[Block] = []

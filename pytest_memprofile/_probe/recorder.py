@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
+import torch
 from torch import nn
 
+from pytest_memprofile._data.figures import COUNTING, THREADS
 from pytest_memprofile._data.messages import Claim, Command, Reading
 from pytest_memprofile._data.profile import Phase, PhaseName, Profile, Stray, Teardown
 from pytest_memprofile._data.sizes import KiB, MiB
@@ -17,13 +19,14 @@ from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._meters import open_meter
 from pytest_memprofile._meters.proof import prove
 from pytest_memprofile._probe import layers
-from pytest_memprofile._probe.holders import Roots
+from pytest_memprofile._probe.holders import Roots, Walk, collector_paused
 from pytest_memprofile._probe.phases import OpenPhase
 from pytest_memprofile._probe.requests import RequestLog
-from pytest_memprofile._probe.retention import explain_blocks, group_blocks
-from pytest_memprofile._probe.tensors import describe_inputs, storages_of
+from pytest_memprofile._probe.retention import explain_blocks, group_blocks, held_only_by
+from pytest_memprofile._probe.tensors import describe_inputs, storages_in, storages_of
 from pytest_memprofile._probe.tracing import Tracing
 from pytest_memprofile._probe.versions import library_versions
+from pytest_memprofile._processes import link
 
 _LARGE = 256 * KiB  # naming the line costs microseconds, which only so large an operator hides
 _CALLS_TRACED_ON_HARDWARE = 32  # a device traces every allocation or none
@@ -37,31 +40,35 @@ class Recorder:
     ) -> None:
         self.spec, self.claim, self._engine = spec, claim, engine
         self.meter = open_meter(spec)
+        self._shares_a_lock = not spec.is_generic  # with the engine: a vendor allocator's
         self.account = self.meter.open_account()
         self._tracing = Tracing(self.account)
-        self.layers = layers.LayerLog(self.account, self._tracing)
+        self._errors: dict[str, None] = {}
+        fail = self._errors.setdefault  # not a method of ours, which the model would keep alive
+        self.layers = layers.LayerLog(self.account, self._tracing, fail)
 
         # What the engine's adapter knows better: any of Profile's fields.
         self.facts: dict[str, Any] = {}
-        self.context: dict[str, str] = {}
+        self.context: dict[str, str] = {COUNTING: "2"}
         self.on_change: Callable[[bool], None] = lambda urgent: None
         self.roots: Callable[[], Roots] = lambda: self.layers.models
         self.is_let_go: Callable[[], bool] = lambda: True
-        self.own_process = self.paused = self.closed = False
+        self.own_process = self.paused = self.closed = self.indirect_work = False
+        self.has_threads = False  # which may work before any call is made
         self.outside_torch_in_graphs = 0
 
         self._lock = threading.RLock()  # the gate may ask from another thread
         self._startup: list[Phase] = []
         self._open: OpenPhase | None = None
         self._requests: RequestLog | None = None
-        self._calls = self._outside_torch = 0
+        self._calls = self._outside_torch = self._unregistered = self._last_of_startup = 0
         self._fragmentation: int | None = None
+        self._startup_fragmentation: int | None = None
         self._strays: dict[int, Stray] | None = None
         self._teardown: Teardown | None = None
-        self._errors: dict[str, None] = {}
         self._notes: dict[str, None] = {}
         self._first_test = self._active = True
-        self._settled = False
+        self._settled = self._has_input = False
 
     def bind(self) -> None:
         """Take the current device as the instance's own. Call it inside `charged`."""
@@ -82,6 +89,15 @@ class Recorder:
             owned = {block.address for block in self.account.blocks()}
             self.layers.base_bytes = sum(n for at, n in storages.items() if at not in owned)
 
+    def adopt_unregistered(self, module: nn.Module) -> None:
+        """Count all else that a module holds too: caches, gradients, packed weights."""
+        kind = self.meter.tensor_device_type
+        with collector_paused():
+            storages = storages_in(Walk({"": module}, everywhere=False), kind)
+        registered = storages_of([module], kind)
+        self._unregistered = sum(n for at, n in storages.items() if at not in registered)
+        self.layers.base_bytes += self._unregistered
+
     @contextlib.contextmanager
     def measuring(self, what_failed: str) -> Iterator[None]:
         """Our own failure is an error of the measurement, and must not stop the engine."""
@@ -98,17 +114,25 @@ class Recorder:
 
     def note_input(self, args: Any, kwargs: Any) -> None:
         """Keep the sizes of a test's first input, to show when they differ from a baseline's."""
-        if not self._calls and (sizes := describe_inputs(args, kwargs)):
-            self.context["input"] = sizes
+        if not self._has_input:
+            self._has_input = True
+            if sizes := describe_inputs(args, kwargs):
+                self.context["input"] = sizes
 
     def enter(self) -> "layers.LayerLog | None":
+        if self._shares_a_lock:
+            link.work.begin()
         self.account.enter()
         outer, layers.running.log = layers.running.log, self.layers
         return outer
 
     def exit(self, outer: "layers.LayerLog | None") -> None:
         layers.running.log = outer
+        if outer is None:
+            self.layers.solo.leave(threading.get_ident())
         self.account.exit()
+        if self._shares_a_lock:
+            link.work.end()
 
     @contextlib.contextmanager
     def charged(self) -> Iterator[None]:
@@ -141,6 +165,17 @@ class Recorder:
             return function(*args, **kwargs)
         outer = self.enter()
         try:
+            try:
+                self._count_call(arriving)
+            except Exception as error:
+                self.fail(f"could not measure a request: {error}")
+            return function(*args, **kwargs)
+        finally:
+            self.exit(outer)
+            self.on_change(False)
+
+    def _count_call(self, arriving: int) -> None:
+        with self._lock:
             if self._open is None:
                 self.begin_requests()
             if self._requests is not None:  # else a warm-up phase is calling
@@ -149,10 +184,6 @@ class Recorder:
                     self._tracing.want(self, None)
                 if arriving:
                     self._requests.arrive(arriving)
-            return function(*args, **kwargs)
-        finally:
-            self.exit(outer)
-            self.on_change(False)
 
     def begin_requests(self) -> None:
         with self._lock:
@@ -218,7 +249,9 @@ class Recorder:
     def _begin(self, name: PhaseName) -> None:
         with self._lock:
             self._active = True
-            self._open = OpenPhase(name, self.account)
+            if self.spec.is_generic:
+                self.context[THREADS] = str(torch.get_num_threads())
+            self._open = OpenPhase(name, self.account, since_last=self.has_threads)
             self.layers.begin(name)
             if name != "init" or self.spec.kind == "virtual":
                 self._tracing.want(self, 1 if name in ("init", "load") else _LARGE)
@@ -231,6 +264,8 @@ class Recorder:
             ended.end()
             self._startup.append(ended.so_far(self.layers.base_bytes))
             self._sample_device(ended.name)
+            self._startup_fragmentation = self._fragmentation
+            self._last_of_startup = self.account.serial()
 
     def _sample_device(self, phase: PhaseName) -> None:
         outside = self.account.usage().outside_torch - self.outside_torch_in_graphs
@@ -270,6 +305,11 @@ class Recorder:
             if self.is_let_go():
                 left = self.account.usage().requested
                 blocks = self.account.blocks()
+                if left > MiB:  # results that a fixture has collected are not the instance's
+                    results = [block for block in blocks if block.serial > self._last_of_startup]
+                    the_tests = held_only_by(link.test_objects(), results, {})
+                    left -= sum(block.size for block in the_tests)
+                    blocks = [block for block in blocks if block not in the_tests]
                 kept = explain_blocks(blocks, {}) if left > MiB else group_blocks(blocks)
                 self._teardown = Teardown(left, kept)
 
@@ -279,14 +319,16 @@ class Recorder:
             gc.collect()
 
     def _next_test(self, *, judged: bool) -> None:
-        if judged and self._active and not self.closed:
+        if judged and not self.closed:
             self._first_test = False
         if self._requests and not self.closed:
             self._open = self._requests = None
             self.layers.begin("requests")
         if not self.closed:
             self.facts.pop("sleep", None)
-        self._active = self._settled = False
+            self.context.pop("input", None)
+            self._fragmentation, self.indirect_work = self._startup_fragmentation, False
+        self._active = self._settled = self._has_input = False
         self._calls = 0
         if self.closed:
             self.account.close()
@@ -313,6 +355,9 @@ class Recorder:
             device_info=device,
             engine=self._engine,
             first_test=self._first_test,
+            indirect_work=self.indirect_work,
+            unregistered_bytes=self._unregistered,
+            concurrent_stacks=self.layers.concurrent(),
             peak_bytes=peak + self._outside_torch + self.facts.get("graph_bytes", 0),
             weights_bytes=load.end_bytes - load.start_bytes if load else base,
             activation_bytes=work.peak_bytes - work.start_bytes if work else 0,

@@ -3,15 +3,19 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import psutil
+
 from pytest_memprofile._data.profile import Kept, Requests
 from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES, request_growth
 from pytest_memprofile._meters.protocol import Account, Block, Meter
 from pytest_memprofile._probe import host_inspection
+from pytest_memprofile._probe.bounds import Bound
 from pytest_memprofile._probe.holders import Roots
 from pytest_memprofile._probe.host_memory import HostShare, python_object_bytes
-from pytest_memprofile._probe.retention import explain_blocks
+from pytest_memprofile._probe.retention import explain_growth, held_only_by
 from pytest_memprofile._probe.tracing import Tracing
+from pytest_memprofile._processes import link
 
 _MOST_SAMPLES = 64
 _FIRST_LOOK = MIN_REQUEST_SAMPLES // 2
@@ -39,7 +43,10 @@ class RequestLog:
         self._device_inspected_until = self._host_inspected_until = 0
         self._freed_by_close = [0, 0]
         self._kept_on_device: tuple[Kept, ...] = ()
+        self._host_bytes_of_test = 0  # a request
         self._kept_on_host: tuple[Kept, ...] = ()
+        self._host_growth: host_inspection.HostGrowth | None = None
+        self._the_tests: set[Block] | None = None
         self._outlived: tuple[int | None, int | None] | None = None
 
     def arrive(self, count: int) -> None:
@@ -60,7 +67,7 @@ class RequestLog:
     def before_close(self) -> None:
         self._end_inspections()
         if self._outlived is None:
-            self._explain_device()
+            self._explain()
             self._freed_by_close = [self._new_device_bytes(), self._host.read()]
 
     def after_close(self) -> None:
@@ -73,7 +80,7 @@ class RequestLog:
         if self._outlived is not None:
             return
         self._end_inspections()
-        self._explain_device()
+        self._explain()
         device = host = None
         if self._device_mark:
             left = self._new_device_bytes() + self._freed_by_close[0]
@@ -81,10 +88,11 @@ class RequestLog:
         if self._host_mark:
             left = self._host.read() + self._freed_by_close[1] - self._host_mark[1]
             host = max(left, 0) // (self._count - self._host_mark[0])
+            host = max(host - self._host_bytes_of_test, 0)
         self._outlived = device, host
 
     def let_go(self) -> None:
-        self._roots, self._device_mark = dict, None
+        self._roots, self._device_mark, self._host_growth = dict, None, None
 
     def summary(self, base_bytes: int) -> Requests | None:
         samples = list(self._samples)
@@ -132,10 +140,28 @@ class RequestLog:
         return request_growth(served, held) > above
 
     def _new_blocks(self) -> set[Block]:
-        return set(self._account.blocks()) - self._device_mark[1] if self._device_mark else set()
+        if not self._device_mark:
+            return set()
+        blocks = set(self._account.blocks()) - self._device_mark[1]
+        if self._the_tests is None:  # asked once, while the instance is there to compare with
+            self._the_tests = held_only_by(link.test_objects(), blocks, self._roots())
+        return blocks - self._the_tests
 
     def _new_device_bytes(self) -> int:
         return sum(block.size for block in self._new_blocks())
+
+    def _explain(self) -> None:
+        self._explain_device()
+        growth, self._host_growth = self._host_growth, None
+        if growth:
+            size, room = growth.kept.total_bytes, psutil.virtual_memory().total
+            bound = next((str(b) for b in growth.bounds if self._holds(b, size, room)), None)
+            self._kept_on_host = (replace(growth.kept, bound=bound),)
+            self._host_bytes_of_test = size if growth.is_the_tests else 0
+
+    def _holds(self, bound: Bound, bytes_a_request: int, room: int) -> bool:
+        grown = bytes_a_request * self._count
+        return bound.holds(entry_bytes=bytes_a_request, grown_bytes=grown, room_bytes=room)
 
     def _explain_device(self) -> None:
         if not self._device_mark or self._kept_on_device or not self._climb(1, above=0):
@@ -144,11 +170,15 @@ class RequestLog:
         blocks = sorted(self._new_blocks(), key=lambda block: block.serial)
         lines = {block.size: block.line for block in blocks if block.line}
         named = [replace(block, line=block.line or lines.get(block.size)) for block in blocks]
+        room = self._account.device.total_bytes
+        kept = explain_growth(
+            named, self._roots(), lambda bound, size: self._holds(bound, size // requests, room)
+        )
         self._kept_on_device = tuple(
             replace(
                 k, count=max(round(k.count / requests), 1), total_bytes=k.total_bytes // requests
             )
-            for k in explain_blocks(named, self._roots())
+            for k in kept
             if k.count > 1 or requests == 1
         )
 
@@ -165,4 +195,8 @@ class RequestLog:
         assert self._host_mark is not None
         self._host_inspected_until = 0
         requests = self._count - self._host_mark[0]
-        self._kept_on_host = host_inspection.finish_inspection(requests, self._roots())
+        on_device = {block.address for block in self._account.blocks()}
+        self._host_growth = host_inspection.finish_inspection(
+            requests, self._roots(), link.test_objects(), on_device
+        )
+        self._kept_on_host = (self._host_growth.kept,) if self._host_growth else ()

@@ -3,23 +3,25 @@
 import gc
 import re
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
 
-from pytest_memprofile._data.profile import Kept
+from pytest_memprofile._data.profile import GARBAGE, Kept
 from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._meters.protocol import Block
+from pytest_memprofile._probe.bounds import Bound, bounds_in
 from pytest_memprofile._probe.holders import Roots, Walk, collector_paused, loaded_modules
 from pytest_memprofile._probe.tensors import address_of, describe, saved_by_autograd
 
 AUTOGRAD = "the autograd graph"
-GARBAGE = "a reference cycle that waits for the garbage collector"
 
 _MOST_GROUPS = 12
 _WORTH_A_FULL_SEARCH = 16 * KiB  # walking the whole heap takes seconds
 
 _Found = dict[int, tuple[str, str]]  # by address: the tensor, and its holder
+_Chains = dict[int, list[object]]  # by address: the references that lead to the tensor
 
 
 def group_blocks(
@@ -55,24 +57,85 @@ def explain_blocks(
     module_of: Callable[[Block], str | None] = lambda block: None,
 ) -> tuple[Kept, ...]:
     """Group the blocks, after finding each one's tensor: near the roots if possible."""
+    found = _find(blocks, roots, {})
+    return group_blocks(sorted(blocks, key=lambda block: block.serial), found, module_of)
+
+
+def explain_growth(
+    blocks: Collection[Block], roots: Roots, holds: Callable[[Bound, int], bool]
+) -> tuple[Kept, ...]:
+    """As `explain_blocks`, and mark those in bounded caches.
+
+    `holds` is given a cache's limit and the bytes in it, and says whether to believe the limit.
+    """
+    chains: _Chains = {}
+    found = _find(blocks, roots, chains)
+    caches: dict[tuple[int, str], tuple[Bound, list[Block]]] = {}
+    for block in blocks:
+        for bound in bounds_in(chains.get(block.address, ())):
+            caches.setdefault((id(bound.cache), bound.name), (bound, []))[1].append(block)
+    # A cache with few of the blocks may be one of many, which something collects without end.
+    bounds = {
+        block: bound
+        for bound, held in caches.values()
+        if 2 * len(held) > sum(block.size == held[0].size for block in blocks) or len(held) > 3
+        if holds(bound, sum(block.size for block in held))
+        for block in held
+    }
+    if bounds:  # what something else holds too is not freed by the cache's eviction
+        avoid = list({id(bound.cache): bound.cache for bound in bounds.values()}.values())
+        wanted = {block.address: block.size for block in bounds}
+        with collector_paused():
+            walk = Walk({**roots, **loaded_modules()}, everywhere=True, avoid=avoid)
+            _search(walk, wanted, found, {})
+        bounds = {block: bound for block, bound in bounds.items() if block.address in wanted}
+    by_limit: dict[str | None, list[Block]] = {}
+    for block in sorted(blocks, key=lambda block: block.serial):
+        by_limit.setdefault(str(bounds[block]) if block in bounds else None, []).append(block)
+    kept = [
+        replace(group, bound=limit)
+        for limit, held in by_limit.items()
+        for group in group_blocks(held, found)
+    ]
+    return tuple(sorted(kept, key=lambda group: -group.total_bytes))
+
+
+def held_only_by(holders: Roots, blocks: Collection[Block], others: Roots) -> set[Block]:
+    """The blocks that those objects lead to, and the others do not."""
+    if not holders or not blocks:
+        return set()
+
+    def reached(roots: Roots, among: Collection[Block]) -> set[Block]:
+        wanted = {block.address: block.size for block in among}
+        _search(Walk(roots, everywhere=False), wanted, {}, {})
+        return {block for block in among if block.address not in wanted}
+
+    with collector_paused():
+        held = reached(holders, blocks)
+        return held - reached(others, held) if held else held
+
+
+def _find(blocks: Collection[Block], roots: Roots, chains: _Chains) -> _Found:
     wanted = {block.address: block.size for block in blocks}
     enough = max(sum(wanted.values()) // 2, _WORTH_A_FULL_SEARCH)
     found: _Found = {}
     with collector_paused():
-        _search(Walk(roots, everywhere=False), wanted, found)
+        _search(Walk(roots, everywhere=False), wanted, found, chains)
         if sum(wanted.values()) >= enough:
-            _search(Walk({**roots, **loaded_modules()}, everywhere=True), wanted, found)
+            _search(Walk({**roots, **loaded_modules()}, everywhere=True), wanted, found, chains)
         if sum(wanted.values()) >= enough:
             for tensor in _tensors(gc.get_objects()):
                 _claim(tensor, lambda: GARBAGE, wanted, found)
-    return group_blocks(sorted(blocks, key=lambda block: block.serial), found, module_of)
+    return found
 
 
-def _search(walk: Walk, wanted: dict[int, int], found: _Found) -> None:
+def _search(walk: Walk, wanted: dict[int, int], found: _Found, chains: _Chains) -> None:
     visited: set[Any] = set()
     for tensor in _tensors(walk):
         if not wanted:
             return
+        if (address := address_of(tensor)) in wanted:
+            chains[address] = walk.chain_to(tensor)
         for saved in saved_by_autograd(tensor, visited):
             _claim(saved, lambda t=tensor: f"{AUTOGRAD} of {walk.path_to(t)}", wanted, found)  # type: ignore[misc]
         _claim(tensor, lambda t=tensor: walk.path_to(t), wanted, found)  # type: ignore[misc]

@@ -6,6 +6,18 @@ from typing import Any
 import torch
 from torch import nn
 
+_BY_ROW, _BY_COLUMN = (
+    ("crow_indices", "col_indices", "values"),
+    ("ccol_indices", "row_indices", "values"),
+)
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: _BY_ROW,
+    torch.sparse_bsr: _BY_ROW,
+    torch.sparse_csc: _BY_COLUMN,
+    torch.sparse_bsc: _BY_COLUMN,
+}
+
 
 def first_tensor(value: object) -> torch.Tensor | None:
     """The value itself, or the first tensor among its items."""
@@ -43,6 +55,49 @@ def storages_of(modules: Iterable[nn.Module], device_type: str) -> dict[int, int
         and tensor.device.type == device_type
         and (address := address_of(tensor))
     }
+
+
+def storages_in(objects: Iterable[object], device_type: str) -> dict[int, int]:
+    """The same for any tensors: their gradients too, and sparse, wrapped and packed ones."""
+    sizes: dict[int, int] = {}
+    for value in objects:
+        if issubclass(type(value), torch.Tensor):
+            for part in _dense_parts(value):
+                if part.device.type == device_type and (address := address_of(part)):
+                    sizes[address] = part.untyped_storage().nbytes()
+        elif type(value) is torch.ScriptObject:
+            sizes[id(value)] = _packed_bytes(value, device_type)
+    return sizes
+
+
+def _dense_parts(tensor: Any) -> Iterator[torch.Tensor]:
+    if nn.parameter.is_lazy(tensor):
+        return
+    if tensor.is_leaf and tensor.grad is not None:
+        yield from _dense_parts(tensor.grad)
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from _dense_parts(getattr(tensor, name))
+    elif tensor.layout in _SPARSE_PARTS:
+        yield from (getattr(tensor, name)() for name in _SPARSE_PARTS[tensor.layout])
+    else:
+        yield tensor
+
+
+def _packed_bytes(packed: Any, device_type: str) -> int:
+    """A quantised layer's weights are in a library's own memory. Its saved state has their size."""
+    if not packed._has_method("__getstate__"):
+        return 0
+    pending, total = [packed.__getstate__()], 0
+    while pending:
+        value = pending.pop()
+        if isinstance(value, (tuple, list)):
+            pending += value
+        elif isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter):
+            total += value.numel() * value.itemsize if value.device.type == device_type else 0
+        elif isinstance(value, torch.ScriptObject):
+            total += _packed_bytes(value, device_type)
+    return total
 
 
 def modules_in(value: object, depth: int = 2) -> dict[str, nn.Module]:

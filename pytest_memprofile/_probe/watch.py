@@ -1,6 +1,9 @@
 """Measures a module that the test has built itself."""
 
 import contextlib
+import inspect
+import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,8 +13,9 @@ from torch import nn
 from pytest_memprofile._data.messages import Claim
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._probe.interception import around_forward
+from pytest_memprofile._probe.interception import around_forward, around_module_method
 from pytest_memprofile._probe.recorder import Recorder
+from pytest_memprofile._probe.stacks import compiles_its_inside, find_stacks
 from pytest_memprofile._processes import link
 from pytest_memprofile._simulation import execution_mode
 
@@ -30,24 +34,77 @@ def watching(spec: DeviceSpec, claim: Claim, module: object) -> Iterator[Recorde
         recorder.bind()
     recorder.prove_meter()
     recorder.track({"": module}, adopt=True)
+    with recorder.measuring("could not count what the module holds"):
+        recorder.adopt_unregistered(module)
     recorder.on_change = link.connect(recorder)
 
-    def request(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        recorder.note_input(args, kwargs)
-        return recorder.call(forward, args, kwargs, arriving=1)
-
+    requests = _Requests(recorder)
+    undo = [around_module_method(module, name, requests.method) for name in _own_methods(module)]
     # vLLM compiles whatever `forward` is, and must not find ours.
-    intercept = vars(module).get("do_not_compile") is not False
-    undo = around_forward(module, request) if intercept else None
+    if vars(module).get("do_not_compile") is not False:
+        undo.append(around_forward(module, requests.forward))
+    undo += [around_forward(part, requests.method) for part in _parts(module)]
     try:
         with recorder.charged(), execution_mode(spec):
             recorder.begin_requests()
             yield recorder
     finally:
-        if undo:
-            undo()
+        while undo:
+            undo.pop()()
         with recorder.measuring("could not measure the watch"):
             recorder.stop_measuring()
+
+
+class _Requests(threading.local):
+    """A call from outside the module is a request, and so is each further pass that it makes."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._inside = self._has_passed = False
+
+    def method(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._inside:
+            return function(*args, **kwargs)
+        self._inside = True
+        try:
+            return self._recorder.call(function, args, kwargs, arriving=1)
+        finally:
+            self._inside = self._has_passed = False
+
+    def forward(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._recorder.note_input(args, kwargs)
+        is_further, self._has_passed = self._has_passed, True
+        if is_further:
+            return self._recorder.call(function, args, kwargs, arriving=1)
+        return self.method(function, args, kwargs)
+
+
+def _own_methods(module: nn.Module) -> list[str]:
+    """The public methods that its class adds to torch's."""
+    if compiles_its_inside(module) or isinstance(module, torch.jit.ScriptModule):
+        return []
+    return [
+        name
+        for name in dir(type(module))
+        if not name.startswith("_") and not hasattr(nn.Module, name) and name not in vars(module)
+        if isinstance(found := inspect.getattr_static(module, name), types.FunctionType)
+        and not str(found.__module__).startswith("torch.")
+        and not inspect.isasyncgenfunction(found)
+    ]
+
+
+def _parts(module: nn.Module) -> list[nn.Module]:
+    """Its children that a test may call by themselves, such as an encoder. A layer is not one."""
+    if compiles_its_inside(module) or isinstance(module, (nn.Sequential, torch.jit.ScriptModule)):
+        return []
+    stacks = (layout for layout in find_stacks(module) if len(layout.layers) > 1)
+    layers = {id(layer) for layout in stacks for layer in layout.layers.values()}
+    return [
+        part
+        for part in module.children()
+        if id(part) not in layers and part._modules and not compiles_its_inside(part)
+        if not isinstance(part, (nn.ModuleList, nn.ModuleDict))
+    ]
 
 
 def _on_device_of(module: nn.Module, device_type: str) -> contextlib.AbstractContextManager[Any]:

@@ -8,6 +8,8 @@ from pytest_memprofile._processes.engine import Engine
 
 
 class Placement(Protocol):
+    is_local: bool  # the instance's objects are in this process
+
     @property
     def alive(self) -> bool: ...
 

@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._processes import lending
 from pytest_memprofile._processes.transport import Raised, pack
 
 SHOW_STACKS = signal.SIGUSR1
@@ -18,6 +19,7 @@ def serve(channel: Connection, last_words: int) -> None:
     """Start the instance, then answer calls until pytest closes the channel."""
     faulthandler.enable(last_words)
     faulthandler.register(SHOW_STACKS, last_words)
+    lending.note_separate_process()
     resident = None
 
     def start(_: None, spec: Any, claim: Any, packed_engine: bytes) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import msgspec
 
 from pytest_memprofile._data.messages import Command, Reading, Source
-from pytest_memprofile._data.profile import Teardown
+from pytest_memprofile._data.profile import Teardown, without_requests
 
 _ANSWER_SECONDS = 120  # naming a leak's holder walks the whole heap
 _EXIT_SECONDS = 20
@@ -26,6 +26,10 @@ class LocalContact:
     @property
     def has_ended(self) -> bool:
         return self._source.ask("peek").closed
+
+    @property
+    def is_starting(self) -> bool:
+        return is_starting(self._source.ask("peek"))
 
     def changed(self, urgent: bool) -> None:
         if urgent:
@@ -46,6 +50,7 @@ class RemoteContact:
         self._connection, self._on_reading = connection, on_reading
         self._answers: queue.SimpleQueue[Reading | None] = queue.SimpleQueue()
         self._asking = threading.Lock()
+        self._unanswered = 0
         self._heard, self._gone = threading.Event(), threading.Event()
         self._last: Reading | None = None
         self._final: Reading | None = None
@@ -60,6 +65,10 @@ class RemoteContact:
     def has_ended(self) -> bool:
         return self._gone.is_set() or bool(self._last and self._last.closed)
 
+    @property
+    def is_starting(self) -> bool:
+        return not self.has_ended and bool(self._last and is_starting(self._last))
+
     def ask(self, command: Command) -> Reading | None:
         with self._asking:
             if self._final:
@@ -71,7 +80,7 @@ class RemoteContact:
                     return _with_survivors(last, (f"pid {last.profile.pid}: its worker",))
             elif answer := self._exchange(command):
                 if command in ("take", "discard"):
-                    profile = replace(answer.profile, first_test=False, requests=None)
+                    profile = without_requests(replace(answer.profile, first_test=False))
                     self._last = replace(answer, active=False, profile=profile)
                 return answer
             return self._last and _after_the_end(self._last, gone=self._gone.is_set())
@@ -93,10 +102,16 @@ class RemoteContact:
             return None
         with contextlib.suppress(OSError):  # the listener sees the end too, and says so
             self._connection.sendall(msgspec.json.encode(command) + b"\n", socket.MSG_NOSIGNAL)
+        self._unanswered += 1
+        answer = None
         try:
-            return self._answers.get(timeout=_ANSWER_SECONDS)
+            while self._unanswered:  # answers come in order, those that were given up on first
+                if (answer := self._answers.get(timeout=_ANSWER_SECONDS)) is None:
+                    return None
+                self._unanswered -= 1
         except queue.Empty:
             return None
+        return answer
 
     def _listen(self) -> None:
         try:
@@ -119,6 +134,12 @@ class RemoteContact:
 
 
 Contact = LocalContact | RemoteContact
+
+
+def is_starting(reading: Reading) -> bool:
+    profile = reading.profile
+    last_phase = profile.phase("warm_up") if profile.engine == "vllm" else True
+    return not (reading.closed or profile.raised) and bool(reading.starting or not last_phase)
 
 
 def _with_survivors(reading: Reading, survivors: tuple[str, ...]) -> Reading:

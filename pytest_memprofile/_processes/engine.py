@@ -19,6 +19,15 @@ class Resident(Protocol):
     def close(self) -> None: ...
 
 
+class Lender(Resident, Protocol):
+    """One whose work is measured only where it is called, so that its parts must be followed."""
+
+    def work(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, *, arriving: int, direct: bool
+    ) -> Any:
+        """Call anything as the instance's work. `direct` is a call on the handle itself."""
+
+
 class Engine(Protocol):
     """A picklable recipe for an instance."""
 

@@ -5,7 +5,7 @@ import os
 import select
 import socket
 import threading
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from pathlib import Path
 
 from pytest_memprofile._data.messages import Command, Reading, Source
@@ -40,15 +40,13 @@ class Hub:
             contact.ask(command)
 
     def collect(
-        self, command: Command, *, only_closed: bool = False, also: Container[str] = ()
+        self, command: Command, wanted: Callable[[Contact], bool] = lambda contact: True
     ) -> list[Reading]:
-        """The readings of all that was active during this test. What has ended is forgotten."""
+        """Take these instances' figures. What has ended is forgotten."""
         readings = []
-        for contact in self.contacts():
-            if only_closed and not contact.has_ended:
-                continue
+        for contact in filter(wanted, self.contacts()):
             reading = contact.ask(command)
-            if reading and (reading.active or reading.engine_id in also):
+            if reading:
                 readings.append(reading)
             if reading is None or reading.closed:
                 with self._lock:

@@ -5,19 +5,26 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 
 from pytest_memprofile._data.messages import HUB_VARIABLE, Command, Reading, Source
 
 _REPORT_EVERY_SECONDS = 0.5  # at most this much is lost if the process is killed
+_ANSWER_PATIENCE_SECONDS = (
+    5.0  # an instance's own thread may never rest, and the gate needs an answer
+)
 
 OnChange = Callable[[bool], None]
 
 # By the id of the process whose gate it is, so that a forked child does not take it for its own.
 local_gate: dict[int, Callable[[Source], OnChange]] = {}
+
+# The running test's fixtures, by name. What they alone hold is the test's, and no leak.
+test_objects: Callable[[], dict[str, object]] = dict
 
 
 def is_switched_on() -> bool:
@@ -31,32 +38,82 @@ def connect(source: Source) -> OnChange:
     return _Remote(source).changed
 
 
+class Work:
+    """Keeps the probe's own threads from the allocator while an instance is at work.
+
+    torch_npu can release the GIL under its allocator's lock. A thread that then asked for the
+    allocator's statistics would wait for that lock with the GIL held, and neither could go on.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._depths: dict[int, int] = {}  # by thread
+        self._readers: set[int] = set()
+
+    def begin(self) -> None:
+        thread = threading.get_ident()
+        with self._changed:
+            # Work that follows on work leaves a reader no gap, so it gives way.
+            while self._readers and not self._depths and thread not in self._readers:
+                self._changed.wait()
+            self._depths[thread] = self._depths.get(thread, 0) + 1
+
+    def end(self) -> None:
+        thread = threading.get_ident()
+        with self._changed:
+            if (depth := self._depths.pop(thread, 1) - 1) > 0:
+                self._depths[thread] = depth
+            elif self._readers:
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def held_off(self, patience: float | None) -> Iterator[None]:
+        """Wait for a gap in the work, and keep it open."""
+        thread = threading.get_ident()
+        try:
+            with self._changed:
+                self._readers.add(thread)
+                self._changed.wait_for(lambda: not self._depths, patience)
+            yield
+        finally:
+            with self._changed:
+                self._readers.discard(thread)
+                self._changed.notify_all()
+
+
+work = Work()
+os.register_at_fork(after_in_child=partial(Work.__init__, work))
+
+
 class _Remote:
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self._source, self._pid = source, os.getpid()
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(os.environ[HUB_VARIABLE])
         self._sending = threading.Lock()
         self._unreported = threading.Event()
         self._send("peek")
-        for work in (self._answer, self._report):
-            threading.Thread(target=work, name="memprofile", daemon=True).start()
+        for loop in (self._answer, self._report):
+            threading.Thread(target=loop, name="memprofile", daemon=True).start()
 
     def changed(self, urgent: bool) -> None:
-        if urgent:
+        if not urgent:
+            if not self._unreported.is_set():
+                self._unreported.set()
+        elif os.getpid() == self._pid:  # a fork has the socket too, but is not the instance
             self._send("peek")
-        elif not self._unreported.is_set():
-            self._unreported.set()
 
     def _answer(self) -> None:
         with contextlib.suppress(OSError):
             for line in self._socket.makefile("rb"):
-                self._send(msgspec.json.decode(line, type=Command), is_answer=True)
+                with work.held_off(_ANSWER_PATIENCE_SECONDS):
+                    self._send(msgspec.json.decode(line, type=Command), is_answer=True)
 
     def _report(self) -> None:
         while self._unreported.wait():
-            self._unreported.clear()
-            self._send("peek")
+            with work.held_off(None):
+                self._unreported.clear()
+                self._send("peek")
             time.sleep(_REPORT_EVERY_SECONDS)
 
     def _send(self, command: Command, *, is_answer: bool = False) -> None:

@@ -14,6 +14,8 @@ __tracebackhide__ = True  # a failing test shows its own frames and the engine's
 
 
 class SameProcess:
+    is_local = True
+
     def __init__(self, claim: Claim, env: Mapping[str, str], timeout: float | None) -> None:
         self._claim, self._env, self._timeout = claim, env, timeout
         self._resident: Resident | None = None

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -32,6 +33,8 @@ _LAST_WORDS_BYTES = 6000
 
 
 class SeparateProcess:
+    is_local = False
+
     def __init__(
         self,
         claim: Claim,
@@ -89,11 +92,11 @@ class SeparateProcess:
         if not self.alive:
             return ()
         self.alive = False
-        self._channel.close()
+        _hang_up(self._channel)
         try:
             return self._survivors() if patient else ()
         finally:
-            self._control.close()  # the keeper kills whatever is left
+            _hang_up(self._control)  # the keeper kills whatever is left
             self._last_words.close()
             if self._pids:
                 _wait_until(lambda: not _is_running(self._pids[0]), _EXIT_SECONDS)
@@ -165,6 +168,13 @@ class SeparateProcess:
         except psutil.Error:
             return []
         return [process for process in family if _is_running(process.pid)]
+
+
+def _hang_up(connection: Connection) -> None:
+    """Closing is not enough: a fork of pytest, such as a DataLoader's worker, has a copy."""
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as copy:
+        copy.shutdown(socket.SHUT_RDWR)
+    connection.close()
 
 
 def _is_running(pid: int) -> bool:

@@ -168,7 +168,11 @@ class Digest:
 
     @property
     def needs_baselines(self) -> bool:
-        return any(f.verdict.needs_baseline and f.level != "expected" for f in self.notable)
+        blocked = {id(f.record) for f in self.notable if f.fails and not f.verdict.needs_baseline}
+        return any(
+            f.verdict.needs_baseline and f.level != "expected" and id(f.record) not in blocked
+            for f in self.notable
+        )
 
 
 def _commonest(counts: Counter[_Key]) -> list[tuple[_Key, int]]:

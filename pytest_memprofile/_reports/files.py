@@ -15,7 +15,13 @@ from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._reports.html import render_html
 from pytest_memprofile._reports.markdown import render_markdown
-from pytest_memprofile._stored_files import encode, read_document, write_atomically, writing
+from pytest_memprofile._stored_files import (
+    encode,
+    read_document,
+    within_memory,
+    write_atomically,
+    writing,
+)
 
 ReportKind = Literal["json", "html", "markdown"]
 
@@ -39,7 +45,8 @@ def render(report: Report, kind: ReportKind) -> str:
 
 def write_report(report: Report, kind: ReportKind, target: str) -> Path:
     """Write to a file, or to a new file in a folder: one that exists, or ends with a slash."""
-    path, data = Path(target), encode(render(report, kind))
+    with within_memory(f"writing {target}"):
+        path, data = Path(target), encode(render(report, kind))
     with writing(path):
         if target.endswith(os.sep) or path.is_dir():
             stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
@@ -61,6 +68,7 @@ def read_report(path: Path | str) -> Report:
             "write one with --memprofile-json"
         )
     try:
-        return msgspec.convert(document, Report)
+        with within_memory(f"reading {path}"):
+            return msgspec.convert(document, Report)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise MemprofileError(f"{path} is not a valid memprofile report: {error}") from None

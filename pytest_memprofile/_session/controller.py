@@ -1,5 +1,8 @@
 """Writes the baselines and the reports at the end of a run. Workers never write."""
 
+import contextlib
+import traceback
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -47,6 +50,33 @@ class Controller:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._config.getoption("collectonly"):
             return
+        self._errors += self.outcomes.errors
+        blocked = False
+        with self._reporting_own_faults():
+            blocked = self._finish()
+        failed = self._errors or (blocked and not self._settings.report_only)
+        if failed and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        with self._reporting_own_faults():
+            self._summarise(terminalreporter)
+        for error in self._errors:
+            for line in f"ERROR {error}".split("\n"):
+                terminalreporter.write_line(log_line(line), red=True, bold=True)
+
+    @contextlib.contextmanager
+    def _reporting_own_faults(self) -> Iterator[None]:
+        """Raised from these hooks, a fault would take pytest's own results down with it."""
+        try:
+            yield
+        except MemprofileError as error:
+            self._errors.append(str(error))
+        except Exception:
+            self._errors.append(f"a bug in pytest-memprofile:\n{traceback.format_exc()}")
+
+    def _finish(self) -> bool:
+        """Write the files, and say whether anything but the tests fails the run."""
         settings, outcomes = self._settings, self.outcomes
         report = Report(report_only=settings.report_only, tests=outcomes.records())
         blocked = bool(outcomes.late_failures)
@@ -54,20 +84,16 @@ class Controller:
         if settings.require_measurement and not any(test.instances for test in report.tests):
             problems.append("nothing was measured, and memprofile_require_measurement is set")
             blocked = True
-        try:
+        with self._reporting_own_faults():
             self._tend_baselines(report)
-        except MemprofileError as error:
-            self._errors.append(str(error))
         self._report = replace(report, problems=tuple(problems))
         self._write_reports(replace(report, problems=(*problems, *self._errors)))
-        failed = self._errors or (blocked and not settings.report_only)
-        if failed and session.exitstatus == pytest.ExitCode.OK:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        return blocked
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+    def _summarise(self, terminal: Any) -> None:
         if self._report is None:
             return
-        terminal, verbose = terminalreporter, self._config.getoption("verbose") > 0
+        verbose = self._config.getoption("verbose") > 0
         terminal.write_sep("=", "memprofile")
         width = self._config.get_terminal_writer().fullwidth
         for line, markup in summary_lines(self._report, width=width, verbose=verbose):
@@ -77,8 +103,6 @@ class Controller:
             terminal.write_line(failure_text([verdict]))
         for line in self._lines:
             terminal.write_line(line)
-        for error in self._errors:
-            terminal.write_line(log_line(f"ERROR {error}"), red=True, bold=True)
 
     def _tend_baselines(self, report: Report) -> None:
         settings = self._settings
@@ -104,7 +128,5 @@ class Controller:
 
     def _write_reports(self, report: Report) -> None:
         for kind, target in self._settings.reports.items():
-            try:
+            with self._reporting_own_faults():
                 self._lines.append(log_line(f"Wrote {write_report(report, kind, target)}"))
-            except MemprofileError as error:
-                self._errors.append(str(error))

@@ -17,7 +17,8 @@ from pytest_memprofile._processes import Placement
 from pytest_memprofile._processes.engine import Engine
 from pytest_memprofile._processes.same import SameProcess
 from pytest_memprofile._processes.separate import SeparateProcess
-from pytest_memprofile._session.handles import Instance
+from pytest_memprofile._session.handles import Instance, following
+from pytest_memprofile._session.proxies import Channel, real
 from pytest_memprofile._session.settings import parse_seconds
 from pytest_memprofile._session.surroundings import shut_out_by_vllm_plugins
 
@@ -32,8 +33,8 @@ Process = Literal["same", "separate"]
 class Memprofile:
     """Starts instances for the gate to measure, and closes them when its scope ends."""
 
-    def __init__(self, gate: "Gate") -> None:
-        self._gate = gate
+    def __init__(self, gate: "Gate", *, shared: bool = False) -> None:
+        self._gate, self._shared = gate, shared
         self._instances: list[Instance] = []
         self._started_by_test: list[Instance] = []
         self._names: set[str] = set()
@@ -78,11 +79,12 @@ class Memprofile:
             raise MemprofileError(f"fraction must be above 0 and at most 1, not {fraction!r}")
         default = getattr(factory, "__name__", "<lambda>").replace("<lambda>", "instance")
         engine = FactoryEngine(partial(factory, *args, **kwargs), fraction)
-        return self._start(engine, name, default, process, timeout, env)
+        return following(self._start(engine, name, default, process, timeout, env))
 
     @contextlib.contextmanager
     def watch(self, module: Any, *, name: str | None = None) -> Iterator[Instance]:
         """Measure an `nn.Module`, and all else that this block allocates."""
+        module = real(module)
         default = type(module).__name__
         with self._start(WatchEngine(module), name, default, "same", None, None) as instance:
             yield instance
@@ -100,11 +102,14 @@ class Memprofile:
         claim = Claim(uuid.uuid4().hex, self._name(name, default_name))
         placement = self._placement(claim, process, timeout, env or {})
         self._names.add(claim.name)
+        history = gate.sharing.history(claim.engine_id)
+        history.stem, history.shared = default_name if name is None else None, self._shared
+        channel = Channel(claim.name, placement, partial(gate.sharing.touched.add, claim.engine_id))
         try:
             with gate.starting:
                 placement.start(engine, gate.spec)
         finally:
-            instance = Instance(claim, placement, gate.hub.contacts(claim.engine_id))
+            instance = Instance(claim, channel, gate.hub.contacts(claim.engine_id))
             self._instances.append(instance)
             if gate.in_test_body:
                 self._started_by_test.append(instance)
@@ -145,6 +150,10 @@ class Memprofile:
             for instance in self._started_by_test if only_the_tests else self._instances:
                 closing.callback(instance.close)
 
+    def _free_dropped_results(self) -> None:
+        for instance in self._instances:
+            instance._channel.give_back()
+
     def _abandon(self) -> None:
         for instance in self._instances:
-            instance._placement.end(patient=False)
+            instance._channel.placement.end(patient=False)

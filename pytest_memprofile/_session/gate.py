@@ -4,8 +4,10 @@ import contextlib
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -13,8 +15,11 @@ import msgspec
 import pytest
 
 from pytest_memprofile._baselines import BaselineStore
+from pytest_memprofile._data.messages import Reading
+from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.report import TestRecord
 from pytest_memprofile._errors import MemoryGateFailure, MemprofileError
+from pytest_memprofile._processes import link
 from pytest_memprofile._processes.launchers import Launchers
 from pytest_memprofile._reports import junit
 from pytest_memprofile._reports.terminal import failure_text
@@ -24,8 +29,9 @@ from pytest_memprofile._session.device_use import DeviceUse
 from pytest_memprofile._session.fixture import Memprofile
 from pytest_memprofile._session.policies import Wishes, wishes_of
 from pytest_memprofile._session.progress import Progress
-from pytest_memprofile._session.records import Records, run_error, teardown_verdicts
+from pytest_memprofile._session.records import Records, run_error
 from pytest_memprofile._session.settings import Settings
+from pytest_memprofile._session.sharing import Sharing, Use
 from pytest_memprofile._session.surroundings import Surroundings, shut_out_by_vllm_plugins
 
 _Wrapper = Generator[None, Any, Any]
@@ -35,11 +41,15 @@ _Wrapper = Generator[None, Any, Any]
 class _Attempt:
     wishes: Wishes
     unsent: TestRecord | None = None  # goes out on the next report
+    closed: list[Use] = field(default_factory=list)  # to be judged apart from the test
+    ended_early: list[Reading] = field(default_factory=list)  # taken while fixtures were set up
 
 
 class Gate:
     def __init__(self, config: pytest.Config, settings: Settings, around: Surroundings) -> None:
         self.settings, self.spec, self.hub = settings, around.spec, around.hub
+        self._around = around
+        self.sharing = Sharing()
         self.devices = DeviceUse(self.spec, in_parallel=hasattr(config, "workerinput"))
         self.launchers = Launchers()
         self.progress = Progress(shown=config.getoption("verbose") >= 0)
@@ -48,7 +58,9 @@ class Gate:
         self.fixtures: list[Memprofile] = []
         self.in_test_body = False
         self._of_test: Memprofile | None = None
-        self._records = Records(settings, BaselineStore(settings.baselines, config.rootpath))
+        self._records = Records(
+            settings, self.spec, BaselineStore(settings.baselines, config.rootpath)
+        )
         self._attempt = _Attempt(Wishes(settings.policy))
 
     @contextlib.contextmanager
@@ -56,7 +68,7 @@ class Gate:
         if request.config.getoption("importmode") == "importlib":
             with contextlib.suppress(ValueError):  # a child cannot import such a module by name
                 cloudpickle.register_pickle_by_value(request.module)
-        fixture = Memprofile(self)
+        fixture = Memprofile(self, shared=request.scope != "function")
         self.fixtures.append(fixture)
         if request.scope == "function":
             self._of_test = fixture
@@ -70,8 +82,11 @@ class Gate:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> _Wrapper:
         self._attempt = _Attempt(Wishes(self.settings.policy))
+        self.sharing.begin_test()
         problem = None
         try:
+            if self._around.follow_fork():  # as under pytest-forked
+                self.hub, self.launchers = self._around.hub, Launchers()
             self._attempt = _Attempt(wishes_of(item, self.settings.policy))
             if self._attempt.wishes.enabled:
                 self.devices.begin_test(self._attempt.wishes.devices)
@@ -79,11 +94,34 @@ class Gate:
             problem = error
         try:
             result = yield  # even then, or pytest would tear down what it had not set up
+        except pytest.skip.Exception:
+            self._pass_over(item)
+            raise
         except (Exception, pytest.fail.Exception):
             self._conclude(item, body_passed=False)  # a fixture's engine may have failed to start
             raise
         if problem:
             raise problem
+        return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> _Wrapper:
+        __tracebackhide__ = True
+        if request.scope == "function":
+            return (yield)
+        name, before = fixturedef.argname, [contact.engine_id for contact in self.hub.contacts()]
+        result = yield
+        engines = dict.fromkeys(contact.engine_id for contact in self.hub.contacts())
+        started = [e for e in engines if e and e not in before]
+        started = [e for e in started if self.sharing.history(e).fixture is None]  # by an inner one
+        readings: list[Reading] = []
+        if not self.in_test_body and not self._of_test:  # else the test's own work is among it
+            readings = self.hub.collect("discard", lambda contact: not contact.is_starting)
+        ended = [r for r in readings if r.closed and r.engine_id not in started]
+        self._attempt.ended_early += ended
+        label = f"{name}[{request.param_index}]" if hasattr(request, "param") else name
+        self.sharing.note_set_up(name, label, [r for r in readings if r not in ended], started)
+        request.addfinalizer(partial(self.sharing.forget_set_up, name))
         return result
 
     @pytest.hookimpl(wrapper=True)
@@ -93,10 +131,11 @@ class Gate:
         if hasattr(benchmark, "_raw_pedantic"):
             benchmarks.spare_timed_rounds(benchmark, self.hub)
         self.in_test_body = True
+        link.test_objects = partial(_objects_of, item)
         try:
             result = yield
         except pytest.skip.Exception:
-            self._pass_over()
+            self._pass_over(item)
             raise
         except (Exception, pytest.fail.Exception):
             with contextlib.suppress(Exception):  # the test's own exception wins
@@ -122,6 +161,7 @@ class Gate:
         try:
             return (yield)
         finally:
+            link.test_objects = dict
             self._judge_late_closes(item)
             if not self.hub.contacts():
                 self.devices.release()
@@ -132,15 +172,27 @@ class Gate:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         record, self._attempt.unsent = self._attempt.unsent, None
-        if record is None:
-            return report
+        if record is not None:
+            try:
+                self._attach(record, report, call)
+            except Exception:  # from this hook, it would end the whole run
+                report.outcome = "failed"
+                vars(report).pop("wasxfail", None)
+                report.longrepr = (
+                    f"memprofile could not report this test:\n{traceback.format_exc()}"
+                )
+        return report
+
+    def _attach(
+        self, record: TestRecord, report: pytest.TestReport, call: pytest.CallInfo[None]
+    ) -> None:
         failed_by_gate = call.excinfo is not None and call.excinfo.errisinstance(MemoryGateFailure)
         if call.excinfo is not None and not failed_by_gate:  # unittest's failures show only here
             record = replace(record, body_passed=False)
+            self.sharing.void_verdicts_of(record.id)
         if report.failed and (failed_by_gate or any(v.fails for v in record.verdicts)):
             _explain(report, failure_text(record.verdicts), alone=failed_by_gate)
         report.memprofile = msgspec.to_builtins(record)  # type: ignore[attr-defined]
-        return report
 
     def pytest_keyboard_interrupt(self) -> None:
         for fixture in self.fixtures:
@@ -154,30 +206,60 @@ class Gate:
 
     def _close_its_instances(self) -> None:
         """Here and not in the fixture's teardown, where a failing check would count as an error."""
+        for fixture in self.fixtures:
+            fixture._free_dropped_results()
         if self._of_test:
             self.hub.tell_all("settle")
             self._of_test._close(only_the_tests=True)
 
-    def _pass_over(self) -> None:
+    def _pass_over(self, item: pytest.Item) -> None:
         with contextlib.suppress(Exception):
             self._close_its_instances()
-        self.hub.collect("discard")
+        self._attempt.closed += [u for u in self._uses(item) if u.closed and u.history.shared]
+
+    def _uses(self, item: pytest.Item) -> list[Use]:
+        self.progress.forget_all()
+        readings, self._attempt.ended_early = (
+            [*self._attempt.ended_early, *self.hub.collect("take")],
+            [],
+        )
+        # The request also knows of those that were asked for by getfixturevalue.
+        fixtures = getattr(getattr(item, "_request", None) or item, "fixturenames", ())
+        uses = self.sharing.uses(readings, list(fixtures))
+        for use in uses:
+            history = use.history
+            history.shared |= not use.closed and use.ranks[0].observed
+            if use.involved and history.fallback is None:
+                history.last_test, history.fallback = collected_id(item), self._of_module(item)
+        return uses
+
+    def _of_module(self, item: pytest.Item) -> Policy | None:
+        with contextlib.suppress(MemprofileError):  # it has failed the test already
+            wishes = wishes_of(item.getparent(pytest.Module) or item, self.settings.policy)
+            return wishes.policy if wishes.enabled else None
+        return None
 
     def _conclude(self, item: pytest.Item, *, body_passed: bool) -> TestRecord | None:
-        self.progress.forget_all()
-        if not self._attempt.wishes.enabled:
-            self.hub.collect("discard")
+        wishes, uses = self._attempt.wishes, self._uses(item)
+        counts = wishes.enabled and body_passed and not _is_expected_to_fail(item)
+        self._attempt.closed += [
+            use
+            for use in uses
+            if use.closed and use.history.shared and not (counts and use.involved)
+        ]
+        if not wishes.enabled:
             return None
-        if_rerun = self._records.started_up_in.get(collected_id(item), ())
-        readings = self.hub.collect("take", also=if_rerun)
-        complaint = shut_out_by_vllm_plugins(self.spec, os.environ.get("VLLM_PLUGINS"))
-        shut_out = complaint is not None and not readings and "vllm" in sys.modules
-        if not readings and not shut_out:
-            return None
+        for use in uses:
+            if use.involved and wishes.policy not in use.history.policies:
+                use.history.policies.append(wishes.policy)
         blank = replace(self._blank(item), body_passed=body_passed)
-        if shut_out:
-            blank = replace(blank, verdicts=(run_error("measurement", str(complaint)),))
-        record = self._attempt.unsent = self._records.judged(blank, readings)
+        complaint = shut_out_by_vllm_plugins(self.spec, os.environ.get("VLLM_PLUGINS"))
+        if complaint and not any(use.involved for use in uses) and "vllm" in sys.modules:
+            blank = replace(blank, verdicts=(run_error("measurement", complaint),))
+        record = self._records.judged(blank, uses, wishes, counts=counts)
+        if not (record.instances or record.verdicts or record.vanished):
+            return None
+        self._attempt.unsent = record
         item.user_properties[:] = [
             *(pair for pair in item.user_properties if not str(pair[0]).startswith("memprofile")),
             *junit.properties(record),
@@ -185,11 +267,20 @@ class Gate:
         return record
 
     def _judge_late_closes(self, item: pytest.Item) -> None:
-        readings = self.hub.collect("take", only_closed=True)
-        if readings and self._attempt.wishes.enabled:
-            verdicts = teardown_verdicts(readings, self._attempt.wishes.policy)
-            if verdicts:
-                self._attempt.unsent = replace(self._blank(item), verdicts=tuple(verdicts))
+        attempt = self._attempt
+        readings = [
+            *attempt.ended_early,
+            *self.hub.collect("take", lambda contact: contact.has_ended),
+        ]
+        policy = attempt.wishes.policy if attempt.wishes.enabled else None
+        verdicts = [
+            verdict
+            for use in (*attempt.closed, *self.sharing.uses(readings, ()))
+            for verdict in self._records.after_its_tests(use, policy)
+            if verdict.fails or attempt.wishes.enabled
+        ]
+        if verdicts:
+            attempt.unsent = replace(self._blank(item), verdicts=tuple(verdicts))
 
     def _blank(self, item: pytest.Item) -> TestRecord:
         test_id, line = collected_id(item), item.location[1]
@@ -200,6 +291,25 @@ class Gate:
             line=None if line is None else line + 1,
             policy=self._attempt.wishes.policy,
         )
+
+
+def _is_expected_to_fail(item: pytest.Item) -> bool:
+    from _pytest.skipping import evaluate_xfail_marks
+
+    if item.config.getoption("runxfail", False):
+        return False
+    by_unittest = getattr(getattr(item, "obj", None), "__unittest_expecting_failure__", False)
+    return bool(by_unittest or evaluate_xfail_marks(item))
+
+
+def _objects_of(item: pytest.Item) -> dict[str, object]:
+    """What outlives the test's body, and is still the test's own."""
+    objects = {**(getattr(item, "funcargs", None) or {}), "self": getattr(item, "instance", None)}
+    return {
+        name: value
+        for name, value in objects.items()
+        if not str(type(value).__module__).startswith(("_pytest", "pytest_"))
+    }
 
 
 def _explain(report: pytest.TestReport, text: str, *, alone: bool) -> None:

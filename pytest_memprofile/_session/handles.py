@@ -7,21 +7,23 @@ from typing import Any, TypeVar
 
 from pytest_memprofile._data.messages import Claim
 from pytest_memprofile._data.profile import Profile
-from pytest_memprofile._errors import InstanceError
-from pytest_memprofile._processes import Placement
+from pytest_memprofile._processes import lending
 from pytest_memprofile._processes.contacts import Contact, RemoteContact
 from pytest_memprofile._processes.engine import Resident
+from pytest_memprofile._session.proxies import Channel, Part, Proxy, make, part_of
 
 __tracebackhide__ = True  # a failing test shows its own frames and the engine's
 
 T = TypeVar("T")
 
+_RESERVED = ("name", "profile", "profiles", "run", "close", "__enter__")
+
 
 class Instance:
     """A running instance. Calls, method calls and attributes are those of the object itself."""
 
-    def __init__(self, claim: Claim, placement: Placement, contacts: list[Contact]) -> None:
-        self._claim, self._placement, self._contacts = claim, placement, contacts
+    def __init__(self, claim: Claim, channel: Channel, contacts: list[Contact]) -> None:
+        self._claim, self._channel, self._contacts = claim, channel, contacts
         self._methods = {"__call__"}
 
     @property
@@ -36,28 +38,30 @@ class Instance:
     @property
     def profiles(self) -> list[Profile]:
         """The figures so far, of every rank."""
+        self._channel.on_use()
         readings = [contact.ask("peek") for contact in self._contacts]
         return sorted((r.profile for r in readings if r), key=lambda profile: profile.rank)
 
     def run(self, function: Callable[..., T], /, *args: Any) -> T:
         """Call `function(the_object, *args)` where the object lives."""
-        name = getattr(function, "__name__", "a function")
-        result: T = self._send(f"running {name}", _run, function, args)
+        result: T = self._channel.send(_running(function), _run, function, args)
         return result
 
     def close(self) -> None:
         """Free the instance. The fixture does so for any that the test leaves open."""
-        if not self._placement.alive:
+        placement = self._channel.placement
+        if not placement.alive:
             return
         remote = [contact for contact in self._contacts if isinstance(contact, RemoteContact)]
         try:
-            self._placement.send("closing", _close)
+            self._channel.before_close()
+            placement.send("closing", _close)
             for contact in remote:
                 contact.conclude()
         except BaseException:
-            self._placement.end(patient=False)
+            placement.end(patient=False)
             raise
-        survivors = self._placement.end(patient=True)
+        survivors = placement.end(patient=True)
         if remote:
             remote[0].add_survivors(survivors)
 
@@ -68,7 +72,7 @@ class Instance:
         if name.startswith("_"):
             raise AttributeError(f"{name} is not forwarded; read it with .run(fn)")
         if name not in self._methods:
-            is_method, value = self._send(f"reading {name}", _look_up, name)
+            is_method, value = self._channel.send(f"reading {name}", _look_up, name)
             if not is_method:
                 return value
             self._methods.add(name)
@@ -83,15 +87,52 @@ class Instance:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<instance {self.name!r}{'' if self._placement.alive else ', closed'}>"
+        return f"<instance {self.name!r}{'' if self._channel.placement.alive else ', closed'}>"
 
     def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        return self._send(f"running {method}", _call_method, method, args, kwargs)
+        return self._channel.send(f"running {method}", _call_method, method, args, kwargs)
 
-    def _send(self, doing: str, function: Callable[..., Any], *args: Any) -> Any:
-        if not self._placement.alive:
-            raise InstanceError(f"{self.name} has been closed, or has died; start another")
-        return self._placement.send(doing, function, *args)
+
+class _Following(Instance, Proxy):
+    """The handle of an instance whose parts are followed. It is a proxy of the object too."""
+
+    def run(self, function: Callable[..., T], /, *args: Any) -> T:
+        channel = self._channel
+        args = lending.map_items(args, channel.outgoing)
+        result: T = channel.received(channel.send(_running(function), lending.run, function, args))
+        return result
+
+    def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return part_of(self).call(method, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") and not self._channel.placement.is_local:
+            return Instance.__getattr__(self, name)
+        return Proxy.__getattr__(self, name)
+
+    def __bool__(self) -> bool:
+        return True
+
+    __eq__, __hash__, __str__ = object.__eq__, object.__hash__, object.__str__
+
+
+def following(plain: Instance) -> Instance:
+    """A handle of the same instance, which follows the parts that it gives out."""
+    channel = plain._channel
+    lent = channel.placement.send("starting", lending.describe, _RESERVED)
+    part = Part(channel, lent, direct=True)
+    if channel.placement.is_local:
+        part.type = part.apply(type)
+    handle: Instance = make(_Following, part, lent.special)
+    vars(handle).update(vars(plain))
+    # What a method returns must not lose its own `run` or `close` to the handle's.
+    itself = make(Proxy, part, lent.special) if lent.is_shadowed else handle
+    channel.itself = lambda: itself
+    return handle
+
+
+def _running(function: object) -> str:
+    return f"running {getattr(function, '__name__', 'a function')}"
 
 
 def _run(resident: Resident, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -108,4 +149,5 @@ def _look_up(resident: Resident, name: str) -> tuple[bool, Any]:
 
 
 def _close(resident: Resident) -> None:
+    lending.give_back(resident, None)
     resident.close()

@@ -20,6 +20,7 @@ class _Run:
 class Outcomes:
     def __init__(self) -> None:
         self.problems: list[str] = []
+        self.errors: list[str] = []  # of the gate itself
         self.late_failures: list[tuple[str, Verdict]] = []
         self._runs: dict[str, _Run] = {}
 
@@ -50,16 +51,25 @@ class Outcomes:
             run.failed_by_itself = True
         if sent is None:
             return
-        record = msgspec.convert(sent, TestRecord)
+        try:
+            record = msgspec.convert(sent, TestRecord)
+        except msgspec.ValidationError as error:
+            self.errors.append(f"the figures of {report.nodeid} are unreadable: {error}")
+            return
         if report.when == "teardown":
             self.late_failures += [(record.id, v) for v in record.verdicts if v.fails]
+            if run.outcome == "xfailed":  # whose failures read as expected, which these are not
+                failed = (v for v in record.verdicts if v.fails)
+                self.problems += [
+                    f"{v.check} failed for {v.instance}: {v.headline}" for v in failed
+                ]
             record = _with_late_verdicts(run.record, record) if run.record else record
         run.record = record
 
 
 def _with_late_verdicts(record: TestRecord, late: TestRecord) -> TestRecord:
     replaced = {(verdict.check, verdict.instance_key) for verdict in late.verdicts}
-    earlier = [v for v in record.verdicts if (v.check, v.instance_key) not in replaced]
+    earlier = [v for v in record.verdicts if v.fails or (v.check, v.instance_key) not in replaced]
     return replace(record, verdicts=(*earlier, *late.verdicts))
 
 

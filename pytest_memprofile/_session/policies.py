@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, cast, get_args
+from typing import Any, Literal, cast, get_args
 
 import pytest
 
@@ -20,6 +20,7 @@ class Wishes:
     policy: Policy
     enabled: bool = True
     devices: int | None = None
+    limit_stated_on: Literal["test", "parent"] | None = None  # where a marker has max_layer_growth
 
 
 def parse_tolerance(value: object) -> Tolerance:
@@ -40,13 +41,15 @@ def with_setting(policy: Policy, name: str, value: Any) -> Policy:
     return _SETTINGS[name](policy, value)
 
 
-def wishes_of(item: pytest.Item, policy: Policy) -> Wishes:
+def wishes_of(item: pytest.Item | pytest.Collector, policy: Policy) -> Wishes:
     """Markers apply from the module inward, so the nearest has the last word."""
     wishes = Wishes(policy)
-    for marker in reversed(list(item.iter_markers("memprofile"))):
+    for node, marker in reversed(list(item.iter_markers_with_node("memprofile"))):
         if marker.args:
             raise MemprofileError("@pytest.mark.memprofile takes keyword arguments only")
         wishes = replace(wishes, policy=replace(wishes.policy, marked=True))
+        if "max_layer_growth" in marker.kwargs:
+            wishes = replace(wishes, limit_stated_on="test" if node is item else "parent")
         for name, value in marker.kwargs.items():
             try:
                 wishes = _with_wish(wishes, name, value)

@@ -1,94 +1,227 @@
-"""Turns one test's readings into its record: names them, looks up baselines, judges."""
+"""Turns one test's instances into its record: looks up baselines, and judges."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from pytest_memprofile._baselines import BaselineStore
+from pytest_memprofile._baselines.file_format import Entries
+from pytest_memprofile._baselines.layout import split_id
 from pytest_memprofile._checks import judge
 from pytest_memprofile._checks.case import message
-from pytest_memprofile._data.figures import Figures
-from pytest_memprofile._data.messages import Reading
-from pytest_memprofile._data.names import numbered
+from pytest_memprofile._checks.unanswered import (
+    overruled,
+    unanswered_limit,
+    vanished_instance,
+    with_unanswered,
+)
+from pytest_memprofile._data.figures import COUNTING, SHARED, Figures
+from pytest_memprofile._data.names import number_in
 from pytest_memprofile._data.policy import Policy
-from pytest_memprofile._data.profile import Profile
+from pytest_memprofile._data.profile import MODE_NAMES, Profile, name_and_rank, without_requests
 from pytest_memprofile._data.report import TestRecord, Verdict
+from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._session.naming import named
+from pytest_memprofile._session.policies import Wishes
 from pytest_memprofile._session.settings import Settings
+from pytest_memprofile._session.sharing import Use, with_set_up
 
 
 class Records:
-    def __init__(self, settings: Settings, store: BaselineStore) -> None:
-        self._settings, self._store = settings, store
-        self.started_up_in: dict[str, set[str]] = {}  # shared engines' ids, by their first test
+    def __init__(self, settings: Settings, spec: DeviceSpec, store: BaselineStore) -> None:
+        self._settings, self._spec, self._store = settings, spec, store
+        # A real device's label is not known until something has been measured on it.
+        self._devices = {spec.virtual_device().label} if spec.kind == "virtual" else set()
 
-    def judged(self, blank: TestRecord, readings: Sequence[Reading]) -> TestRecord:
-        readings = [self._again_if_rerun(reading, blank.id) for reading in readings]
-        leaving = [reading for reading in readings if _only_closed(reading.profile)]
-        profiles = _named(reading for reading in readings if reading not in leaving)
-        policy = blank.policy
-        if not blank.body_passed:
-            # Its traceback holds on to memory, and a missing baseline is the least of its troubles.
-            profiles = [replace(profile, teardown=None, requests=None) for profile in profiles]
-            policy, leaving = replace(policy, missing_baseline="warn"), []
-        verdicts = list(blank.verdicts)
-        baselines: dict[str, Figures] = {}
-        recording = self._settings.update
+    def judged(
+        self, blank: TestRecord, uses: Sequence[Use], wishes: Wishes, *, counts: bool
+    ) -> TestRecord:
+        """`counts` says whether a failure of this test would fail the run."""
+        verdicts, recording, policy = list(blank.verdicts), self._settings.update, blank.policy
+        self._devices.update(profile.device for use in uses for profile in use.ranks)
+        entries: Entries = {}
         try:
-            baselines = self._store.lookup(blank.id, profiles) if profiles else {}
+            entries = self._store.entries_beside(blank.id)
         except MemprofileError as error:
-            verdicts.append(run_error("baseline", str(error)))
+            if any(use.involved for use in uses):
+                verdicts.append(run_error("baseline", str(error)))
             recording = True  # the checks that need none still run
-        verdicts += judge(profiles, baselines, policy, recording=recording)
-        verdicts += teardown_verdicts(leaving, policy)
+        promised = self._promised(blank.id) if entries else {}
+        stored = {key: figures for (_, key), figures in promised.items()}
+        if not blank.body_passed:  # a missing baseline is the least of its troubles
+            policy = replace(policy, missing_baseline="warn")
+
+        profiles: list[Profile] = []
+        baselines: dict[str, Figures] = {}
+        for use in named(uses, stored, recording=recording):
+            own = {
+                p.key: promised[p.device, p.key] for p in use.ranks if (p.device, p.key) in promised
+            }
+            ranks = [self._whole(rank, use, own.get(rank.key), blank) for rank in use.ranks]
+            use_policy, held_to = policy, own
+            if not own and use.history.shared and not any(p.phase("requests") for p in ranks):
+                held_to = _of_other_tests(use, entries)
+                if _is_in_old_entries(use, entries):  # those have it under its first test alone
+                    use_policy = replace(policy, missing_baseline="warn")
+                    ranks = ranks if recording else list(use.ranks)
+            first = _is_start_up_due(use, blank, held_to, counts=counts)
+            ranks = [_as_first(rank, first) for rank in ranks]
+            found = list(judge(ranks, held_to, use_policy, recording=recording))
+            if blank.body_passed and not recording:
+                found = with_unanswered(found, ranks, own, policy)
+            verdicts, profiles, baselines = verdicts + found, profiles + ranks, baselines | held_to
+
+        vanished = sorted(promised.keys() - {(p.device, p.key) for p in profiles})
+        if not blank.body_passed or any(p.raised or p.errors for p in profiles):
+            vanished = []
+        if not recording:
+            verdicts += [vanished_instance(key, device) for device, key in vanished]
+        if blank.body_passed and wishes.limit_stated_on:
+            own_limit = wishes.limit_stated_on == "test"
+            verdicts = overruled(verdicts, unanswered_limit(profiles, policy, own=own_limit))
+        if len({device for device, _ in vanished}) > 1:
+            vanished = []  # which of them this machine has is unknown, so none may be pruned
+        # Every test of a shared instance stores its start-up, so they are recorded together.
+        together = any(use.involved and use.history.shared for use in uses)
+        target = blank.path if together else blank.id
         return replace(
             blank,
             instances=tuple(profiles),
-            verdicts=tuple(self._with_remedy(verdict, blank.id) for verdict in verdicts),
+            verdicts=self._with_remedies(verdicts, target),
             baselines=baselines,
+            vanished=tuple(vanished),
         )
 
-    def _again_if_rerun(self, reading: Reading, test_id: str) -> Reading:
-        """A second attempt must not pass just because the first one used up the start-up."""
-        profile = reading.profile
-        if profile.first_test and not reading.closed:
-            self.started_up_in.setdefault(test_id, set()).add(reading.engine_id)
-        elif reading.engine_id in self.started_up_in.get(test_id, ()):
-            peak = max(phase.peak_bytes for phase in profile.phases) + profile.outside_torch_bytes
-            again = replace(profile, first_test=True, peak_bytes=max(peak, profile.peak_bytes))
-            return replace(reading, profile=again)
-        return reading
+    def after_its_tests(self, use: Use, policy: Policy | None) -> list[Verdict]:
+        """Judge what no test has answered for, of an instance that is now closed."""
+        history = use.history
+        fallback = history.fallback if history.shared else policy
+        policies = history.policies or ([fallback] if fallback else [])
+        ended = [profile for profile in use.ranks if profile.teardown]
+        verdicts = [
+            verdict
+            for policy in policies
+            for verdict in judge(ended, {}, policy, recording=True)
+            if verdict.check == "teardown"
+        ]
+        if history.shared and not history.judged and history.fallback:
+            verdicts += self._start_up_failures(use, history.fallback)
+        worst = {(v.check, v.instance_key): v for v in sorted(verdicts, key=lambda v: v.fails)}
+        return list(worst.values())
 
-    def _with_remedy(self, verdict: Verdict, test_id: str) -> Verdict:
-        if not verdict.needs_baseline:
-            return verdict
-        remedy = [("record", self._settings.record_command(test_id))]
-        return replace(verdict, message=message(verdict.message, remedy))
+    def _start_up_failures(self, use: Use, policy: Policy) -> Iterator[Verdict]:
+        try:
+            baselines = _of_other_tests(use, self._store.entries_beside(use.history.last_test))
+        except MemprofileError as error:
+            yield run_error("baseline", str(error))
+            return
+        ranks = [
+            replace(_as_first(without_requests(profile), True), teardown=None)
+            for profile in use.ranks
+            if not profile.raised
+        ]
+        policy, recording = replace(policy, missing_baseline="warn"), self._settings.update
+        found = judge(ranks, baselines, policy, recording=recording)
+        module = split_id(use.history.last_test)[0]
+        yield from self._with_remedies([verdict for verdict in found if verdict.fails], module)
+
+    def _promised(self, test_id: str) -> dict[tuple[str, str], Figures]:
+        """The test's entries for this run's device, by device and instance."""
+        return {
+            (key.device, key.instance): figures
+            for key, figures in self._store.entries_of(test_id).items()
+            if self._may_be_this_device(key.device)
+        }
+
+    def _may_be_this_device(self, label: str) -> bool:
+        if self._devices:
+            return label in self._devices
+        is_real = label.endswith(f"({MODE_NAMES['hardware']})")
+        return is_real and ("ascend" in label.lower()) == (self._spec.kind == "npu")
+
+    def _whole(
+        self, profile: Profile, use: Use, stored: Figures | None, blank: TestRecord
+    ) -> Profile:
+        # The first release counted a shared fixture's requests with the test that came first.
+        is_old = stored is not None and COUNTING not in stored.context and not self._settings.update
+        was_first = stored is not None and _lacks_requests(profile, stored)
+        for set_up in use.set_up:
+            if set_up.rank == profile.rank and (not is_old or was_first):
+                profile = with_set_up(profile, set_up, as_requests=is_old)
+        if use.history.identity:
+            profile = replace(profile, context={**profile.context, SHARED: use.history.identity})
+        if not blank.body_passed:  # its traceback holds on to memory
+            profile = replace(profile, teardown=None, requests=None)
+        return profile
+
+    def _with_remedies(self, verdicts: Sequence[Verdict], target: str) -> tuple[Verdict, ...]:
+        blocking = sorted({v.check for v in verdicts if v.fails and not v.needs_baseline})
+
+        def with_remedy(verdict: Verdict) -> Verdict:
+            if not verdict.needs_baseline:
+                return verdict
+            command = self._settings.record_command(target, prune=verdict.check == "baseline")
+            remedy = ("record", command)
+            if blocking:
+                remedy = ("first", f"fix {', '.join(blocking)}: until then no baseline is stored")
+            return replace(verdict, message=message(verdict.message, [remedy]))
+
+        return tuple(map(with_remedy, verdicts))
 
 
 def run_error(check: str, text: str) -> Verdict:
     return Verdict(check=check, instance="", status="error", message=text)
 
 
-def teardown_verdicts(readings: Iterable[Reading], policy: Policy) -> list[Verdict]:
-    """For instances that were closed after their own tests had been judged."""
-    profiles = [reading.profile for reading in readings if reading.profile.teardown]
-    return [v for v in judge(profiles, {}, policy, recording=True) if v.check == "teardown"]
+def _is_start_up_due(
+    use: Use, blank: TestRecord, baselines: Mapping[str, Figures], *, counts: bool
+) -> bool:
+    """Once is enough, unless this test holds it to other limits or other figures."""
+    judged = use.history.judged
+    figures = [f.start_up() for f in baselines.values() if COUNTING in f.context]
+    terms = replace(blank.policy, marked=False), figures
+    # A second attempt must not pass just because the first one has judged the start-up.
+    others = [judged[test] for test in judged if test != blank.id]
+    due = terms not in others or bool(use.set_up_here and others)
+    if due and counts and blank.body_passed:
+        judged[blank.id] = terms
+    return due
 
 
-def _only_closed(profile: Profile) -> bool:
-    used = profile.phase("requests") or profile.sleep or profile.errors
-    return not profile.first_test and not used
+def _lacks_requests(profile: Profile, stored: Figures) -> bool:
+    paths = {stack.path for stack in profile.stacks if stack.phase == "requests"}
+    no_peak = stored.requests_peak_bytes is not None and profile.phase("requests") is None
+    return no_peak or not stored.growth_bytes_per_layer.get("requests", {}).keys() <= paths
 
 
-def _named(readings: Iterable[Reading]) -> list[Profile]:
-    """Observed engines are numbered among those of this test, so that other tests do not matter."""
-    engines: dict[str, list[Profile]] = {}
-    for reading in readings:
-        engines.setdefault(reading.engine_id, []).append(reading.profile)
-    taken = {ranks[0].name for ranks in engines.values() if not ranks[0].observed}
-    profiles = []
-    for ranks in engines.values():
-        name = numbered(ranks[0].name, taken) if ranks[0].observed else ranks[0].name
-        taken.add(name)
-        profiles += [replace(rank, name=name) for rank in sorted(ranks, key=lambda p: p.rank)]
-    return profiles
+def _as_first(profile: Profile, first: bool) -> Profile:
+    if not first:
+        return replace(profile, first_test=False)
+    beside = profile.outside_torch_bytes + profile.graph_bytes
+    peaks = (profile.peak_bytes, *(phase.peak_bytes + beside for phase in profile.phases))
+    return replace(profile, first_test=True, peak_bytes=max(peaks))
+
+
+def _of_other_tests(use: Use, entries: Entries) -> dict[str, Figures]:
+    """A shared instance's start-up figures, from any test that has stored them."""
+    found = {}
+    for profile in use.ranks:
+        for key, figures in sorted(entries.items()):
+            name, rank = name_and_rank(key.instance)
+            if COUNTING in figures.context and use.history.identity:
+                same = figures.context.get(SHARED) == use.history.identity
+            else:  # a default name may be another instance's, in a run of other tests
+                same = use.history.stem is None and name == profile.name
+                same = same and "[" not in key.test
+            if same and (key.device, rank) == (profile.device, profile.rank):
+                found[profile.key] = replace(figures.start_up(), context=figures.context)
+                break
+    return found
+
+
+def _is_in_old_entries(use: Use, entries: Entries) -> bool:
+    stem = use.history.stem or use.ranks[0].name
+    return any(
+        COUNTING not in figures.context and number_in(name_and_rank(key.instance)[0], stem)
+        for key, figures in entries.items()
+    )

@@ -35,8 +35,9 @@ class Settings:
     timeout: float
     record_flags: tuple[str, ...]  # what makes a run like this one record its baselines
 
-    def record_command(self, test_id: str) -> str:
-        return shlex.join(["pytest", test_id, *self.record_flags])
+    def record_command(self, test_id: str, *, prune: bool = False) -> str:
+        update, *where = self.record_flags
+        return shlex.join(["pytest", test_id, "--memprofile-prune" if prune else update, *where])
 
 
 class _Sources:

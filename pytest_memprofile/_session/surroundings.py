@@ -4,11 +4,11 @@ import contextlib
 import os
 import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 from pytest_memprofile._data.messages import HUB_VARIABLE
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._environment import changed_environment
+from pytest_memprofile._private_files import run_folder
 from pytest_memprofile._processes.hub import Hub
 from pytest_memprofile._startup import device_environment, join_run
 
@@ -19,10 +19,8 @@ class Surroundings:
     def __init__(self, spec: DeviceSpec) -> None:
         parent = None if len(os.fsencode(tempfile.gettempdir())) < _LONGEST_TEMP_FOLDER else "/tmp"
         self._undo = contextlib.ExitStack()
-        temporary = tempfile.TemporaryDirectory(
-            prefix="memprofile-", dir=parent, ignore_cleanup_errors=True
-        )
-        folder = Path(self._undo.enter_context(temporary))
+        self._pid = os.getpid()
+        self._folder = folder = self._undo.enter_context(run_folder(parent))
         # A virtual device is this process's own, so parallel workers never share one.
         self.spec = replace(spec, ledger=str(folder / "ledger")) if spec.kind == "virtual" else spec
         self.hub = Hub(folder / "hub")
@@ -32,6 +30,15 @@ class Surroundings:
             variables["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         self._undo.enter_context(changed_environment(variables))
         join_run()
+
+    def follow_fork(self) -> bool:
+        """Give a forked process that runs tests a hub of its own. False if this is none."""
+        if self._pid == os.getpid():
+            return False
+        self._pid = os.getpid()
+        address = self._folder / f"hub{self._pid}"
+        self.hub, os.environ[HUB_VARIABLE] = Hub(address), str(address)
+        return True
 
     def close(self) -> None:
         self._undo.close()
