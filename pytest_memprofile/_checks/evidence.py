@@ -51,7 +51,8 @@ def largest_in(profile: Profile, name: PhaseName) -> Evidence:
     phase = max(phases, key=lambda phase: phase.peak_bytes, default=None)
     largest = phase.largest if phase else ()
     yield from kept_lines("at peak", largest)
-    if is_in_cycles(largest):
+    collected = profile.requests.collected_bytes if profile.requests and name == "requests" else 0
+    if is_in_cycles(largest) or (phase and 2 * collected > phase.peak_bytes - phase.start_bytes):
         yield from CYCLE
 
 

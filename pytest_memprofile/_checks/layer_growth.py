@@ -117,6 +117,8 @@ def _layers_above(stack: Stack, allowed: int) -> Evidence:
 
 
 def _explain(case: Case, stack: Stack, allowed: int) -> Evidence:
+    if sum(group.total_bytes for group in stack.kept) <= allowed:
+        stack = replace(stack, kept=())  # the layer that was looked into is not one at fault
     yield from _layers_above(stack, allowed)
     if stack.after_layer_bytes:
         ran = len(stack.after_layer_bytes)
@@ -150,6 +152,8 @@ def _cause_and_fix(stack: Stack) -> tuple[str, str]:
         return CYCLE[0][1], CYCLE[1][1]
     if holder:
         return f"a reference is held by {holder}", "drop the reference once the layer has run"
+    if not stack.kept:
+        return "those layers, or the code between them, keep it", "drop it once the layer has run"
     return "a reference is held outside Python", "look for a cache in the operator at that line"
 
 

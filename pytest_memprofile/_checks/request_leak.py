@@ -42,7 +42,9 @@ def request_leak(case: Case) -> Finding:
         holder = next(f"{k.holder} ({k.bound})" for k in kept if k.bound)
         headline = f"{headline}, in a bounded cache that is still filling: {holder}"
         evidence.append(("fix", "make enough requests to fill it, which shows that it evicts"))
-    elif is_in_cycles(kept):
+    elif is_in_cycles(kept) or (
+        side == "device" and 2 * requests.collected_bytes > max(held) - held[0]
+    ):
         evidence += CYCLE
     else:
         evidence.append(

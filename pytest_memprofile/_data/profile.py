@@ -104,6 +104,7 @@ class Requests:
     outlived_on_host: int | None = None
     kept_on_device: tuple[Kept, ...] = ()  # what one request left behind
     kept_on_host: tuple[Kept, ...] = ()
+    collected_bytes: int = 0  # the most device memory that one run of the garbage collector freed
 
 
 @dataclass(frozen=True)

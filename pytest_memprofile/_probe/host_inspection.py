@@ -4,7 +4,8 @@ import gc
 import tracemalloc
 from collections import Counter
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
 
@@ -16,6 +17,7 @@ from pytest_memprofile._probe.holders import Roots, Walk, collector_paused, load
 from pytest_memprofile._probe.tensors import address_of
 
 _WORTH_NAMING = 8 * KiB
+_MOST_OBJECTS = 64
 
 
 @dataclass(frozen=True)
@@ -52,22 +54,36 @@ def finish_inspection(
         line = describe_line(origin.filename, origin.lineno, "").removesuffix(" in ")
         count, size = max(counts.get(origin, 0) // requests, 1), size // requests
         with collector_paused():
-            for start, everywhere in (
-                (roots, False),
-                (test_objects, False),
-                ({**roots, **loaded_modules()}, True),
-            ):
-                walk = Walk(start, everywhere=everywhere)
-                for found in walk:
-                    if _origin_of(found) == origin:
-                        kept = Kept(
-                            count, size, type(found).__name__, None, line, walk.path_to(found)
-                        )
-                        bounds = tuple(bounds_in(walk.chain_to(found)))
-                        return HostGrowth(kept, bounds, start is test_objects)
-        return HostGrowth(Kept(count, size, None, None, line))
+            return _find_holder(Kept(count, size, line=line), origin, roots, test_objects)
     finally:
         tracemalloc.stop()
+
+
+def _find_holder(
+    kept: Kept, origin: tracemalloc.Frame, roots: Roots, test_objects: Roots
+) -> HostGrowth:
+    def search(walk: Walk) -> tuple[Walk, list[object]]:
+        return walk, list(islice((o for o in walk if _origin_of(o) == origin), _MOST_OBJECTS))
+
+    start, everywhere = roots, False
+    walk, found = search(Walk(roots, everywhere=False))
+    if len(found) < 2:  # one may be only the latest result
+        the_tests = search(Walk(test_objects, everywhere=False))
+        if len(the_tests[1]) > len(found):
+            return HostGrowth(
+                replace(kept, holder=the_tests[0].path_to(the_tests[1][-1])), (), True
+            )
+        start, everywhere = {**roots, **loaded_modules()}, True
+        walk, found = search(Walk(start, everywhere=True))
+    if not found:
+        return HostGrowth(kept)
+    bounds = tuple(bounds_in(walk.chain_to(found[-1])))
+    if bounds:  # what something else holds too is not freed by the cache's eviction
+        others = search(Walk(start, everywhere=everywhere, avoid=[b.cache for b in bounds]))
+        if 2 * len(others[1]) > len(found):
+            (walk, found), bounds = others, ()
+    kept = replace(kept, tensor=type(found[-1]).__name__, holder=walk.path_to(found[-1]))
+    return HostGrowth(kept, bounds)
 
 
 def _origin_of(value: object) -> tracemalloc.Frame | None:

@@ -11,6 +11,7 @@ from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES, request_growth
 from pytest_memprofile._meters.protocol import Account, Block, Meter
 from pytest_memprofile._probe import host_inspection
 from pytest_memprofile._probe.bounds import Bound
+from pytest_memprofile._probe.collector import CollectorWatch
 from pytest_memprofile._probe.holders import Roots
 from pytest_memprofile._probe.host_memory import HostShare, python_object_bytes
 from pytest_memprofile._probe.retention import explain_growth, held_only_by
@@ -32,6 +33,7 @@ class RequestLog:
         self._account, self._tracing, self._roots = account, tracing, roots
         self._read = account.reader()
         self._host = HostShare(meter)
+        self._collector = CollectorWatch(self._read if meter.tensor_device_type == "cpu" else int)
         self._count = self._arrivals = 0
         self._stride = 1
         self._objects: tuple[int, int] | None = None  # requests served, and the bytes by then
@@ -107,6 +109,7 @@ class RequestLog:
             *(self._outlived or (None, None)),
             self._kept_on_device,
             self._kept_on_host,
+            self._collector.most_freed,
         )
 
     def _look_at_objects(self) -> None:
@@ -151,6 +154,7 @@ class RequestLog:
         return sum(block.size for block in self._new_blocks())
 
     def _explain(self) -> None:
+        self._collector.stop()
         self._explain_device()
         growth, self._host_growth = self._host_growth, None
         if growth:

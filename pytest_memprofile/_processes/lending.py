@@ -110,7 +110,7 @@ def call(
     is_step = name in _FURTHER_WORK or inspect.isgenerator(subject) or inspect.isasyncgen(subject)
     # Coroutines are often all made before any has run, so they are counted as they end.
     later = not is_step and inspect.iscoroutinefunction(function)
-    arriving = 0 if is_step or later else 1
+    arriving = 0 if is_step or later or _is_housekeeping(function) else 1
     result = lender.work(function, args, kwargs, arriving=arriving, direct=direct)
     if later:
         return _lent("coroutine", result, Local(result), is_a_request=True)
@@ -132,6 +132,11 @@ def run(lender: Lender, function: Callable[..., Any], args: Any) -> Any:
 def apply(lender: Lender, held: Local | None, function: Callable[..., Any], args: Any) -> Any:
     """For what is no work of the instance's, such as `repr` or `setattr`."""
     return function(held.value if held else lender.target, *_returned(args))
+
+
+def derive(lender: Lender, held: Local | None, function: Callable[[Any], Any]) -> Any:
+    """Lend what the function makes of a part."""
+    return lend(lender, function(held.value if held else lender.target))
 
 
 def step(lender: Lender, function: Callable[..., Any], *args: Any) -> Any:
@@ -201,6 +206,12 @@ def map_items(container: Any, function: Callable[[Any], Any]) -> Any:
         if type(container) is dict
         else type(container)(mapped)
     )
+
+
+def _is_housekeeping(function: object) -> bool:
+    """One of the methods that every torch module has, such as `eval` or `parameters`."""
+    is_torchs = getattr(function, "__module__", None) == "torch.nn.modules.module"
+    return is_torchs and "call" not in getattr(function, "__name__", "")
 
 
 def _returned(arguments: Any) -> Any:

@@ -10,7 +10,14 @@ from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._processes import lending
 from pytest_memprofile._processes.contacts import Contact, RemoteContact
 from pytest_memprofile._processes.engine import Resident
-from pytest_memprofile._session.proxies import Channel, Part, Proxy, make, part_of
+from pytest_memprofile._session.proxies import (
+    Channel,
+    Part,
+    Proxy,
+    compile_in_instance,
+    make,
+    part_of,
+)
 
 __tracebackhide__ = True  # a failing test shows its own frames and the engine's
 
@@ -123,6 +130,7 @@ def following(plain: Instance) -> Instance:
     part = Part(channel, lent, direct=True)
     if channel.placement.is_local:
         part.type = part.apply(type)
+        compile_in_instance.apply()
     handle: Instance = make(_Following, part, lent.special)
     vars(handle).update(vars(plain))
     # What a method returns must not lose its own `run` or `close` to the handle's.

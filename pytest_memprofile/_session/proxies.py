@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any
 
 from pytest_memprofile._errors import InstanceError
+from pytest_memprofile._patching import wrapping
 from pytest_memprofile._processes import Placement, lending, steps
 from pytest_memprofile._processes.lending import Lent, Local, Method, Mixed, Remote
 
@@ -208,7 +209,13 @@ class Proxy:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return part_of(self).type or type(self)
+        # Dynamo would look inside a module, and should only call this.
+        is_for_dynamo = sys._getframe(1).f_globals.get("__name__", "").startswith("torch._dynamo")
+        return type(self) if is_for_dynamo else part_of(self).type or type(self)
+
+    def __prepare_scriptable__(self) -> Any:
+        model = real(self)
+        return model.__prepare_scriptable__() if hasattr(model, "__prepare_scriptable__") else model
 
     def __getattr__(self, name: str) -> Any:
         part = part_of(self)
@@ -249,6 +256,18 @@ class Proxy:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return operator.getitem, ((real(self),), 0)
+
+
+@wrapping("torch", "compile")
+def compile_in_instance(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """A compiled part is a part too."""
+    part = part_of(args[0]) if args and issubclass(type(args[0]), Proxy) else None
+    if part is None or not (part.channel.placement.is_local and part.channel.placement.alive):
+        return original(*args, **options)
+    compiled = part.channel.send(
+        "compiling", lending.derive, part.held, partial(original, **options)
+    )
+    return part.channel.received(compiled)
 
 
 def part_of(proxy: object) -> Part:

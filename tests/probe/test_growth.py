@@ -1,0 +1,238 @@
+"""What the checks make of real models: partial growth, concurrency, caches and cycles."""
+
+import asyncio
+import collections
+import functools
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from pytest_memprofile._checks import judge
+from pytest_memprofile._data.figures import COUNTING, figures_of
+from pytest_memprofile._data.policy import Policy
+from pytest_memprofile._processes import link
+from tests.gallery.toys import Encoder, KiB, MiB, after_each, block_of
+
+
+def verdict(check, profile, baseline=None):
+    baselines = {profile.key: baseline} if baseline else {}
+    return next(v for v in judge([profile], baselines, Policy()) if v.check == check)
+
+
+def as_released(profile, **changes):
+    """The baseline that the first release would have stored."""
+    stacks = tuple(replace(stack, mean_growth_bytes_per_layer=None) for stack in profile.stacks)
+    context = {name: value for name, value in profile.context.items() if name != COUNTING}
+    return replace(figures_of(replace(profile, stacks=stacks, context=context)), **changes)
+
+
+class Keeper(nn.Linear):
+    def forward(self, x, kept, size):
+        kept.append(block_of(size))
+        return super().forward(x)
+
+
+class Net(nn.Module):
+    def __init__(self, sizes):
+        super().__init__()
+        self.sizes, self.layers = sizes, nn.ModuleList(Keeper(64, 64) for _ in sizes)
+
+    @torch.no_grad()
+    def forward(self, x):
+        kept = []
+        for layer, size in zip(self.layers, self.sizes, strict=True):
+            x = layer(x, kept, size)
+
+    async def generate(self, x):
+        kept = []
+        for layer, size in zip(self.layers, self.sizes, strict=True):
+            x = layer(x, kept, size).detach()
+            await asyncio.sleep(0)
+
+
+def one_pass(watch, sizes):
+    model = Net(sizes)
+    return watch(model, lambda: model(torch.rand(4, 64)))
+
+
+@pytest.mark.parametrize("at_fault", [range(0, 24, 2), range(1, 24, 5), range(19, 24)], ids=str)
+@pytest.mark.parametrize("cache", [0, 64 * KiB])
+def test_growth_in_some_layers_fails_and_names_them(watch, at_fault, cache):
+    healthy = one_pass(watch, [cache] * 24)
+    faulty = one_pass(watch, [cache + MiB * (n in at_fault) for n in range(24)])
+    assert verdict("layer_growth", healthy, figures_of(healthy)).status == "pass"
+    assert verdict("layer_growth", faulty, figures_of(faulty)).status == "pass"
+    for baseline in (figures_of(healthy), as_released(healthy)):
+        found = verdict("layer_growth", faulty, baseline)
+        assert found.status == "fail"
+        assert f"each: {', '.join(f'layers.{n}' for n in at_fault)}\n" in found.message
+
+
+def test_growth_that_spreads_to_all_layers_fails(watch):
+    baseline = figures_of(one_pass(watch, [MiB] * 15 + [0] * 9))
+    assert verdict("layer_growth", one_pass(watch, [MiB] * 24), baseline).status == "fail"
+
+
+def test_a_released_baseline_of_uneven_layers_only_warns(watch):
+    profile = one_pass(watch, [MiB, 64 * KiB, 64 * KiB] * 8)
+    assert verdict("layer_growth", profile, as_released(profile)).status == "warn"
+
+
+@pytest.mark.parametrize("size", [0, 256 * KiB])
+@pytest.mark.parametrize("attempt", range(3))
+def test_threads_show_the_growth_of_one_pass(watch, size, attempt):
+    model = Net([size] * 8)
+
+    def run():
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: model(torch.rand(2048, 64)), range(16)))
+
+    (stack,) = watch(model, run).stacks
+    assert (stack.growth_bytes_per_layer, stack.mean_growth_bytes_per_layer) == (size, size)
+
+
+@pytest.mark.parametrize("size", [0, 256 * KiB])
+def test_interleaved_tasks_show_the_growth_of_one_pass(watch, size):
+    model = Net([size] * 8)
+
+    async def run():
+        await asyncio.gather(*(model.generate(torch.rand(256, 64)) for _ in range(4)))
+
+    assert watch(model, lambda: asyncio.run(run())).stacks[0].growth_bytes_per_layer == size
+
+
+def test_threads_that_need_each_other_go_on_and_warn(watch, monkeypatch):
+    monkeypatch.setattr("pytest_memprofile._probe.solo._PATIENCE_SECONDS", 0.05)
+    model, barrier = Encoder(8, depth=4), threading.Barrier(2)
+    after_each(model.blocks, lambda *_: barrier.wait(60))
+
+    def run():
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(model.encode, [2, 2]))
+
+    assert verdict("layer_growth", watch(model, run)).status == "warn"
+
+
+HELD = {
+    "attribute": lambda: block_of(4 * MiB),
+    "nested": lambda: {"keys": [collections.deque([block_of(2 * MiB)]), block_of(2 * MiB)]},
+    "closure": lambda: functools.partial(print, block_of(4 * MiB)),
+    "views": lambda: block_of(4 * MiB).chunk(4),
+    "sparse": lambda: torch.ones(MiB // 4, dtype=torch.float64).to_sparse(),
+    "packed": lambda: torch.ao.nn.quantized.dynamic.Linear(2048, 2048),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("form", HELD)
+def test_watch_counts_all_that_the_module_holds(watch, form):
+    model = nn.Identity()
+    model.held = HELD[form]()
+    profile = watch(model, print)
+    assert 4 * MiB <= profile.weights_bytes < 4 * MiB + 64 * KiB
+    without = figures_of(watch(nn.Identity(), print))
+    assert verdict("peak", profile, without).status == "fail"
+    assert verdict("peak", profile, as_released(profile, requests_peak_bytes=0)).status == "warn"
+
+
+class Lru(collections.OrderedDict):
+    def __init__(self, capacity, evicts=True):
+        super().__init__()
+        self.capacity, self.evicts = capacity, evicts
+
+    def append(self, value):
+        self[object()] = value
+        if self.evicts and len(self) > self.capacity:
+            self.popitem(last=False)
+
+
+class Memo:
+    def __init__(self, size):
+        self.get = functools.lru_cache(size)(lambda key: self.pending.pop())
+
+    def append(self, value):
+        self.pending = [value]
+        self.get(object())
+
+
+class Both:
+    def __init__(self):
+        self.recent, self.history = collections.deque(maxlen=100), {"all": []}
+
+    def append(self, value):
+        self.recent.append(value)
+        self.history["all"].append(value)
+
+
+class Cached(nn.Module):
+    def __init__(self, cache, make):
+        super().__init__()
+        self.cache, self.make, self.max_tokens = cache, make, 2048
+
+    def encode(self):
+        self.cache.append(value := self.make(128 * KiB))
+        return value
+
+
+def serve(watch, cache, make=block_of, each=lambda result: None):
+    model = Cached(cache, make)
+    return verdict("request_leak", watch(model, lambda: [each(model.encode()) for _ in range(32)]))
+
+
+CACHES = {
+    "list": (list, "fail"),
+    "deque": (lambda: collections.deque(maxlen=100), "warn"),
+    "full deque": (lambda: collections.deque(maxlen=4), "pass"),
+    "limit beyond all memory": (lambda: collections.deque(maxlen=10**9), "fail"),
+    "lru_cache": (lambda: Memo(100), "warn"),
+    "lru_cache without a size": (lambda: Memo(None), "fail"),
+    "own class": (lambda: Lru(100), "warn"),
+    "that never evicts": (lambda: Lru(20, evicts=False), "fail"),
+}
+
+
+@pytest.mark.parametrize("make", [block_of, bytearray], ids=["device", "host"])
+@pytest.mark.parametrize("cache", CACHES)
+def test_a_cache_is_told_from_a_leak_by_its_holder(watch, cache, make):
+    build, status = CACHES[cache]
+    found = serve(watch, build(), make)
+    assert found.status == status
+    assert status == "pass" or "held by cache" in found.message
+
+
+@pytest.mark.parametrize("make", [block_of, bytearray], ids=["device", "host"])
+def test_a_bounded_cache_does_not_excuse_a_second_holder(watch, make):
+    found = serve(watch, Both(), make)
+    assert (found.status, "history" in found.message) == ("fail", True)
+
+
+@pytest.mark.parametrize("make", [block_of, bytearray], ids=["device", "host"])
+@pytest.mark.parametrize(("limit", "status"), [(1, "pass"), (None, "fail")])
+def test_a_fixtures_outputs_leak_only_if_the_model_keeps_them_too(
+    watch, monkeypatch, make, limit, status
+):
+    outputs = []
+    monkeypatch.setattr(link, "test_objects", lambda: {"outputs": outputs})
+    cache = collections.deque(maxlen=limit)
+    assert serve(watch, cache, make, outputs.append).status == status
+
+
+def test_a_peak_of_garbage_names_the_cycle_though_it_has_been_collected(watch):
+    model = nn.Identity()
+
+    def run(cyclic):
+        for _ in range(8):
+            request = [model(block_of(MiB))]
+            request.append(request if cyclic else None)
+        del request
+        gc.collect()
+
+    healthy, faulty = (watch(model, functools.partial(run, cyclic)) for cyclic in (False, True))
+    assert "break the cycle" in verdict("peak", faulty, figures_of(healthy)).message
+    larger = watch(model, lambda: block_of(8 * MiB))
+    assert "reference cycle" not in verdict("peak", larger, figures_of(healthy)).message
