@@ -114,7 +114,7 @@ class Recorder:
 
     def note_input(self, args: Any, kwargs: Any) -> None:
         """Keep the sizes of a test's first input, to show when they differ from a baseline's."""
-        if not self._has_input:
+        if not self._has_input and not torch._C._is_tracing():  # which would record our reading
             self._has_input = True
             if sizes := describe_inputs(args, kwargs):
                 self.context["input"] = sizes

@@ -228,8 +228,7 @@ class Gate:
         uses = self.sharing.uses(readings, list(fixtures))
         for use in uses:
             history = use.history
-            history.shared |= not use.closed and use.ranks[0].observed
-            if use.involved and history.fallback is None:
+            if use.involved and history.shared and history.fallback is None:
                 history.last_test, history.fallback = collected_id(item), self._of_module(item)
         return uses
 

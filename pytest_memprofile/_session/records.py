@@ -178,7 +178,8 @@ def _is_start_up_due(
 ) -> bool:
     """Once is enough, unless this test holds it to other limits or other figures."""
     judged = use.history.judged
-    figures = [f.start_up() for f in baselines.values() if COUNTING in f.context]
+    stored = (figures for figures in baselines.values() if COUNTING in figures.context)
+    figures = [replace(each.start_up(), fragmentation_bytes=None) for each in stored]
     terms = replace(blank.policy, marked=False), figures
     # A second attempt must not pass just because the first one has judged the start-up.
     others = [judged[test] for test in judged if test != blank.id]

@@ -44,6 +44,7 @@ class Sharing:
         self._histories: dict[str, History] = {}  # by engine id, oldest first
         self._set_up: dict[str, list[Reading]] = {}  # by shared fixture
         self._set_up_here: set[str] = set()
+        self._observed: list[History] = []
 
     def history(self, engine_id: str) -> History:
         return self._histories.setdefault(engine_id, History())
@@ -51,6 +52,9 @@ class Sharing:
     def begin_test(self) -> None:
         self.touched.clear()
         self._set_up_here.clear()
+        for history in self._observed:  # one that is still there has outlived its test
+            history.shared = True
+        self._observed.clear()
 
     def note_set_up(
         self, fixture: str, label: str, readings: Sequence[Reading], started: Iterable[str]
@@ -81,6 +85,7 @@ class Sharing:
             history = self.history(reading.engine_id)
             if reading.profile.observed:
                 history.stem = reading.profile.name
+                self._observed.append(history)
             blank = Use(history, [], reading.closed, reading.engine_id in self.touched)
             return uses.setdefault(reading.engine_id, blank)
 
