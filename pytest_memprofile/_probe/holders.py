@@ -97,6 +97,17 @@ def attributes_of(value: object) -> dict[str, object] | None:
     return attributes if isinstance(attributes, dict) else None
 
 
+def apart_from(objects: Roots, instance: Roots) -> Roots:
+    """Those that do not lead to the instance. One that does is an engine around it."""
+    inner = {id(root) for root in instance.values()}
+    with collector_paused():
+        return {
+            name: value
+            for name, value in objects.items()
+            if inner.isdisjoint(map(id, Walk({name: value}, everywhere=False)))
+        }
+
+
 def running_locals() -> dict[str, object]:
     """The local variables of the model code that is running in this thread, innermost first."""
     roots: dict[str, object] = {}

@@ -12,7 +12,7 @@ from pytest_memprofile._meters.protocol import Account, Block, Meter
 from pytest_memprofile._probe import host_inspection
 from pytest_memprofile._probe.bounds import Bound
 from pytest_memprofile._probe.collector import CollectorWatch
-from pytest_memprofile._probe.holders import Roots
+from pytest_memprofile._probe.holders import Roots, apart_from
 from pytest_memprofile._probe.host_memory import HostShare, python_object_bytes
 from pytest_memprofile._probe.retention import explain_growth, held_only_by
 from pytest_memprofile._probe.tracing import Tracing
@@ -147,8 +147,11 @@ class RequestLog:
             return set()
         blocks = set(self._account.blocks()) - self._device_mark[1]
         if self._the_tests is None:  # asked once, while the instance is there to compare with
-            self._the_tests = held_only_by(link.test_objects(), blocks, self._roots())
+            self._the_tests = held_only_by(self._test_objects(), blocks, self._roots())
         return blocks - self._the_tests
+
+    def _test_objects(self) -> Roots:
+        return apart_from(link.test_objects(), self._roots())
 
     def _new_device_bytes(self) -> int:
         return sum(block.size for block in self._new_blocks())
@@ -201,6 +204,6 @@ class RequestLog:
         requests = self._count - self._host_mark[0]
         on_device = {block.address for block in self._account.blocks()}
         self._host_growth = host_inspection.finish_inspection(
-            requests, self._roots(), link.test_objects(), on_device
+            requests, self._roots(), self._test_objects(), on_device
         )
         self._kept_on_host = (self._host_growth.kept,) if self._host_growth else ()

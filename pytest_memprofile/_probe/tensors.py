@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+_OUR_PACKAGE = __name__.partition(".")[0]
 _BY_ROW, _BY_COLUMN = (
     ("crow_indices", "col_indices", "values"),
     ("ccol_indices", "row_indices", "values"),
@@ -102,6 +103,8 @@ def _packed_bytes(packed: Any, device_type: str) -> int:
 
 def modules_in(value: object, depth: int = 2) -> dict[str, nn.Module]:
     """The models that an engine of any kind is made of, by the name they go by in it."""
+    if type(value).__module__.startswith(_OUR_PACKAGE):  # a handle of another instance
+        return {}
     if isinstance(value, nn.Module):
         return {"": value}
     parts: Mapping[Any, object]

@@ -303,7 +303,9 @@ def _is_expected_to_fail(item: pytest.Item) -> bool:
 
 def _objects_of(item: pytest.Item) -> dict[str, object]:
     """What outlives the test's body, and is still the test's own."""
-    objects = {**(getattr(item, "funcargs", None) or {}), "self": getattr(item, "instance", None)}
+    attributes = getattr(getattr(item, "instance", None), "__dict__", {})
+    objects = {f"self.{name}": value for name, value in attributes.items()}
+    objects.update(getattr(item, "funcargs", None) or {})
     return {
         name: value
         for name, value in objects.items()

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from pytest_memprofile._errors import InstanceError
@@ -209,9 +210,8 @@ class Proxy:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        # Dynamo would look inside a module, and should only call this.
-        is_for_dynamo = sys._getframe(1).f_globals.get("__name__", "").startswith("torch._dynamo")
-        return type(self) if is_for_dynamo else part_of(self).type or type(self)
+        kind = part_of(self).type
+        return kind if kind and not _must_only_call_it(sys._getframe(1)) else type(self)
 
     def __prepare_scriptable__(self) -> Any:
         model = real(self)
@@ -219,8 +219,8 @@ class Proxy:
 
     def __getattr__(self, name: str) -> Any:
         part = part_of(self)
-        is_special = name.startswith("__") and name.endswith("__")
-        if name == _OWN or (is_special and not part.channel.placement.alive and not part.held):
+        is_gone = not part.channel.placement.alive and not isinstance(part.held, Local)
+        if is_gone and name.startswith("_"):  # as tools look for, in any object
             raise AttributeError(name)
         return part.read(name)
 
@@ -270,6 +270,17 @@ def compile_in_instance(original: Callable[..., Any], /, *args: Any, **options: 
     return part.channel.received(compiled)
 
 
+def _must_only_call_it(asker: FrameType) -> bool:
+    """Dynamo would look inside a module, and a user's module would take its weights for its own."""
+
+    def module_of(frame: FrameType | None) -> str:
+        return str(frame.f_globals.get("__name__")) if frame else ""
+
+    if module_of(asker) == "torch.nn.modules.module" and asker.f_code.co_name == "__setattr__":
+        return not module_of(asker.f_back).startswith("torch.")
+    return module_of(asker).startswith("torch._dynamo")
+
+
 def part_of(proxy: object) -> Part:
     part: Part = object.__getattribute__(proxy, _OWN)
     return part
@@ -296,7 +307,7 @@ def _with_special_methods(base: type, names: frozenset[str]) -> type:
         return lambda self, /, *args, **kwargs: part_of(self).call(name, *args, **kwargs)
 
     methods = {name: forwarded(name) for name in names if name not in dir(base)}
-    return type(base.__name__, (base,), methods)
+    return type(base.__name__, (base,), {**methods, "__module__": base.__module__})
 
 
 def _class_of(lent: Lent) -> type | None:

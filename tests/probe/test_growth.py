@@ -222,6 +222,13 @@ def test_a_fixtures_outputs_leak_only_if_the_model_keeps_them_too(
     assert serve(watch, cache, make, outputs.append).status == status
 
 
+def test_a_fixture_that_is_the_engine_around_the_model_does_leak(watch, monkeypatch):
+    model, history = nn.Identity(), []
+    monkeypatch.setattr(link, "test_objects", lambda: {"engine": (model, history)})
+    profile = watch(model, lambda: [history.append(model(block_of(MiB))) for _ in range(20)])
+    assert verdict("request_leak", profile).status == "fail"
+
+
 def test_a_peak_of_garbage_names_the_cycle_though_it_has_been_collected(watch):
     model = nn.Identity()
 

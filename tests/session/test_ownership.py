@@ -189,6 +189,13 @@ def test_torch_takes_a_handle_for_its_model(memprofile, tool):
     assert torch.equal(made(x), model(x))
     assert len(model) == len(list(model.parameters())) // 2 == 4
 
+@both
+def test_an_instance_that_holds_anothers_handle_is_not_charged_for_it(memprofile, process):
+    draft, outer = memprofile.start(Encoder, process=process), torch.nn.Identity()
+    outer.draft = draft
+    for build in (lambda: outer, lambda: types.SimpleNamespace(draft=draft)):
+        assert memprofile.start(build).profile.weights_bytes == 0
+
 def test_a_fork_that_lives_on_does_not_hold_a_separate_instance_open(memprofile):
     engine, (waiting, done) = memprofile.start(list, process="separate"), os.pipe()
     if (child := os.fork()) == 0:
