@@ -9,8 +9,18 @@ EXTRAS := --extra torch --extra vllm --extra cuda --extra xdist --extra benchmar
 DEMO := $(BIN)/pytest examples --memprofile --memprofile-device virtual:4GiB
 DRY_RUN := $(BIN)/pytest examples/dry_run --memprofile --memprofile-dry-run
 
-.PHONY: venv demo demo-dry-run test test-slow test-ascend test-newest test-install gallery soak \
-	bench truth lint lock
+NEWEST := .venv-ascend-newest/bin
+# Without CANN, torch cannot import torch_npu. A gated run brings its own.
+OUTSIDE_GATE := TORCH_DEVICE_BACKEND_AUTOLOAD=0
+ASCEND_TESTS := -m ascend tests/ascend tests/meters tests/gallery --ignore tests/ascend/kinds
+KINDS := $(NEWEST)/pytest -m ascend tests/ascend/kinds --memprofile-dry-run \
+	--memprofile-device virtual:910b3x4 --memprofile-baselines reports/kinds
+DEMO_ASCEND := $(NEWEST)/pytest examples/ascend --memprofile --memprofile-dry-run \
+	--memprofile-device virtual:910b3 --memprofile-baselines reports/demo-ascend
+
+.PHONY: venv venv-ascend-newest demo demo-ascend demo-dry-run test test-slow test-ascend \
+	test-ascend-newest test-ascend-short gate-kinds test-newest test-releases test-install gallery \
+	soak bench bench-ascend truth lint lock
 
 venv: .venv/installed
 
@@ -22,6 +32,14 @@ demo: venv
 	$(DEMO) --with-bugs --ignore examples/test_plain_torch.py --tb=short --show-capture=no \
 		--memprofile-json reports/bugs.json --memprofile-html reports/bugs.html; test $$? -eq 1
 	@printf '\nThe gate passed the healthy engines and failed the bugs. Open reports/bugs.html.\n'
+
+demo-ascend: venv-ascend-newest
+	@printf '\n== Healthy engines pass, and are recorded ==\n'
+	$(DEMO_ASCEND) --update-baselines
+	@printf '\n== With the two original bugs put back, they fail ==\n'
+	$(DEMO_ASCEND) --with-bugs --tb=line --show-capture=no --memprofile-json reports/ascend.json \
+		--memprofile-html reports/ascend.html; test $$? -eq 1
+	@printf '\nThe gate passed the healthy engines and failed the bugs. Open reports/ascend.html.\n'
 
 demo-dry-run: venv
 	$(DRY_RUN) --memprofile-device virtual:80GiB
@@ -37,7 +55,28 @@ test-slow: venv
 
 test-ascend: | $(UV)
 	tests/ascend/build-env
-	.venv-ascend/bin/pytest -m ascend tests/ascend $(ARGS)
+	$(OUTSIDE_GATE) .venv-ascend/bin/pytest $(ASCEND_TESTS) $(ARGS)
+
+venv-ascend-newest: | $(UV)
+	tests/ascend/install-newest .venv-ascend-newest hypothesis
+
+test-ascend-newest: venv-ascend-newest
+	$(OUTSIDE_GATE) $(NEWEST)/pytest $(ASCEND_TESTS) $(ARGS)
+	$(MAKE) gate-kinds
+
+# Records a baseline for each kind of model and of parallelism, and gates against it.
+gate-kinds:
+	rm -rf reports/kinds
+	$(KINDS) --update-baselines $(ARGS)
+	$(KINDS) --memprofile $(ARGS)
+
+# The short form of test-ascend-newest.
+test-ascend-short: venv-ascend-newest
+	$(OUTSIDE_GATE) $(NEWEST)/pytest -m ascend tests/ascend/test_driver.py tests/meters
+	$(MAKE) gate-kinds ARGS='-k test_dense'
+
+test-releases: venv
+	$(BIN)/pytest -m releases tests/releases $(ARGS)
 
 test-newest: | $(UV)
 	tests/dry_run/build-newest-env
@@ -56,6 +95,9 @@ soak: venv
 bench: venv
 	$(UV) pip install --quiet --python .venv --target .tools/peers --group peers
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-ascend: venv-ascend-newest
+	$(NEWEST)/python -m benchmarks.ascend_cost
 
 truth: venv
 	$(BIN)/python -m benchmarks.truth $(ARGS)

@@ -16,9 +16,11 @@ from pathlib import Path
 
 import msgspec
 
+from pytest_memprofile._devices.detect import with_driver
 from pytest_memprofile._engines.vllm.estimate.data import Estimate, Question
 from pytest_memprofile._engines.vllm.estimate.engine import estimate
 from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._startup import enter_device
 
 _IMPORTS = ("vllm.engine.arg_utils", "vllm.v1.engine.core", "vllm.v1.worker.gpu_worker")
 
@@ -49,7 +51,7 @@ def ask(
 
 def _answer_each(questions: Sequence[Question], ledger: str) -> Iterator[Outcome]:
     spec = dataclasses.replace(questions[0].device, dry_run=True, ledger=ledger)
-    os.environ.update(spec.environment())
+    enter_device(with_driver(spec))
     for module in _IMPORTS:
         importlib.import_module(module)
     imported = _peak_resident_bytes()
@@ -63,7 +65,7 @@ def _answer(question: Question, imported: int) -> Outcome:
     start, inherited = time.perf_counter(), _peak_resident_bytes()
     answer, problem = None, None
     try:
-        answer = estimate(question)
+        answer = estimate(question, enter_device)
     except MemprofileError as error:
         problem = str(error)
         if error.__cause__:

@@ -3,7 +3,11 @@
 pytest_memprofile.pth calls `join_run` as each child of a gated run starts.
 """
 
+import functools
+import os
+
 from pytest_memprofile._devices.spec import DeviceSpec, spec_from_environment
+from pytest_memprofile._simulation.models import hubs
 
 
 def device_environment(spec: DeviceSpec) -> dict[str, str]:
@@ -24,6 +28,8 @@ def device_environment(spec: DeviceSpec) -> dict[str, str]:
 def join_run() -> None:
     """Call once the environment has what `device_environment` gave."""
     spec = spec_from_environment()
+    if spec and (spec.dry_run or os.environ.get(hubs.MODELS_VARIABLE)):
+        _use_configs_alone()
     if spec and spec.driver == "ascend":
         from pytest_memprofile._engines.vllm import ascend as vllm_ascend
         from pytest_memprofile._simulation import ascend
@@ -34,3 +40,18 @@ def join_run() -> None:
         from pytest_memprofile._simulation import cuda
 
         cuda.install(spec)
+
+
+@functools.cache
+def _use_configs_alone() -> None:
+    from pytest_memprofile._engines.vllm import weightless
+
+    hubs.install()
+    weightless.read_models_folder.apply_on_import()
+    weightless.adapters_without_weights.apply_on_import()
+
+
+def enter_device(spec: DeviceSpec) -> None:
+    """For a command that takes its process over."""
+    os.environ.update(device_environment(spec))
+    join_run()

@@ -10,9 +10,11 @@ import urllib.request
 
 import pytest
 
+from pytest_memprofile._simulation.models.folder import completed
 from tests.project import ROOT
 
 PUBLISHED = ROOT.parent / "shared/models"
+WRITTEN = ROOT / ".tools/models"  # the path is part of the key of vLLM's compile cache
 
 
 def qwen3(hidden, inner, layers, heads, **rest):
@@ -42,20 +44,40 @@ _EXPERTS = {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+QWEN2_5_VL_7B = {
+    **qwen3(3584, 18944, 28, 28, num_key_value_heads=4),
+    "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+    "model_type": "qwen2_5_vl",
+    "vocab_size": 152064,
+    "max_position_embeddings": 128000,
+    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+    "vision_start_token_id": 151652,
+    "vision_end_token_id": 151653,
+    "image_token_id": 151655,
+    "video_token_id": 151656,
+    "vision_config": {
+        "depth": 32,
+        "hidden_size": 1280,
+        "intermediate_size": 3420,
+        "num_heads": 16,
+        "out_hidden_size": 3584,
+    },
+}
 CONFIGS = {
     "Qwen/Qwen3-0.6B": qwen3(1024, 3072, 28, 16, tie_word_embeddings=True),
     "Qwen/Qwen3-8B": qwen3(4096, 12288, 36, 32),
     "Qwen/Qwen3-30B-A3B": qwen3(2048, 6144, 48, 32, **_EXPERTS),
+    "Qwen/Qwen2.5-VL-7B-Instruct": QWEN2_5_VL_7B,
 }
 
 
-def folder_of(model, parent):
+def folder_of(model):
     """Written out if its sizes are known here, and otherwise the published config, or a skip."""
     if model in CONFIGS:
-        folder = parent / model
+        folder = WRITTEN / model
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(CONFIGS[model]))
-        return str(folder)
+        return str(completed(folder))
     if not (PUBLISHED / model).is_dir():
         pytest.skip(f"the config of {model} is not in {PUBLISHED}")
     return str(PUBLISHED / model)
@@ -72,7 +94,10 @@ def server(model, *flags, seconds=600):
 
     def complete(prompt, tokens):
         body = json.dumps({"prompt": prompt, "max_tokens": tokens, "ignore_eos": True}).encode()
-        url, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
+        url, headers = (
+            f"http://127.0.0.1:{port}/v1/completions",
+            {"Content-Type": "application/json"},
+        )
         return json.load(direct.open(urllib.request.Request(url, body, headers), timeout=seconds))
 
     try:

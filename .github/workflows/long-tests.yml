@@ -18,7 +18,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-slow, test-ascend, test-newest, test-install]
+        target:
+          [test-slow, test-ascend, test-ascend-newest, test-newest, test-releases, test-install]
     steps:
       - uses: actions/checkout@v7
         with:

@@ -11,9 +11,10 @@ from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._devices.detect import resolve_device
 from pytest_memprofile._devices.leases import DeviceLeases
 from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._engines.vllm.supported import newer_than_tested
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters import open_meter
-from pytest_memprofile._startup import device_environment, join_run
+from pytest_memprofile._startup import enter_device
 
 _PACKAGES = ("pytest-memprofile", "pytest", "torch", "torch-npu", "vllm", "vllm-ascend")
 _LEASE_SECONDS = 30
@@ -30,6 +31,8 @@ def run(args: argparse.Namespace) -> int:
     versions = {name: version for name in _PACKAGES if (version := _version(name))}
     installed = (f"{name} {version}" for name, version in versions.items())
     _show("versions", ", ".join([f"Python {platform.python_version()}", *installed]))
+    for warning in newer_than_tested(versions):
+        _show("warning", warning)
     problems = []
     try:
         spec = resolve_device(args.device, dry_run=False)
@@ -52,15 +55,14 @@ def _examine(spec: DeviceSpec) -> None:
     with tempfile.TemporaryDirectory(prefix="memprofile-") as folder:
         if spec.kind == "virtual":
             spec = dataclasses.replace(spec, ledger=f"{folder}/ledger")
-        os.environ.update(device_environment(spec))
-        join_run()
+        enter_device(spec)
         from pytest_memprofile._meters.proof import prove
 
         meter = open_meter(spec)
         account = meter.open_account()
         account.enter()
         try:
-            account.bind()
+            account.bind(owns_process=True)
         except RuntimeError as error:
             raise MemprofileError(f"torch cannot start the device: {error}") from error
         finally:

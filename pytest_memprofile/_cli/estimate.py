@@ -16,6 +16,7 @@ from pytest_memprofile._devices.spec import MAX_VIRTUAL_DEVICES, DeviceSpec, par
 from pytest_memprofile._engines.vllm.estimate.data import Question
 from pytest_memprofile._engines.vllm.estimate.output import as_json, as_text
 from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._startup import enter_device
 
 
 def _fraction(text: str) -> float:
@@ -100,7 +101,7 @@ def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO" if args.verbose else "ERROR")
     with _take_stdout() as stdout:
         try:
-            answer = estimate(question)
+            answer = estimate(question, enter_device)
         except MemprofileError as error:
             if args.verbose and error.__cause__:
                 traceback.print_exception(error.__cause__)

@@ -27,6 +27,20 @@ def clear() -> None:
                     method.cache_clear()
 
 
+def clear_after_last_engine() -> None:
+    """vllm-ascend keeps these for all of a process's engines, and makes them again for the next."""
+    rotary = vars(sys.modules.get("vllm_ascend.ops.rotary_embedding", ModuleType("absent")))
+    tables = [name for name in rotary if name.startswith(("_cos", "_sin"))]
+    rotary.update({name: None for name in tables if _is_tensor(rotary[name])})
+    guard = sys.modules.get("vllm_ascend.observability.runtime_guard.processor")
+    if guard:  # its singleton holds the last model runner
+        guard.RuntimeGuardProcessor.reset_for_tests()
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, sys.modules["torch"].Tensor)
+
+
 def left_by_compiling() -> set[Leftover]:
     """torch.compile leaves each graph among its model's globals, with the weights as example
     inputs. vLLM also registers a method of each compiled model with it."""

@@ -1,6 +1,5 @@
 """Gets a probe into each vLLM worker, whatever its class."""
 
-import functools
 import os
 import uuid
 from collections.abc import Callable
@@ -8,6 +7,8 @@ from typing import Any
 
 from pytest_memprofile._data.messages import Command, Reading
 from pytest_memprofile._data.profile import Device, Profile
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._patching import wrapping
 from pytest_memprofile._processes import link
 
 SUPPORTED = "docs/support.md lists the releases that it knows"
@@ -15,23 +16,16 @@ SUPPORTED = "docs/support.md lists the releases that it knows"
 
 def hook_workers() -> None:
     try:
-        from vllm.v1.worker.worker_base import WorkerWrapperBase
+        _probe_each_worker.apply()
+    except MemprofileError as error:
+        _report(str(error))
 
-        init_device: Callable[[Any], None] = WorkerWrapperBase.init_device
-    except (ImportError, AttributeError) as error:
-        _report(f"the probe does not recognise this vLLM ({error}); {SUPPORTED}")
-        return
-    if hasattr(init_device, "has_probe"):
-        return
 
-    @functools.wraps(init_device)
-    def probed_init_device(wrapper: Any) -> None:
-        if link.is_switched_on():
-            _attach(wrapper)
-        init_device(wrapper)
-
-    probed_init_device.has_probe = True  # type: ignore[attr-defined]
-    WorkerWrapperBase.init_device = probed_init_device
+@wrapping("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_device")
+def _probe_each_worker(init_device: Callable[[Any], None], wrapper: Any) -> None:
+    if link.is_switched_on():
+        _attach(wrapper)
+    init_device(wrapper)
 
 
 def _attach(wrapper: Any) -> None:

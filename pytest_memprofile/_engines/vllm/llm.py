@@ -2,12 +2,10 @@
 
 import contextlib
 import gc
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import msgspec
 
@@ -16,8 +14,14 @@ from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines.vllm import caches
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._patching import replacing
 
 __tracebackhide__ = True  # a failing test shows its own frames and the engine's
+
+_PROCESS_WIDE_CLEAN_UPS = (
+    replacing("vllm.v1.engine.core", "cleanup_dist_env_and_memory", lambda *_, **__: None),
+    replacing("vllm.v1.worker.workspace", "reset_workspace_manager", lambda: None),
+)
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,8 @@ class _Llm:
             self.target = None
             caches.clear()
             caches.drop(self._leftovers)
+            if not _other_engines(self._probe):
+                caches.clear_after_last_engine()
             gc.collect()  # the first pass runs the finaliser that holds the model
 
     def _charged(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -103,17 +109,17 @@ def _llm_class() -> Any:
     return LLM
 
 
+def _other_engines(closing: object) -> bool:
+    from pytest_memprofile._engines.vllm.probe import live_probes
+
+    return any(probe is not closing for probe in live_probes.values())
+
+
 @contextlib.contextmanager
 def _sparing_other_engines(closing: object) -> Iterator[None]:
     """A shutdown ends the whole process's groups and workspace, which the last engine should do."""
-    from pytest_memprofile._engines.vllm.probe import live_probes
-
     with contextlib.ExitStack() as patches:
-        if any(probe is not closing for probe in live_probes.values()):
-            for module, function in (
-                ("vllm.v1.engine.core", "cleanup_dist_env_and_memory"),
-                ("vllm.v1.worker.workspace", "reset_workspace_manager"),
-            ):
-                if hasattr(sys.modules.get(module), function):
-                    patches.enter_context(mock.patch(f"{module}.{function}"))
+        if _other_engines(closing):
+            for patch in _PROCESS_WIDE_CLEAN_UPS:
+                patches.enter_context(patch.applied())
         yield

@@ -2,11 +2,10 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
-import torch.distributed as dist
+from pytest_memprofile._patching import replacing, wrapping
 
 _log = logging.getLogger("vllm.memprofile")  # so that it stands among the engine's own lines
 
@@ -20,19 +19,37 @@ def configure(parallel_config: Any) -> None:
 @contextlib.contextmanager
 def other_ranks_absent() -> Iterator[None]:
     """Process groups made inside have their full size, and wait for nobody."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore  # registers the backend
-    from vllm.distributed import parallel_state
-    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401  registers the backend
 
-    init_process_group, new_group = dist.init_process_group, dist.new_group
-
-    def init_alone(*_: Any, world_size: int, rank: int, **__: Any) -> None:
-        init_process_group("fake", store=FakeStore(), world_size=world_size, rank=rank)
-
-    with (
-        mock.patch.object(dist, "init_process_group", init_alone),
-        mock.patch.object(dist, "new_group", lambda ranks=None, *_, **__: new_group(ranks)),
-        mock.patch.object(parallel_state, "_node_count", return_value=1),
-        mock.patch.object(MessageQueue, "create_from_process_group", return_value=None),
-    ):
+    with contextlib.ExitStack() as patches:
+        for patch in (_world, _group, _one_node, _no_queue):
+            patches.enter_context(patch.applied())
         yield
+
+
+def _alone(backend: str | None) -> str:
+    """The virtual NPU's HCCL answers for absent ranks itself, and takes its buffers as usual."""
+    return "hccl" if backend == "hccl" else "fake"
+
+
+@wrapping("torch.distributed", "init_process_group")
+def _world(initialise: Callable[..., None], backend: str, **options: Any) -> None:
+    from torch._C._distributed_c10d import HashStore
+
+    place = {name: options[name] for name in ("world_size", "rank")}
+    initialise(_alone(backend), store=HashStore(), **place)
+
+
+@wrapping("torch.distributed", "new_group")
+def _group(new_group: Callable[..., Any], ranks: Any = None, *_: Any, **options: Any) -> Any:
+    if options.get("backend") == "hccl":
+        return new_group(ranks, **options)
+    return new_group(ranks, backend=_alone(options.get("backend")))
+
+
+_one_node = replacing("vllm.distributed.parallel_state", "_node_count", lambda *_: 1)
+_no_queue = replacing(
+    "vllm.distributed.device_communicators.shm_broadcast",
+    "MessageQueue.create_from_process_group",
+    lambda *_, **__: None,
+)

@@ -17,6 +17,7 @@ from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._devices.spec import spec_from_environment
 from pytest_memprofile._engines.vllm import releases
 from pytest_memprofile._engines.vllm.start_lock import StartLock
+from pytest_memprofile._engines.vllm.weights import require_weights
 from pytest_memprofile._probe.interception import around_method
 from pytest_memprofile._probe.recorder import Recorder
 from pytest_memprofile._probe.retention import explain_blocks
@@ -46,6 +47,7 @@ class WorkerProbe:
         self._worker = weakref.ref(worker)
         self._start_lock = StartLock()
         self._others_before = 0
+        self._unscaled: int | None = None
         self.recorder = recorder = Recorder(spec, claim, "vllm")
         recorder.facts.update(
             rank=worker.rank,
@@ -75,6 +77,8 @@ class WorkerProbe:
             around_method(worker, name, partial(self._phase, phase))
         around_method(worker, "execute_model", self._step)
         around_method(worker, "shutdown", self._shutdown)
+        if hasattr(worker, releases.KV_BUDGET_SCALING):
+            around_method(worker, releases.KV_BUDGET_SCALING, self._note_unscaled)
         if hasattr(worker, "sleep"):
             around_method(worker, "sleep", self._sleep)
         for name in releases.OTHER_WORK:
@@ -110,7 +114,7 @@ class WorkerProbe:
                     return method(*args, **kwargs)
                 finally:
                     with recorder.measuring("could not read the device"):
-                        recorder.bind()
+                        recorder.account.bind(owns_process=os.getpid() not in link.local_gate)
         finally:
             recorder.prove_meter()
             recorder.on_change = link.connect(self)
@@ -124,12 +128,16 @@ class WorkerProbe:
         elif "raised" in facts:
             return
         elif name == "init":
+            facts["fraction"] = releases.memory_fraction(worker.vllm_config)
             total = recorder.account.device.total_bytes
             facts["budget_bytes"] = math.ceil(total * facts["fraction"])
             facts["driver_bytes"] = recorder.account.usage().outside_torch
             self._others_before = self._others()
         elif name == "load":
             recorder.track({"": worker.get_model()})
+            if recorder.spec.kind == "virtual":
+                device_type, usage = recorder.meter.tensor_device_type, recorder.account.usage()
+                require_weights(worker.get_model(), device_type, usage.requested)
             engine = {c.__module__.partition(".")[0] for c in type(worker).__mro__}
             recorder.context.update(library_versions((), engine & {"vllm", "vllm_ascend"}))
             if hasattr(worker.model_runner, "capture_model"):
@@ -137,14 +145,17 @@ class WorkerProbe:
         elif name == "kv_cache":
             self._note_kv_cache(worker, arguments[0])
 
+    def _note_unscaled(self, method: Method, args: Any, kwargs: Any) -> Any:
+        self._unscaled = int(next(iter((*args, *kwargs.values()))))
+        return method(*args, **kwargs)
+
     def _last_phase(self) -> Phase:
         return self.recorder.ask("peek").profile.phases[-1]
 
     def _others(self) -> int:
         account = self.recorder.account
         usage = account.usage()
-        own = (usage.allocated if usage.reserved is None else usage.reserved) + usage.outside_torch
-        return max(self.recorder.meter.device_used_bytes(account.device.index) - own, 0)
+        return max(self.recorder.meter.device_used_bytes(account.device.index) - usage.on_device, 0)
 
     def _note_sizing(self, worker: Any, available: int | None) -> None:
         facts = self.recorder.facts
@@ -152,8 +163,10 @@ class WorkerProbe:
             available = getattr(worker, "available_kv_cache_memory_bytes", None)
         if available is None or facts["stated_kv_cache_bytes"] is not None:
             return
-        left = round(available / releases.kv_cache_share(worker))
-        outside = self.recorder.account.usage().outside_torch - facts["driver_bytes"]
+        left = round((self._unscaled or available) / releases.kv_cache_share(worker))
+        usage = self.recorder.account.usage()
+        # The allocator's idle cache is the engine's own too, whatever its arithmetic calls it.
+        outside = usage.on_device - usage.requested - facts["driver_bytes"]
         facts["sizing"] = Sizing(
             charged_bytes=facts["budget_bytes"] - left - releases.set_aside_bytes(worker),
             own_bytes=self._last_phase().peak_bytes + outside,
@@ -180,8 +193,7 @@ class WorkerProbe:
         with recorder.measuring("could not measure the graphs"):
             after = recorder.account.usage()
             # A graph's pool stays reserved, though little of it counts as allocated.
-            pools = (after.reserved or 0) - (before.reserved or 0)
-            pools -= after.allocated - before.allocated
+            pools = after.idle_in_pools - before.idle_in_pools
             recorder.outside_torch_in_graphs = max(after.outside_torch - before.outside_torch, 0)
             recorder.facts["graph_bytes"] = max(pools, 0) + recorder.outside_torch_in_graphs
         return result
@@ -213,7 +225,8 @@ class WorkerProbe:
     def _shutdown(self, method: Method, args: Any, kwargs: Any) -> Any:
         self.forget()
         attributes = vars(self._worker())
-        for name in (*releases.REQUIRED_METHODS, *releases.OTHER_WORK, "sleep"):
+        optional = (*releases.OTHER_WORK, "sleep", releases.KV_BUDGET_SCALING)
+        for name in (*releases.REQUIRED_METHODS, *optional):
             attributes.pop(name, None)  # our wrappers make a cycle through the worker
         with self.recorder.closing(collect=False), self.recorder.charged():
             return method(*args, **kwargs)

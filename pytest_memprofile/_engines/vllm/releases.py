@@ -23,6 +23,8 @@ OTHER_WORK = (
     "reload_weights",
     "wake_up",
 )
+# vllm-ascend shrinks the KV cache's budget here, to fit its own layout. That charges nobody.
+KV_BUDGET_SCALING = "_scale_kv_cache_memory_for_multi_group"
 # Shown beside our figures. Each worker keeps some of them.
 ENGINE_FIGURES = {
     "requested": "requested_memory",

@@ -1,11 +1,55 @@
 """Starts an engine from a model's config alone, for a dry run."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from pytest_memprofile._engines.vllm.tokenizer import supply_missing_tokenizer
+from pytest_memprofile._devices.spec import active_spec
+from pytest_memprofile._patching import replacing, wrapping
+from pytest_memprofile._simulation.models.folder import completed, read_config
+from pytest_memprofile._simulation.models.hubs import local_folder
+from pytest_memprofile._simulation.models.tokenizer import has_tokenizer, knows_placeholders
+from pytest_memprofile._simulation.refusals import refuse
+
+# vLLM imports itself again in a child to inspect a model, lest that initialise a GPU.
+inspect_models_here = replacing(
+    "vllm.model_executor.models.registry", "_run_in_subprocess", lambda inspect: inspect()
+)
+
+
+@wrapping("vllm.transformers_utils.utils", "maybe_model_redirect")
+def read_models_folder(redirect: Callable[[str], str], model: str) -> str:
+    return local_folder(model) or redirect(model)
 
 
 def load_no_weights(vllm_config: Any) -> None:
-    vllm_config.load_config.load_format = "dummy"
-    vllm_config.load_config.model_loader_extra_config = {}
-    supply_missing_tokenizer(vllm_config.model_config)
+    draft = getattr(vllm_config.speculative_config, "draft_load_config", None)
+    for load_config in filter(None, (vllm_config.load_config, draft)):
+        load_config.load_format, load_config.model_loader_extra_config = "dummy", {}
+    _supply_missing_tokenizer(vllm_config.model_config)
+
+
+def _supply_missing_tokenizer(model_config: Any) -> None:
+    folder = Path(model_config.tokenizer)
+    if model_config.skip_tokenizer_init or not folder.is_dir() or has_tokenizer(folder):
+        return
+    if model_config.is_multimodal_model and not knows_placeholders(read_config(folder)):
+        raise refuse(
+            f"the processor of a {model_config.hf_config.model_type} model needs its tokenizer, "
+            f"and {folder} has none; add its tokenizer and processor files, or give its hub id"
+        )
+    model_config.tokenizer = str(completed(folder))
+
+
+@wrapping("vllm.lora.worker_manager", "WorkerLoRAManager._load_adapter")
+def adapters_without_weights(load: Callable[..., Any], manager: Any, request: Any) -> Any:
+    """The device has a slot for each adapter already, so an empty one costs it the same."""
+    from vllm.lora.utils import get_adapter_absolute_path
+
+    folder = Path(get_adapter_absolute_path(request.lora_path))
+    lacks_weights = any(folder.glob("adapter_config.*")) and not any(folder.glob("adapter_model.*"))
+    if not (lacks_weights and active_spec().dry_run):
+        return load(manager, request)
+    rank = manager.lora_config.max_lora_rank
+    modules = manager.embedding_modules
+    return manager._adapter_manager.create_dummy_lora(request.lora_int_id, rank, modules)

@@ -37,7 +37,6 @@ def _do(work: Callable[[], None]) -> None:
         work()
 
 
-@WorkRunner
 def _run(number: int) -> int:
     try:
         _do(_waiting[number])
@@ -49,6 +48,9 @@ def _run(number: int) -> int:
     return 0
 
 
+_runner = WorkRunner(_run)  # the driver borrows it
+
+
 @functools.cache
 def _connect() -> None:
-    driver().memprofile_set_python_runner(_run)
+    driver().memprofile_set_python_runner(_runner)

@@ -33,7 +33,9 @@ class _Driver:
         return {"num_aicore": chip.cube_cores, "num_vectorcore": chip.vector_cores}
 
     def get_current_target(self) -> SimpleNamespace:
-        return SimpleNamespace(backend="npu", arch=active_spec().virtual_device().model, warp_size=0)
+        return SimpleNamespace(
+            backend="npu", arch=active_spec().virtual_device().model, warp_size=0
+        )
 
 
 def install() -> None:
@@ -60,7 +62,9 @@ def install() -> None:
 
 
 @wrapping("triton.runtime.jit", "JITFunction.run")
-def _launch(_: Function, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+def _launch(
+    _: Function, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any
+) -> None:
     from pytest_memprofile._simulation.ascend.triton_interpreter import launch  # imports torch
 
     if not warmup:
@@ -73,9 +77,15 @@ def _call_from_kernel(_: Function, function: Any, /, *args: Any, **kwargs: Any) 
 
 
 @wrapping("triton.runtime.autotuner", "Config.__init__")
-def _ascend_options(initialise: Function, config: Any, kwargs: Any, *args: Any, **rest: Any) -> None:
-    initialise(config, kwargs, *args, **{name: rest[name] for name in _STOCK_OPTIONS if name in rest})
+def _ascend_options(
+    initialise: Function, config: Any, kwargs: Any, *args: Any, **rest: Any
+) -> None:
+    initialise(
+        config, kwargs, *args, **{name: rest[name] for name in _STOCK_OPTIONS if name in rest}
+    )
 
 
 # Every configuration is as fast as the next, so the first is chosen.
-_first_config = replacing("triton.runtime.autotuner", "Autotuner._bench", lambda *_, **__: [0, 0, 0])
+_first_config = replacing(
+    "triton.runtime.autotuner", "Autotuner._bench", lambda *_, **__: [0, 0, 0]
+)

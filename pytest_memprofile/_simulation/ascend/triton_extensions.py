@@ -1,4 +1,4 @@
-"""What triton-ascend's language has and Triton's interpreter lacks: slices, sorting and bfloat16."""
+"""What triton-ascend has and Triton's interpreter lacks: slices, sorting and bfloat16."""
 
 import dataclasses
 import functools
@@ -66,7 +66,16 @@ def _prepare_language() -> None:
     interpreter._patch_lang(_tensor)  # it looks for `tl` among this module's globals
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # half the time
-    for patch in (_any_block_size, _any_range, _wide_bfloat16, _load, _store, _cast, _convert):
+    for patch in (
+        _any_block_size,
+        _any_range,
+        _wide_bfloat16,
+        _any_width,
+        _load,
+        _store,
+        _cast,
+        _convert,
+    ):
         patch.apply()
 
 
@@ -88,6 +97,11 @@ def _any_range(_: Function, semantic: Any, start: int, end: int, *, ret_ty: Any 
 @wrapping(_INTERPRETER, "_get_np_dtype")
 def _wide_bfloat16(numpy_dtype: Function, dtype: Any) -> Any:
     return np.dtype(np.float32) if dtype.scalar.is_bf16() else _numpy_dtype(numpy_dtype, dtype)
+
+
+@wrapping(_INTERPRETER, "_validate_np_data_size")
+def _any_width(validate: Function, data: Any, dtype: Any) -> bool:
+    return bool(dtype.scalar.is_bf16() or validate(data, dtype))
 
 
 def _numpy_dtype(original: Function, dtype: Any) -> Any:

@@ -82,7 +82,9 @@ def cover_namespace(namespace: str) -> None:
 def _cover(qualified: str) -> None:
     namespace, _, overload = qualified.partition("::")
     name, _, variant = overload.partition(".")
-    operator = getattr(getattr(getattr(torch.ops, namespace), name, None), variant or "default", None)
+    operator = getattr(
+        getattr(getattr(torch.ops, namespace), name, None), variant or "default", None
+    )
     if operator is None or f"{namespace}/{overload}/{_KEY}" in torch.library._impls:
         return  # it has no schema, or is written in Python with operators that are covered
     if operator.is_view or torch.Tag.inplace_view in operator.tags or name in _MOVES_NO_VALUES:
@@ -142,10 +144,10 @@ class _Operator:
         return [place for place, formal in enumerate(formals) if str(formal.type) == "Tensor"]
 
     def _supply(self, args: Arguments, kwargs: Keywords, result: Any, *, small_only: bool) -> Any:
-        if self._name in _ZEROS or (self._name == "fill_" and _is_zero(args[1])):
-            if is_dense(result):
-                stream.enqueue(functools.partial(zero, on_host(result)))
-                return result
+        makes_zeros = self._name in _ZEROS or (self._name == "fill_" and _is_zero(args[1]))
+        if makes_zeros and is_dense(result):
+            stream.enqueue(functools.partial(zero, on_host(result)))
+            return result
         inputs, results = list(tensors_in((*args, *kwargs.values()))), list(tensors_in([result]))
         if small_only and not self._is_small(inputs, results):
             self._zero_results(inputs, results, kwargs)
@@ -206,7 +208,9 @@ class _Operator:
             on_host(result).copy_(values)
             return result
 
-        return allocate(computed) if isinstance(computed, Tensor) else tuple(map(allocate, computed))
+        return (
+            allocate(computed) if isinstance(computed, Tensor) else tuple(map(allocate, computed))
+        )
 
     def _not_computed(self, error: Exception) -> MemprofileError:
         return refuse(

@@ -18,9 +18,9 @@ QUANTISED = {"quantization": "ascend", **SHORTER}
 
 
 @pytest.fixture
-def start(memprofile, tmp_path):
+def start(memprofile):
     def start(model, **arguments):
-        folder = full_size.folder_of(model, tmp_path)
+        folder = full_size.folder_of(model)
         return memprofile.vllm(folder, name="engine", process="separate", **arguments)
 
     return start
@@ -37,7 +37,7 @@ def serve(engine, prompt="Hello", **options):
 
 
 def weights(engine):
-    return sum(profile.weights_bytes for profile in engine.profiles) / GiB
+    return sum(profile.sizing.engine_figures["weights"] for profile in engine.profiles) / GiB
 
 
 def test_dense(start):
@@ -89,8 +89,8 @@ def test_w4a8(start):
     serve(start("gdydems/DeepSeek-V4-Flash-w4a8-mtp", **experts, **QUANTISED))
 
 
-def test_speculative_decoding(start, tmp_path):
-    draft = full_size.folder_of("RedHatAI/Qwen3-8B-speculator.eagle3", tmp_path)
+def test_speculative_decoding(start):
+    draft = full_size.folder_of("RedHatAI/Qwen3-8B-speculator.eagle3")
     eagle = {"method": "eagle3", "model": draft, "num_speculative_tokens": 3}
     serve(start("Qwen/Qwen3-8B", speculative_config=eagle))
 
@@ -117,7 +117,9 @@ def test_pooling(start):
 
 
 def test_sleep(start):
-    engine = start("Qwen/Qwen3-0.6B", enable_sleep_mode=True, additional_config={"weight_nz_mode": 0})
+    engine = start(
+        "Qwen/Qwen3-0.6B", enable_sleep_mode=True, additional_config={"weight_nz_mode": 0}
+    )
     engine.sleep(1)
     engine.wake_up()
     serve(engine)
@@ -137,8 +139,8 @@ def test_pipeline_parallel(start):
     assert weights(engine) == pytest.approx(8.19e9 * 2 / GiB, rel=0.01)
 
 
-def test_data_parallel_server(tmp_path):
+def test_data_parallel_server():
     """`vllm.LLM` has no data parallel of its own, so this one is observed in `vllm serve`."""
-    model = full_size.folder_of("Qwen/Qwen3-0.6B", tmp_path)
+    model = full_size.folder_of("Qwen/Qwen3-0.6B")
     with full_size.server(model, "--data-parallel-size=2") as complete:
         assert complete("Hello", tokens=4)["usage"]["completion_tokens"] == 4

@@ -1,29 +1,44 @@
 """What vLLM and vllm-ascend need on the virtual NPU. None of it changes what they allocate."""
 
 import functools
+import os
+from pathlib import Path
 
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines.vllm.ascend import engines, forking
-from pytest_memprofile._simulation.ascend import fla_npu
 from pytest_memprofile._patching import before_import, provide_module, when_imported
+from pytest_memprofile._simulation.ascend import fla_npu
 from pytest_memprofile._simulation.ascend.chips import chip_of
 
 # vLLM's wheel has these. Ascend's images build vLLM without them.
-_CUDA_EXTENSIONS = ("_C", "_C_stable_libtorch", "_moe_C", "_moe_C_stable_libtorch", "cumem_allocator")
+_CUDA_EXTENSIONS = (
+    "_C",
+    "_C_stable_libtorch",
+    "_moe_C",
+    "_moe_C_stable_libtorch",
+    "cumem_allocator",
+)
+
+
+def install(spec: DeviceSpec) -> None:
+    """Imports nothing: each part waits for the module that it concerns."""
+    # vLLM's key for a compiled graph does not have the chip in it.
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+    os.environ.setdefault("VLLM_CACHE_ROOT", str(caches / "vllm" / f"virtual-{spec.preset_name}"))
+    _install_once(chip_of(spec).family, spec.dry_run)
 
 
 @functools.cache
-def install(spec: DeviceSpec) -> None:
-    """Imports nothing: each part waits for the module that it concerns."""
+def _install_once(family: str, dry_run: bool) -> None:
     for name in _CUDA_EXTENSIONS:
         before_import(f"vllm.{name}", functools.partial(_not_built, f"vllm.{name}"))
     # A build of vllm-ascend serves one family of chips, and PyPI has only A2's.
-    build_info = provide_module("vllm_ascend._build_info", __device_type__=chip_of(spec).family)
+    build_info = provide_module("vllm_ascend._build_info", __device_type__=family)
     when_imported("vllm_ascend", lambda package: setattr(package, "_build_info", build_info))
     when_imported("vllm_ascend.vllm_ascend_C", _supply_values)
     fla_npu.install()
     engines.install()
-    if spec.dry_run:
+    if dry_run:
         forking.install()
 
 
@@ -35,5 +50,3 @@ def _supply_values(extension: object) -> None:
     from pytest_memprofile._simulation.ascend import values
 
     values.cover_namespace("_C_ascend")
-
-

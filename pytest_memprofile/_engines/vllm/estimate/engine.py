@@ -1,36 +1,46 @@
 """Starts vLLM's engine core in a dry run. It takes the process over, so call it once in each."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import importlib.util
 import math
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from pytest_memprofile._data.sizes import TiB, format_size
-from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._devices.detect import with_driver
+from pytest_memprofile._devices.spec import DeviceSpec, active_spec
+from pytest_memprofile._engines.vllm import one_rank
 from pytest_memprofile._engines.vllm.estimate.data import Estimate, Question, Rank
-from pytest_memprofile._engines.vllm.estimate.folder import complete
 from pytest_memprofile._engines.vllm.estimate.notes import notes_on
+from pytest_memprofile._engines.vllm.releases import memory_fraction
+from pytest_memprofile._engines.vllm.weightless import inspect_models_here
+from pytest_memprofile._engines.vllm.weights import require_weights
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._meters.native import library as native
+from pytest_memprofile._meters import open_meter
+from pytest_memprofile._simulation.models.folder import assumptions, completed
 
 # The engine gets its true budget on a device this large, so that a model that does not fit is
 # still measured, and the answer says by how much it misses.
-_ROOMY_BYTES = 64 * TiB
+_ROOMY_BYTES = 4 * TiB
+
+Enter = Callable[[DeviceSpec], None]  # puts this process on a virtual device
 
 
-def estimate(question: Question) -> Estimate:
+def estimate(question: Question, enter: Enter) -> Estimate:
     with tempfile.TemporaryDirectory(prefix="memprofile-") as scratch:
-        model, notes = complete(question.model, Path(scratch))
+        model, notes = _find_model(question.model)
         if importlib.util.find_spec("vllm") is None:
             raise MemprofileError("an estimate runs vLLM; install pytest-memprofile[vllm]")
         spec = dataclasses.replace(question.device, dry_run=True, ledger=f"{scratch}/ledger")
-        os.environ.update(spec.environment())
+        spec = with_driver(spec)
+        enter(spec)
         try:
-            return _StartUp(question, model, spec).estimate(notes)
+            return _StartUp(question, model, spec, enter).estimate(notes)
         except MemprofileError:
             raise
         except Exception as error:
@@ -40,35 +50,59 @@ def estimate(question: Question) -> Estimate:
             ) from error
 
 
+def _find_model(model: str) -> tuple[str, list[str]]:
+    """What vLLM should load, and notes on what was assumed."""
+    folder = Path(model)
+    if folder.is_dir():
+        notes = assumptions(folder)
+        return str(completed(folder)) if notes else model, notes
+    if folder.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise MemprofileError(f"{model} is not a folder; give a model's folder or its hub id")
+    return model, []
+
+
 def _describe(error: Exception) -> str:
     if callable(details := getattr(error, "errors", None)):  # pydantic's, which quotes every input
         return "; ".join(" ".join([*map(str, item["loc"]), item["msg"]]) for item in details())
     return f"{type(error).__name__}: {error}"
 
 
+def _no_warm_up() -> Any:
+    from vllm.v1.worker.worker_base import CompilationTimes
+
+    return CompilationTimes(language_model=0.0, encoder=0.0)
+
+
+def _refuse_unlike_ranks(parallel_config: Any) -> None:
+    for kind in ("pipeline", "data"):
+        if getattr(parallel_config, f"{kind}_parallel_size") > 1:
+            raise MemprofileError(
+                f"an estimate runs one rank, so it cannot model {kind} parallel; start the engine "
+                "in a test, with --memprofile-dry-run"
+            )
+
+
 class _StartUp:
-    def __init__(self, question: Question, model: str, spec: DeviceSpec) -> None:
+    def __init__(self, question: Question, model: str, spec: DeviceSpec, enter: Enter) -> None:
         from vllm.engine.arg_utils import EngineArgs
-        from vllm.model_executor.models import registry
         from vllm.platforms import current_platform
         from vllm.usage.usage_lib import UsageContext
 
-        # Saves a second import of vLLM, in the child that would inspect the model's class.
-        registry._run_in_subprocess = lambda inspect: inspect()
-        self._question, self._spec = question, spec
+        if spec.is_generic:
+            inspect_models_here.apply()
+        self._question, self._spec, self._enter = question, spec, enter
         self._on_ascend = current_platform.device_name == "npu"
         arguments = {"model": model, **question.engine_args}
         self._graphs = not arguments.get("enforce_eager")
-        if self._on_ascend:
-            arguments["enforce_eager"] = True
         usage = UsageContext.LLM_CLASS if question.offline else UsageContext.OPENAI_API_SERVER
         self._config = EngineArgs(**arguments).create_engine_config(usage)
-        cache = self._config.cache_config
-        self._fraction = getattr(cache, "resolved_gpu_memory_utilization", None)
-        self._fraction = self._fraction or cache.gpu_memory_utilization
+        if self._on_ascend:
+            _refuse_unlike_ranks(self._config.parallel_config)
+            one_rank.configure(self._config.parallel_config)
+        self._fraction = memory_fraction(self._config)
         self._budget = math.ceil(spec.total_bytes * self._fraction)
         self._worker: Any = None
-        self._load_peak = self._activation = 0
+        self._load_peak = self._activation = self._outside_torch = 0
         self._available: int | None = None
         self._sized = False
 
@@ -77,12 +111,11 @@ class _StartUp:
         reason = self._device_too_small() or shortfall
         model, scheduler = self._config.model_config, self._config.scheduler_config
         ranks = self._config.parallel_config.tensor_parallel_size
-        preset = self._spec.preset
         kv_bytes = max(self._available or 0, 0)
         figures = (
             int(self._worker.model_runner.model_memory_usage),
             self._activation,
-            preset.outside_torch(ranks) if preset else 0,
+            self._outside_torch,
             kv_bytes,
             self._tokens(kv_bytes),
         )
@@ -111,8 +144,7 @@ class _StartUp:
         """Returns why the KV cache is too small, if it is."""
         from vllm.v1.engine.core import EngineCore
 
-        roomy = dataclasses.replace(self._spec, total_bytes=_ROOMY_BYTES)
-        os.environ.update(roomy.environment())
+        self._enter(dataclasses.replace(self._spec, total_bytes=_ROOMY_BYTES))
         self._config.cache_config.gpu_memory_utilization = self._budget / _ROOMY_BYTES
         try:
             EngineCore(self._config, self._load, False)  # no statistics; its name varies
@@ -128,22 +160,25 @@ class _StartUp:
     def _load(self, config: Any) -> Any:
         from vllm.v1.executor import Executor
 
-        executor = Executor.get_class(config)(config)
+        meter = open_meter(active_spec())
+        account = meter.open_account()
+        account.enter()  # for the rest of the process
+        with self._one_rank(config):
+            executor = Executor.get_class(config)(config)
         self._worker = executor.driver_worker.worker
-        counters = native.process_counters()
-        self._load_peak = counters.highest[0]
-        weights = sum(tensor.nbytes for tensor in self._worker.get_model().parameters())
-        if counters.live[0] < weights // 2:  # half, since a weight may be tied to another
-            raise MemprofileError(
-                "this vLLM put the weights where the meter cannot see them; "
-                "docs/support.md lists the releases that work"
-            )
+        account.bind(owns_process=True)
+        self._load_peak = account.take_peak()
+        require_weights(
+            self._worker.get_model(), meter.tensor_device_type, account.usage().requested
+        )
         profile, allocate = executor.determine_available_memory, executor.initialize_from_config
 
         def measured_profile() -> Any:
-            before = counters.live[0]
-            available = profile()  # resets the peak as it begins
-            self._activation, self._available = counters.peak[0] - before, int(available[0])
+            before = account.usage().requested
+            available = profile()
+            self._activation, self._available = account.take_peak() - before, int(available[0])
+            on_npu = getattr(self._worker, "non_torch_memory", None) if self._on_ascend else None
+            self._outside_torch = int(on_npu or account.usage().outside_torch)
             return available
 
         def noted_allocate(*args: Any) -> Any:
@@ -152,7 +187,16 @@ class _StartUp:
 
         executor.determine_available_memory = measured_profile
         executor.initialize_from_config = noted_allocate
+        if self._on_ascend:  # graphs come after the KV cache has been sized
+            self._worker.compile_or_warm_up_model = _no_warm_up
         return executor
+
+    def _one_rank(self, config: Any) -> contextlib.AbstractContextManager[None]:
+        """The generic device's worker sees to this itself, in any dry run."""
+        if not self._on_ascend or config.parallel_config.world_size == 1:
+            return contextlib.nullcontext()
+        os.environ["MEMPROFILE_NPU_ONE_RANK"] = "1"
+        return one_rank.other_ranks_absent()
 
     def _device_too_small(self) -> str | None:
         context = self._spec.preset.context_bytes if self._spec.preset else None

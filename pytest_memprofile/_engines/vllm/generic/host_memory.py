@@ -1,6 +1,5 @@
 """Keeps off the virtual device what vLLM keeps in host memory on a real one."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from pytest_memprofile._meters.native import library as native
+from pytest_memprofile._patching import wrapping
 from pytest_memprofile._simulation.generic.dry_run import shapes_only
 
 _FACTORIES = (torch.arange, torch.empty, torch.full, torch.ones, torch.tensor, torch.zeros)
@@ -30,33 +30,22 @@ class HostBuffers(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-@functools.cache
-def keep_multimodal_processing_on_host() -> None:
-    from vllm.multimodal.processing import BaseMultiModalProcessor
-
-    BaseMultiModalProcessor.apply = _on_host(BaseMultiModalProcessor.apply)
+def _on_host(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with native.scope(on_host=True), shapes_only():
+        return function(*args, **kwargs)
 
 
-@functools.cache
-def copy_multimodal_batches_to_device() -> None:
+multimodal_processing_on_host = wrapping(
+    "vllm.multimodal.processing.processor", "BaseMultiModalProcessor.apply"
+)(_on_host)
+
+
+@wrapping("vllm.multimodal.inputs", "BaseMultiModalField.reduce_data")
+def multimodal_batches_to_device(
+    reduce_data: Callable[..., Any], field: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     """`to("cpu")` copies nothing, so the pixels would never reach the device."""
-    from vllm.multimodal.inputs import BaseMultiModalField
-
-    reduce_on_host = _on_host(BaseMultiModalField.reduce_data)
-
-    def reduce_data(field: Any, *args: Any, **kwargs: Any) -> Any:
-        batch = reduce_on_host(field, *args, **kwargs)
-        if kwargs.get("device") is None or field.keep_on_cpu:
-            return batch
-        return tree_map_only(torch.Tensor, torch.clone, batch)
-
-    BaseMultiModalField.reduce_data = reduce_data
-
-
-def _on_host(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def on_host(*args: Any, **kwargs: Any) -> Any:
-        with native.scope(on_host=True), shapes_only():
-            return function(*args, **kwargs)
-
-    return on_host
+    batch = _on_host(reduce_data, field, *args, **kwargs)
+    if kwargs.get("device") is None or field.keep_on_cpu:
+        return batch
+    return tree_map_only(torch.Tensor, torch.clone, batch)

@@ -1,4 +1,4 @@
-"""What any vLLM worker needs on the virtual device, whichever platform it belongs to."""
+"""What an engine and its worker need on the generic device."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_memprofile._devices.spec import active_spec, spec_from_environment
 from pytest_memprofile._engines.vllm import one_rank
-from pytest_memprofile._engines.vllm.generic.host_memory import keep_multimodal_processing_on_host
+from pytest_memprofile._engines.vllm.generic.host_memory import multimodal_processing_on_host
 from pytest_memprofile._engines.vllm.generic.limits import refuse_unmodelled
 from pytest_memprofile._engines.vllm.weightless import load_no_weights
 from pytest_memprofile._meters.native import library as native
@@ -35,7 +35,7 @@ def configure(vllm_config: Any) -> None:
     if vllm_config.model_config is None:
         return
     if vllm_config.model_config.is_multimodal_model:
-        keep_multimodal_processing_on_host()
+        multimodal_processing_on_host.apply()
     if active_spec().dry_run:
         refuse_unmodelled(vllm_config)
         load_no_weights(vllm_config)

@@ -7,6 +7,7 @@ from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
 from pytest_memprofile._devices.spec import active_spec
 from pytest_memprofile._engines.vllm.generic.versions import choose_runner
+from pytest_memprofile._engines.vllm.weightless import inspect_models_here
 from pytest_memprofile._errors import MemprofileError
 
 _ASCEND_BLOCK_SIZE = 128
@@ -25,10 +26,7 @@ class VirtualPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: object = None) -> None:
-        from vllm.model_executor.models import registry
-
-        # vLLM imports itself again in a child to inspect a model, lest that initialise a GPU.
-        registry._run_in_subprocess = lambda inspect: inspect()
+        inspect_models_here.apply()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from pytest_memprofile._patching import replacing
+
 _RUNNER_VARIABLE = "VLLM_USE_V2_MODEL_RUNNER"
 
 
@@ -49,12 +51,11 @@ def make_runner(worker: Any) -> None:
 
 
 def _make_v1_runner(worker: Any) -> Any:
-    from vllm.v1.worker.block_table import BlockTable
     from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
     from pytest_memprofile._engines.vllm.generic.kernels.sampling import fuse_top_k_top_p
 
-    BlockTable.compute_slot_mapping = _compute_slot_mapping
+    _slot_mapping.apply()
     runner = GPUModelRunner(worker.vllm_config, worker.device)
     fuse_top_k_top_p(runner.sampler.topk_topp_sampler)
     return runner
@@ -70,6 +71,11 @@ def _compute_slot_mapping(
     slots = table.slot_mapping.gpu
     slots[: len(positions)] = page * table.block_size + positions % table.block_size
     slots[len(positions) :] = -1
+
+
+_slot_mapping = replacing(
+    "vllm.v1.worker.block_table", "BlockTable.compute_slot_mapping", _compute_slot_mapping, "<0.34"
+)
 
 
 def keys_and_values(kv_cache: torch.Tensor) -> tuple[torch.Tensor, ...]:

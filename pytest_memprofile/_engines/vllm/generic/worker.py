@@ -13,7 +13,7 @@ from pytest_memprofile._devices.spec import active_spec
 from pytest_memprofile._engines.vllm.generic import vendors, versions
 from pytest_memprofile._engines.vllm.generic.host_memory import (
     HostBuffers,
-    copy_multimodal_batches_to_device,
+    multimodal_batches_to_device,
 )
 from pytest_memprofile._engines.vllm.generic.hosting import host_worker
 from pytest_memprofile._engines.vllm.generic.kernels import experts, layers
@@ -29,7 +29,7 @@ class VirtualWorker(gpu_worker.Worker):
 
     def init_device(self) -> None:
         DeviceMemory(active_spec()).serve(torch.accelerator)
-        copy_multimodal_batches_to_device()
+        multimodal_batches_to_device.apply()
         torch.accelerator.set_device_index(self.local_rank)
         self.device = torch.device("cpu")
         gpu_worker.init_worker_distributed_environment(

@@ -5,27 +5,19 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from vllm import _custom_ops
-from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, UnquantizedFusedMoEMethod
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.v1.worker.workspace import current_workspace_manager
 
 from pytest_memprofile._engines.vllm.generic.kernels.fused import Kernel, fuse
 from pytest_memprofile._meters.native import library as native
+from pytest_memprofile._patching import replacing
 from pytest_memprofile._simulation.generic.dry_run import is_dry_run
 
 _GATES: dict[str, Kernel] = {"silu": functional.silu, "gelu": functional.gelu}
 
 
-@functools.cache
 def install() -> None:
-    _custom_ops.topk_softmax = functools.partial(_route, lambda logits: logits.softmax(-1))
-    _custom_ops.topk_sigmoid = functools.partial(_route, torch.sigmoid)
-    # vLLM would ask a kernel for these, or build one.
-    UnquantizedFusedMoEMethod.is_monolithic = False
-    FusedMoEMethodBase.supports_internal_mk = True
-    RoutedExperts.forward_modular = _forward
-    RoutedExperts._ensure_moe_quant_config_init = lambda layer: None
+    for patch in _PATCHES:
+        patch.apply()
 
 
 def _route(
@@ -79,3 +71,17 @@ def _compute(layer: Any, x: torch.Tensor, shares: torch.Tensor, chosen: torch.Te
         down = functional.linear(gate(gated) * up, layer.w2_weight[expert])
         output.index_add_(0, tokens, down * shares[tokens, places, None])
     return output.to(x.dtype)
+
+
+_MOE = "vllm.model_executor.layers.fused_moe"
+_EXPERTS, _METHOD = f"{_MOE}.routed_experts", f"{_MOE}.fused_moe_method_base"
+_softmax = functools.partial(torch.softmax, dim=-1)
+_PATCHES = (
+    replacing("vllm._custom_ops", "topk_softmax", functools.partial(_route, _softmax)),
+    replacing("vllm._custom_ops", "topk_sigmoid", functools.partial(_route, torch.sigmoid)),
+    replacing(_EXPERTS, "RoutedExperts.forward_modular", _forward),
+    # vLLM would ask a kernel for these, or build one.
+    replacing(_EXPERTS, "RoutedExperts._ensure_moe_quant_config_init", lambda _: None),
+    replacing(_METHOD, "FusedMoEMethodBase.is_monolithic", False),
+    replacing(_METHOD, "FusedMoEMethodBase.supports_internal_mk", True),
+)

@@ -10,16 +10,16 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from vllm import _custom_ops
 from vllm.model_executor.kernels import linear as linear_kernels
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.platforms import current_platform
 from vllm.platforms.interface import PlatformEnum
 
-from pytest_memprofile._engines.vllm.generic.kernels.fused import fuse
+from pytest_memprofile._engines.vllm.generic.kernels.fused import Kernel, fuse
+from pytest_memprofile._patching import replacing, wrapping
 
+_MOE = "vllm.model_executor.layers.fused_moe"
 _KERNEL_TABLES = ("KERNELS", "FP8_KERNELS", "FP8_BLOCK_KERNELS", "INT8_KERNELS", "WFP8A16_KERNELS")
 _EXPERT_BACKENDS = {  # for each scheme: vLLM's choices, and the one to try first
     "fp8": ("Fp8MoeBackend", "TRITON"),
@@ -51,28 +51,27 @@ class _Experts(TritonExperts):
     is_supported_config = staticmethod(lambda *_, **__: (True, None))
 
 
-@functools.cache
 def install() -> None:
     for table in _KERNEL_TABLES:
         getattr(linear_kernels, f"_POSSIBLE_{table}")[PlatformEnum.OOT] = [_LinearKernel]
-    for name, (choices, choice) in _EXPERT_BACKENDS.items():
-        oracle: Any = importlib.import_module(f"vllm.model_executor.layers.fused_moe.oracle.{name}")
-        order = [getattr(oracle, choices)[choice], *getattr(oracle, choices)]
-        oracle._get_priority_backends = lambda *_, order=order, **__: list(order)
-        oracle.backend_to_kernel_cls = lambda *_: [_Experts]
-    _custom_ops.scaled_fp8_quant = _to_fp8
+    for patch in _PATCHES:
+        patch.apply()
 
-    choose = RoutedExperts._get_quant_method
 
-    def choose_without_repacking(*args: Any, **kwargs: Any) -> Any:
-        method = choose(*args, **kwargs)
-        if getattr(method, "uses_meta_device", False):  # it quantises while it loads
-            method._setup_kernel = lambda layer, w13, w2, *_, **__: _keep(layer, w13, w2)
-        else:
-            method.process_weights_after_loading = functools.partial(_trim_experts, method)
-        return method
+def _backends_in_order(scheme: str, *_: Any, **__: Any) -> list[Any]:
+    name, first = _EXPERT_BACKENDS[scheme]
+    choices = getattr(importlib.import_module(f"{_MOE}.oracle.{scheme}"), name)
+    return [choices[first], *choices]
 
-    RoutedExperts._get_quant_method = choose_without_repacking
+
+@wrapping(f"{_MOE}.routed_experts", "RoutedExperts._get_quant_method")
+def _without_repacking(choose: Kernel, *args: Any, **kwargs: Any) -> Any:
+    method = choose(*args, **kwargs)
+    if getattr(method, "uses_meta_device", False):  # it quantises while it loads
+        method._setup_kernel = lambda layer, w13, w2, *_, **__: _keep(layer, w13, w2)
+    else:
+        method.process_weights_after_loading = functools.partial(_trim_experts, method)
+    return method
 
 
 def assume_quantised_layers(vllm_config: Any) -> None:
@@ -123,3 +122,17 @@ def _drop(layer: torch.nn.Module, names: Iterable[str]) -> None:
     for name in names:
         if (parameter := getattr(layer, name, None)) is not None:
             parameter.data = parameter.new_empty(0)
+
+
+_PATCHES = (
+    _without_repacking,
+    replacing("vllm._custom_ops", "scaled_fp8_quant", _to_fp8),
+    *(
+        replacing(f"{_MOE}.oracle.{scheme}", name, function)
+        for scheme in _EXPERT_BACKENDS
+        for name, function in (
+            ("_get_priority_backends", functools.partial(_backends_in_order, scheme)),
+            ("backend_to_kernel_cls", lambda *_: [_Experts]),
+        )
+    ),
+)

@@ -1,19 +1,21 @@
 """The V2 runner's Triton kernels, which run in Triton's interpreter."""
 
 import contextlib
-import functools
 from typing import Any
 
 import torch
 
+from pytest_memprofile._engines.vllm.generic.kernels.fused import Kernel
 from pytest_memprofile._engines.vllm.generic.kernels.sampling import mask_in_place
 from pytest_memprofile._meters.native import library as native
+from pytest_memprofile._patching import replacing, wrapping
 from pytest_memprofile._simulation.generic.dry_run import is_shapes_only
 from pytest_memprofile._simulation.generic.dry_run.mode import ShapesOnly, is_large
 
 
 def adapt(runner: Any) -> None:
-    _install()
+    _top_k_top_p.apply()
+    _interpret.apply()
     sample = runner._dummy_sampler_run
 
     def sample_on_shapes(*args: Any) -> Any:
@@ -24,21 +26,17 @@ def adapt(runner: Any) -> None:
     runner._dummy_sampler_run = sample_on_shapes
 
 
-@functools.cache
-def _install() -> None:
-    from triton.runtime.interpreter import InterpretedFunction
-    from vllm.v1.sample.ops import topk_topp_sampler
+_top_k_top_p = replacing(  # beyond the interpreter
+    "vllm.v1.sample.ops.topk_topp_sampler", "apply_top_k_top_p_triton", mask_in_place
+)
 
-    topk_topp_sampler.apply_top_k_top_p_triton = mask_in_place  # beyond the interpreter
-    interpret = InterpretedFunction.run
 
-    def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        # A kernel allocates nothing, so one that works on activations can be left out. Those that
-        # keep the runner's books read only integers.
-        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-        if is_shapes_only() and any(t.is_floating_point() and is_large(t) for t in tensors):
-            return None
-        with native.scope(on_host=True):
-            return interpret(kernel, *args, **kwargs)
-
-    InterpretedFunction.run = run
+@wrapping("triton.runtime.interpreter", "InterpretedFunction.run")
+def _interpret(interpret: Kernel, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # A kernel allocates nothing, so one that works on activations can be left out. Those that
+    # keep the runner's books read only integers.
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+    if is_shapes_only() and any(t.is_floating_point() and is_large(t) for t in tensors):
+        return None
+    with native.scope(on_host=True):
+        return interpret(kernel, *args, **kwargs)

@@ -1,0 +1,84 @@
+"""Reads model ids from --memprofile-models, and keeps a dry run from downloading weights."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pytest_memprofile._devices.spec import spec_from_environment
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._patching import wrapping
+from pytest_memprofile._simulation.models.folder import completed
+
+MODELS_VARIABLE = "MEMPROFILE_MODELS"
+
+_SUFFIXES = "safetensors bin pt pth ckpt gguf h5 msgpack onnx onnx_data ot npz"
+_WEIGHTS = [f"*.{suffix}" for suffix in _SUFFIXES.split()]
+_MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+Download = Callable[..., Any]
+
+
+class NoWeights(MemprofileError):
+    """Something other than an engine asked a dry run for a model's weights."""
+
+
+def install() -> None:
+    for patch in (_hub_snapshot, _hub_file, _modelscope_snapshot, _transformers_files):
+        patch.apply_on_import()
+
+
+def local_folder(model: object) -> str | None:
+    """Where --memprofile-models has this id, if it does."""
+    models = os.environ.get(MODELS_VARIABLE)
+    if not (models and isinstance(model, str) and _MODEL_ID.fullmatch(model)):
+        return None
+    folder = Path(models, model)
+    if not folder.is_dir():
+        return None
+    return str(completed(folder) if _is_dry_run() and (folder / "config.json").exists() else folder)
+
+
+def _is_dry_run() -> bool:
+    spec = spec_from_environment()
+    return spec is not None and spec.dry_run
+
+
+def _snapshot(download: Download, ignore: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    model = args[0] if args else kwargs.get("repo_id") or kwargs.get("model_id")
+    if folder := local_folder(model):
+        return folder
+    if _is_dry_run():
+        given = kwargs.get(ignore) or []
+        kwargs[ignore] = [*([given] if isinstance(given, str) else given), *_WEIGHTS]
+    return download(*args, **kwargs)
+
+
+@wrapping("huggingface_hub._snapshot_download", "snapshot_download")
+def _hub_snapshot(download: Download, *args: Any, **kwargs: Any) -> Any:
+    return _snapshot(download, "ignore_patterns", args, kwargs)
+
+
+@wrapping("modelscope.hub.snapshot_download", "snapshot_download")
+def _modelscope_snapshot(download: Download, *args: Any, **kwargs: Any) -> Any:
+    # It has two names for this, and reads only one of them.
+    ignore = "ignore_file_pattern" if kwargs.get("ignore_file_pattern") else "ignore_patterns"
+    return _snapshot(download, ignore, args, kwargs)
+
+
+@wrapping("huggingface_hub.file_download", "hf_hub_download")
+def _hub_file(download: Download, repo_id: str, filename: str, **options: Any) -> Any:
+    folder = local_folder(repo_id)
+    if folder and (file := Path(folder, options.get("subfolder") or "", filename)).is_file():
+        return str(file)
+    is_model = options.get("repo_type") in (None, "model")
+    if _is_dry_run() and is_model and any(fnmatch.fnmatch(filename, kind) for kind in _WEIGHTS):
+        raise NoWeights(f"a dry run downloads no weights, and {repo_id}'s {filename} was asked for")
+    return download(repo_id, filename, **options)
+
+
+@wrapping("transformers.utils.hub", "cached_files")
+def _transformers_files(find: Download, path_or_repo_id: Any, *args: Any, **kwargs: Any) -> Any:
+    return find(local_folder(path_or_repo_id) or path_or_repo_id, *args, **kwargs)

@@ -1,0 +1,105 @@
+"""A stand-in tokenizer, so that a folder with only a model's config is enough.
+
+It spells text in pieces of up to three letters, so a prompt has more tokens than it really would.
+"""
+
+import itertools
+import json
+import string
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+_FILES = ("tokenizer*", "vocab*", "tekken.json", "*.model")
+_SPACE = "Ġ"  # as a byte-level tokenizer writes it
+_TURNS = ("<|im_start|>", "<|im_end|>")
+
+# A multimodal processor looks its placeholders up by name, and a config gives only their ids.
+_QWEN = {
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+    "audio_token_index": "<|AUDIO|>",
+}
+_GEMMA = {
+    "image_token_id": "<|image|>",
+    "video_token_id": "<|video|>",
+    "audio_token_id": "<|audio|>",
+    "boi_token_id": "<|image>",
+    "eoi_token_id": "<image|>",
+    "boa_token_id": "<|audio>",
+    "eoa_token_id": "<audio|>",
+}
+_PLACEHOLDERS = {"qwen": _QWEN, "gemma4": _GEMMA}
+_QWEN_AUDIO = ("<|audio_bos|>", "<|audio_eos|>")  # no config gives their ids
+
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}"
+    "{% else %}{% for part in message.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}"
+    "{% elif 'image' in part.type %}IMAGE{% elif 'video' in part.type %}VIDEO{% endif %}"
+    "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _FILES)
+
+
+def knows_placeholders(config: Mapping[str, Any]) -> bool:
+    return bool(_placeholder_names(config))
+
+
+def write_tokenizer(config: Mapping[str, Any], folder: Path) -> None:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    text_config = {**config, **(config.get("text_config") or {})}
+    names = {key: name for key, name in _placeholder_names(config).items() if config.get(key)}
+    fixed = {config[key]: name for key, name in names.items()}
+    size = max([text_config.get("vocab_size") or 1024, *(index + 1 for index in fixed)])
+    # A dry run always samples token 0, which is "!" here, and so never ends a request early.
+    free = (index for index in range(size) if index not in fixed)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    specials = ["<|endoftext|>", *_TURNS, *_QWEN_AUDIO]
+    merges = list(itertools.islice(_merges(), max(size - len(fixed) - 512, 0)))
+    pieces = [*alphabet, *specials, *map("".join, merges)]
+    tokens = dict(zip(free, pieces, strict=False)) | fixed
+    vocabulary = {tokens.get(index, f"<{index}>"): index for index in range(max(tokens) + 1)}
+
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([*specials, *fixed.values()])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    by_role = {key.rpartition("_")[0]: name for key, name in names.items()}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **dict.fromkeys(("eos_token", "pad_token"), specials[0]),
+        "chat_template": _chat_template(by_role),
+        "extra_special_tokens": by_role,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def _placeholder_names(config: Mapping[str, Any]) -> dict[str, str]:
+    kind = str(config.get("model_type"))
+    return next((names for family, names in _PLACEHOLDERS.items() if kind.startswith(family)), {})
+
+
+def _chat_template(by_role: Mapping[str, str]) -> str:
+    start, end = (by_role.get(f"vision_{side}_token", "") for side in ("start", "end"))
+    template = _CHAT_TEMPLATE
+    for kind in ("image", "video"):
+        template = template.replace(kind.upper(), start + by_role.get(f"{kind}_token", "") + end)
+    return template
+
+
+def _merges() -> Iterator[tuple[str, str]]:
+    """A word's first three letters with its space, and then any two letters."""
+    for starts, lengths in ((_SPACE, range(3)), (string.ascii_lowercase, range(1))):
+        for length, start in itertools.product(lengths, starts):
+            for *stem, last in itertools.product(string.ascii_lowercase, repeat=length + 1):
+                yield start + "".join(stem), last

@@ -1,0 +1,117 @@
+"""The real torch_npu on the stand-in driver, with no engine."""
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+
+import pytest
+
+from pytest_memprofile import MemprofileError
+from pytest_memprofile._devices.detect import resolve_device
+from pytest_memprofile._devices.presets import PRESETS
+from pytest_memprofile._devices.spec import parse_device
+from pytest_memprofile._simulation.ascend.chips import chip_of
+from tests.project import ROOT
+
+SUITE = ROOT / "tests/ascend/on_npu/plain_torch.py"
+
+
+@pytest.mark.ascend
+@pytest.mark.parametrize("flags", [[], ["--memprofile-dry-run"]], ids=["computed", "dry run"])
+def test_plain_torch_code(project, flags):
+    run = project.gate(SUITE, "-m", "", *flags, device="virtual:910b3:2GiBx2")
+    assert run.status == 0
+    assert "virtual" in run.output or "dry run" in run.output
+
+
+@pytest.mark.ascend
+def test_a_refusal_that_a_thread_swallows_fails_the_test(project):
+    source = """
+        import ctypes, threading, torch
+
+        def test_it():
+            thread = threading.Thread(target=ctypes.CDLL("libascendcl.so").aclrtIpcMemClose)
+            thread.start()
+            thread.join()
+
+        def test_the_next():
+            assert torch.ones(1, device="npu").item() == 1
+    """
+    project.write("test_it.py", source)
+    run = project.gate("-rA", device="virtual:910b3")
+    assert (run.passed("test_it"), run.passed("test_the_next")) == (False, True)
+    assert "no answer for the driver function aclrtIpcMemClose" in run.output
+
+
+@pytest.mark.ascend
+@pytest.mark.parametrize("preset", ["910b3", "a3", "310p3"])
+def test_doctor_proves_the_npu_meter(preset):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest_memprofile._cli",
+        "doctor",
+        f"--device=virtual:{preset}",
+    ]
+    output = subprocess.check_output(command, text=True)
+    assert f"{PRESETS[preset].model} " in output
+    assert "(virtual device)" in output
+    assert "npu-smi" in output
+    assert "note" not in output
+
+
+@pytest.mark.ascend
+def test_it_is_inert_without_the_gate():
+    inherited = {k: v for k, v in os.environ.items() if k != "TORCH_DEVICE_BACKEND_AUTOLOAD"}
+    source = "import sys; assert 'pytest_memprofile' not in sys.modules; import torch_npu"
+    result = subprocess.run([sys.executable, "-c", source], env=inherited, capture_output=True)
+    assert b"libhccl.so" in result.stderr
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Makes these the only installed distributions."""
+
+    def install(*names):
+        for name in names:
+            folder = tmp_path / f"{name.replace('-', '_')}-1.dist-info"
+            folder.mkdir()
+            (folder / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+            if name == "vllm-ascend":
+                (folder / "entry_points.txt").write_text("[vllm.platform_plugins]\nascend = a:b\n")
+        monkeypatch.setattr(sys, "path", [str(tmp_path)])
+        assert {d.name for d in importlib.metadata.distributions()} == set(names)
+
+    return install
+
+
+def driver_of(device):
+    return resolve_device(device, dry_run=True).driver
+
+
+def test_an_ascend_preset_is_generic_without_torch_npu(install):
+    install()
+    assert driver_of("virtual:910b3") is None
+
+
+def test_the_driver_serves_ascend_presets_only(install, monkeypatch):
+    install("torch-npu", "vllm-ascend")
+    assert [driver_of(f"virtual:{name}") for name in ("a3", "h100", "4GiB")] == [
+        "ascend",
+        None,
+        None,
+    ]
+    monkeypatch.setenv("VLLM_PLUGINS", "memprofile,memprofile_virtual")
+    assert driver_of("virtual:a3") is None
+
+
+def test_vllm_ascend_without_torch_npu_is_an_error(install):
+    install("vllm-ascend")
+    with pytest.raises(MemprofileError, match="without torch-npu"):
+        driver_of("virtual:910b3")
+
+
+@pytest.mark.parametrize("preset", [name for name, p in PRESETS.items() if p.vendor == "ascend"])
+def test_every_ascend_preset_is_a_known_chip(preset):
+    assert chip_of(parse_device(f"virtual:{preset}")).family in ("A2", "A3", "_310P")

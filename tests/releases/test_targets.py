@@ -1,0 +1,107 @@
+"""Every patch and every probed method, held against the source of each supported release."""
+
+import ast
+import functools
+import importlib
+import os
+import pkgutil
+import subprocess
+import sys
+
+import pytest
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from pytest_memprofile import _patching
+from pytest_memprofile._engines import vllm as adapter
+from pytest_memprofile._engines.vllm import releases
+from pytest_memprofile._engines.vllm.supported import RELEASES
+from tests.project import ROOT
+
+pytestmark = pytest.mark.releases
+
+EVERY_RELEASE = [(name, release) for name in RELEASES for release in RELEASES[name]]
+GENERIC_FROM = Version("0.27")  # 0.23.0 is supported under vllm-ascend only
+WORKERS = {
+    "vllm": ("vllm.v1.worker.gpu_worker", "Worker"),
+    "vllm-ascend": ("vllm_ascend.worker.worker", "NPUWorker"),
+}
+
+
+@functools.cache
+def installed(name, release):
+    folder = ROOT / ".tools/releases" / f"{name}-{release}"
+    if not folder.exists():
+        install = [os.environ.get("UV", "uv"), "pip", "install", "--quiet", "--no-deps"]
+        target = ["--python", sys.executable, "--target", folder]
+        subprocess.run([*install, *target, f"{name}=={release}"], check=True)
+    return folder
+
+
+def names_in(body):
+    """What these statements bind, each with its node."""
+    for node in body:
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            yield node.name, node
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
+            yield from ((alias.asname or alias.name, node) for alias in node.names)
+        elif isinstance(node, (ast.Assign, ast.AnnAssign)):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            yield from ((ast.unparse(target), node) for target in targets)
+        else:  # under an `if` or a `try`
+            yield from names_in([*getattr(node, "body", ()), *getattr(node, "orelse", ())])
+
+
+def defines(folder, module, name):
+    path = folder.joinpath(*module.split("."))
+    source = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+    node = ast.parse(source.read_bytes()) if source.exists() else None
+    for part in name.split("."):
+        node = dict(names_in(getattr(node, "body", ()))).get(part)
+    return node is not None
+
+
+@pytest.fixture(scope="module")
+def patches():
+    """Each with whether it belongs to the generic device."""
+    modules = [m.name for m in pkgutil.walk_packages(adapter.__path__, f"{adapter.__name__}.")]
+    generic = [name for name in modules if ".generic" in name]
+    for name in set(modules) - set(generic):
+        importlib.import_module(name)
+    shared = set(_patching.DECLARED)
+    for name in generic:
+        importlib.import_module(name)
+    return [(patch, patch not in shared) for patch in _patching.DECLARED]
+
+
+@pytest.mark.parametrize(("name", "release"), EVERY_RELEASE)
+def test_every_patch_has_its_target(patches, name, release):
+    wanted = [
+        (patch.module, patch.name)
+        for patch, is_generic in patches
+        if patch.module.partition(".")[0] == name.replace("-", "_")
+        and Version(release).base_version in SpecifierSet(patch.releases)
+        and not (is_generic and Version(release) < GENERIC_FROM)
+    ]
+    assert wanted
+    assert [target for target in wanted if not defines(installed(name, release), *target)] == []
+
+
+@pytest.mark.parametrize(("name", "release"), EVERY_RELEASE)
+def test_the_worker_has_every_probed_method(name, release):
+    folder, (module, worker) = installed(name, release), WORKERS[name]
+    # NPUWorker inherits from vLLM's worker once it has no such method of its own.
+    inherited = installed("vllm", Version(release).base_version), *WORKERS["vllm"]
+    missing = [
+        method
+        for method in releases.REQUIRED_METHODS
+        if not defines(folder, module, f"{worker}.{method}")
+        and not defines(*inherited[:2], f"{inherited[2]}.{method}")
+    ]
+    assert missing == []
+
+
+def test_a_target_that_is_not_there_is_noticed():
+    folder, (module, worker) = installed("vllm", RELEASES["vllm"][-1]), WORKERS["vllm"]
+    assert not defines(folder, module, f"{worker}.load_modle")
+    assert not defines(folder, f"{module}s", worker)
