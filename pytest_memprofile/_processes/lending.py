@@ -179,6 +179,8 @@ def give_back(_: object, keys: Iterable[int] | None) -> None:
 def lend(lender: Lender, value: Any, *, is_attribute: bool = False, depth: int = 2) -> Any:
     owner = lender.target
     kind = parts.kind_of(value, owner, is_attribute=is_attribute)
+    if _is_separate and isinstance(value, (threading.Thread, threading.Event)):
+        kind = "object"  # to be waited for where it is
     if kind == "future" and not _is_separate:
         return value  # its thread is charged already
     if kind == "object" and value is owner:

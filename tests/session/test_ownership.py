@@ -71,6 +71,10 @@ class Engine(torch.nn.Module):
     async def async_scope(self):
         yield work()
 
+    def in_a_thread(self):
+        (thread := threading.Thread(target=lambda: (time.sleep(0.05), work()))).start()
+        return thread
+
     def serve(self):
         self.inbox, self.outbox = queue.Queue(), queue.Queue()
         loop = lambda: [self.outbox.put(work()) for _ in iter(self.inbox.get, None)]
@@ -113,7 +117,8 @@ ROUTES = {
     "context manager": in_scope,
     "async context manager": lambda e: asyncio.run(in_async_scope(e)),
     "future": lambda e: e.submit().result(),
-    "thread": through_queues,
+    "thread": lambda e: e.in_a_thread().join(),
+    "queues": through_queues,
 }
 
 @pytest.fixture(scope="module", params=["same", "separate"])
@@ -125,6 +130,14 @@ def test_work_is_charged(shared, route):
     ROUTES[route](shared)
     block_of(64 * MiB)  # the test's own
     assert 32 * MiB <= shared.profile.activation_bytes < 33 * MiB
+
+def test_each_call_is_one_request_however_many_steps_it_takes(shared):
+    async def together():
+        await asyncio.gather(*(shared.generate() for _ in range(3)))
+
+    asyncio.run(together())
+    list(shared.eval().stream()), list(shared.parameters())
+    assert shared.profile.requests.count == 4
 
 def test_results_keep_their_types(shared):
     assert shared.eval() is shared and isinstance(shared, Engine)
