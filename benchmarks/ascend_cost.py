@@ -20,11 +20,9 @@ from pytest_memprofile._data.sizes import GiB
 from tests import full_size
 
 RESIDENT_TARGET = 1.5 * GiB
+ON_ONE_CARD = {"gpu_memory_utilization": 0.99, "max_model_len": 8192}
 ENGINES = {  # arguments, and the target in seconds
-    "Qwen/Qwen3-30B-A3B": (
-        {"enforce_eager": True, "gpu_memory_utilization": 0.98, "max_model_len": 8192},
-        20,
-    ),
+    "Qwen/Qwen3-30B-A3B": ({"enforce_eager": True, **ON_ONE_CARD}, 20),
     "Qwen/Qwen3-0.6B": ({}, 60),
 }
 
@@ -61,7 +59,8 @@ def main() -> int:
     for model, (seconds, resident) in costs.items():
         arguments, target = ENGINES[model]
         print(
-            f"| {model}, {'eager' if arguments else 'with graphs'} | {seconds:.0f} s (target {target}) "
+            f"| {model}, {'eager' if arguments else 'with graphs'} "
+            f"| {seconds:.0f} s (target {target}) "
             f"| {resident / GiB:.2f} GiB (target {RESIDENT_TARGET / GiB}) |"
         )
     return int(any(s > ENGINES[m][1] or r > RESIDENT_TARGET for m, (s, r) in costs.items()))

@@ -1,13 +1,16 @@
 """The gate on vllm-ascend's own workers, through real pytest."""
 
+import importlib.metadata
 import json
+import re
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from pytest_memprofile._data.sizes import GiB, MiB
-from tests import models
+from tests import full_size, models
 
 pytestmark = pytest.mark.ascend
 
@@ -28,6 +31,15 @@ PRELUDE = """
 """
 
 
+def release():
+    return importlib.metadata.version("vllm-ascend")
+
+
+def only_on_0_23(why):
+    if release() != "0.23.0":
+        pytest.skip(why)
+
+
 @pytest.fixture
 def gate(project):
     def run(source, *args, device=SMALL_CARD):
@@ -39,6 +51,8 @@ def gate(project):
 
 @pytest.mark.parametrize(("preset", "worker"), [("910b3", "NPUWorker"), ("310p3", "NPUWorker310")])
 def test_smollm_generates_correct_text_on_a_card_larger_than_the_host(gate, preset, worker):
+    if preset == "310p3":
+        only_on_0_23("the 310P is tested on that release")
     source = f"""
         def test_text(memprofile):
             llm = memprofile.vllm(SMOLLM, dtype="float16", enforce_eager=True, **SHORT)
@@ -63,7 +77,7 @@ def test_smollm_generates_correct_text_on_a_card_larger_than_the_host(gate, pres
     instance = run.instance("test_text")
     assert instance["kv_cache_bytes"] > 19 * GiB
     assert instance["weights_bytes"] >= 2 * 134_515_008  # its parameters
-    assert instance["context"]["vllm_ascend"] == "0.23.0"
+    assert instance["context"]["vllm_ascend"] == release()
     assert run.verdict("test_text", "fraction")["status"] == "pass"
 
 
@@ -91,6 +105,7 @@ def test_qwen3_is_profiled_and_sleeps(gate):
 
 @pytest.mark.parametrize("inference_mode", [True, False])
 def test_qwen2_5_vl_grows_with_every_block_without_inference_mode(gate, inference_mode):
+    only_on_0_23("`make demo-ascend` shows this on the newest")
     run = gate(f"""
         def test_vl(memprofile, tmp_path, monkeypatch):
             from PIL import Image
@@ -120,6 +135,8 @@ def test_qwen2_5_vl_grows_with_every_block_without_inference_mode(gate, inferenc
 
 @pytest.mark.parametrize(("preset", "charges_for_neighbour"), [("910b3", False), ("310p3", True)])
 def test_only_the_310p_worker_is_charged_for_its_neighbour(gate, preset, charges_for_neighbour):
+    if preset == "310p3":
+        only_on_0_23("the 310P is tested on that release")
     source = """
         def test_two(tmp_path):  # no fixture of ours, as in vllm-ascend's own test
             model = small_qwen3(tmp_path)
@@ -159,21 +176,41 @@ def test_tensor_parallel_reports_both_ranks(gate):
             llm = memprofile.vllm(small_qwen3(tmp_path), tensor_parallel_size=2, **EAGER, **DUMMY)
             assert texts(llm, "Hello")
     """
-    run = gate(source, device=f"{SMALL_CARD}x2")
+    run = gate(source, device="virtual:910b3:8GiBx2")
     assert run.status == 0
     ranks = run.test("test_ranks")["instances"]
     assert [(rank["rank"], rank["device_info"]["index"]) for rank in ranks] == [(0, 0), (1, 1)]
 
 
-def test_graph_mode_is_refused(gate):
+def test_compiled_graphs_replay_and_give_correct_text(gate):
     run = gate("""
-        from pytest_memprofile import MemprofileError
-
-        def test_graphs(memprofile, tmp_path):
-            with pytest.raises(MemprofileError, match="pass enforce_eager=True"):
-                memprofile.vllm(small_qwen3(tmp_path), **DUMMY)
+        def test_graphs(memprofile):
+            llm = memprofile.vllm(SMOLLM, gpu_memory_utilization=0.4, **SHORT)
+            paris, four = texts(llm, "The capital of France is", "One, two, three,")
+            assert paris.startswith(" Paris") and four.startswith(" four, five, six")
     """)
-    assert "1 passed" in run.output
+    assert run.status == 0
+    assert run.instance("test_graphs")["graph_bytes"] > 0
+
+
+def test_a_float32_copy_kept_in_rms_norms_compiled_extension_branch_fails(project):
+    """In a copy of the package, as a pull request would have it."""
+    package = importlib.metadata.distribution("vllm-ascend").locate_file("vllm_ascend")
+    copy = shutil.copytree(package, project.path / "vllm_ascend")
+    source = f"""
+        def test_it(memprofile):
+            memprofile.vllm({full_size.folder_of("Qwen/Qwen3-0.6B")!r}, enforce_eager=True)
+    """
+    project.write("test_engine.py", source)
+    flags = ("test_engine.py", "--memprofile-dry-run")
+    assert project.update(*flags, device="virtual:910b3").status == 0
+
+    layernorm = copy / "ops/layernorm.py"
+    call = re.search(r"(?m)^( +).*_C_ascend.npu_add_rms_norm_bias\(", layernorm.read_text())
+    layernorm.write_text(call.string.replace(call[0], f"{call[1]}self.wide = x.float()\n{call[0]}"))
+    run = project.gate(*flags, device="virtual:910b3")
+    assert ("layer_growth", "Qwen3-0.6B") in run.failures("test_it")
+    assert "vllm_ascend/ops/layernorm.py" in run.verdict("test_it", "layer_growth")["message"]
 
 
 def test_a_conftests_mock_is_left_alone_until_an_engine_needs_it(project):

@@ -1,8 +1,9 @@
 """Puts Python's work in the driver's order, so that a captured graph repeats it at each replay."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -13,6 +14,23 @@ from pytest_memprofile._simulation.refusals import refuse
 _FAILURE = 500000  # ACL_ERROR_FAILURE
 _numbers = itertools.count(1)
 _waiting: dict[int, Callable[[], None]] = {}
+_unread = False
+
+
+@contextlib.contextmanager
+def results_unread() -> Iterator[None]:
+    """For passes whose results are thrown away, so that their arithmetic can be left out."""
+    global _unread
+    before, _unread = _unread, True
+    try:
+        yield
+    finally:
+        _unread = before
+
+
+def results_are_read() -> bool:
+    """What a graph captures is read, when it is replayed."""
+    return not _unread or work_waits()
 
 
 def work_waits() -> bool:

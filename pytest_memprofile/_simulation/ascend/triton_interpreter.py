@@ -1,10 +1,10 @@
 """Runs a Triton kernel in Triton's interpreter, directly on device memory.
 
 A kernel allocates nothing, so a dry run leaves out any that works on activations. Those that keep
-an engine's books read only integers and small tensors.
+an engine's books read only integers and small tensors. So do those that clear or copy KV cache
+blocks, which they reach by address, and so they are known by name.
 """
 
-import contextlib
 import functools
 import itertools
 import threading
@@ -21,22 +21,10 @@ from pytest_memprofile._simulation.ascend.values import DRY_RUN
 from pytest_memprofile._simulation.refusals import refuse
 
 _one_at_a_time = threading.RLock()  # the interpreter keeps the program's id in a global
-_results_are_read = True
-
-
-@contextlib.contextmanager
-def results_unread() -> Iterator[None]:
-    """Leaves out every kernel, for an engine's dummy passes. What a graph captures is kept."""
-    global _results_are_read
-    before, _results_are_read = _results_are_read, False
-    try:
-        yield
-    finally:
-        _results_are_read = before
 
 
 def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if _is_left_out(tensors_in((*args, *kwargs.values()))):
+    if _is_left_out(kernel, tensors_in((*args, *kwargs.values()))):
         return
     bound = kernel.signature.bind(*args, **{n: kwargs[n] for n in kernel.arg_names if n in kwargs})
     bound.apply_defaults()
@@ -49,12 +37,13 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     stream.enqueue(functools.partial(_interpret, kernel, sizes, arguments))
 
 
-def _is_left_out(tensors: Iterator[Any]) -> bool:
+def _is_left_out(kernel: Any, tensors: Iterator[Any]) -> bool:
     if stream.work_waits():
         return DRY_RUN
-    if not _results_are_read:
+    if not stream.results_are_read():
         return True
-    return DRY_RUN and any(t.dtype.is_floating_point and is_large(t) for t in tensors)
+    has_activations = any(t.dtype.is_floating_point and is_large(t) for t in tensors)
+    return DRY_RUN and (has_activations or "kv_blocks" in kernel.fn.__name__)
 
 
 def _interpret(kernel: Any, sizes: list[int], arguments: dict[str, Any]) -> None:

@@ -39,6 +39,7 @@ _KEY = "PrivateUse1"
 _MOVES_NO_VALUES = {"_local_scalar_dense", "is_pinned", "_pin_memory", "record_stream", "set_"}
 _ALLOCATES_ONLY = {"empty", "empty_strided", "empty_like", "new_empty", "empty_with_format"}
 _ZEROS = {"zero_", "zeros", "zeros_like", "new_zeros"}
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "matmul", "linear"}
 # These touch only the elements that an index names, however large their first argument is.
 _INDEXED = {
     *("index", "index_select", "gather", "take", "index_put_", "_index_put_impl_"),
@@ -105,6 +106,8 @@ class _Operator:
         self._is_sized_by_values = (
             self._is_aten and name in _SIZED_BY_VALUES and not self._is_mutable
         )
+        # Anything else may be making a mask or a table that later passes read.
+        self._is_arithmetic = name in _PRODUCTS if self._is_aten else name not in NEEDED_IN_DRY_RUN
         # Operators inside any other could overwrite its inputs before the CPU has read them.
         self._may_read_inner_values = self._is_aten and not self._is_mutable
 
@@ -129,7 +132,9 @@ class _Operator:
             if DRY_RUN and not caller and not result.is_meta and is_dense(result):
                 zero(result)
         elif state.kernels_launched != launched:
-            return self._supply(args, kwargs, result, small_only=DRY_RUN or caller is not None)
+            unread = self._is_arithmetic and not stream.results_are_read()
+            small_only = DRY_RUN or caller is not None or unread
+            return self._supply(args, kwargs, result, small_only=small_only)
         return result
 
     def _launch(self, keys: Any, args: Arguments, kwargs: Keywords) -> Any:

@@ -37,7 +37,7 @@ def _install_once(family: str, dry_run: bool) -> None:
     when_imported("vllm_ascend", lambda package: setattr(package, "_build_info", build_info))
     when_imported("vllm_ascend.vllm_ascend_C", _supply_values)
     fla_npu.install()
-    engines.install()
+    engines.install(dry_run)
     if dry_run:
         forking.install()
 

@@ -1,24 +1,26 @@
 """Adapts an engine's settings and its workers' dummy passes to the virtual NPU."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
-from pytest_memprofile._devices.spec import active_spec
 from pytest_memprofile._engines.vllm.weightless import load_no_weights
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._patching import wrapping
 from pytest_memprofile._simulation.ascend.library import Function
 
 
-def install() -> None:
-    for patch in (_configure, _dummy_passes):
+def install(dry_run: bool) -> None:
+    for_dry_run = (_configure, _forward_pass, *_MULTIMODAL) if dry_run else ()
+    for patch in (_dummy_passes, *for_dry_run):
         patch.apply_on_import()
 
 
 @wrapping("vllm_ascend.platform", "NPUPlatform.check_and_update_config")
 def _configure(update: Function, platform: type, vllm_config: Any) -> None:
     update(platform, vllm_config)
-    if active_spec().dry_run and vllm_config.model_config is not None:
+    if vllm_config.model_config is not None:
         load_no_weights(vllm_config)
 
 
@@ -30,8 +32,32 @@ def _dummy_passes(init_worker: Function, wrapper: Any, *args: Any, **kwargs: Any
             "this process has a mock in place of torch_npu, such as a conftest's; "
             "move the test out from under that conftest"
         )
-    from pytest_memprofile._simulation.ascend.triton_interpreter import results_unread
+    from pytest_memprofile._simulation.ascend.stream import results_unread
 
     init_worker(wrapper, *args, **kwargs)
     for name in ("determine_available_memory", "compile_or_warm_up_model"):
         setattr(wrapper.worker, name, results_unread()(getattr(wrapper.worker, name)))
+
+
+@wrapping("vllm.forward_context", "override_forward_context")
+@contextlib.contextmanager
+def _forward_pass(override: Function, *args: Any, **kwargs: Any) -> Iterator[None]:
+    """The runner keeps its books outside the model, as it must for a graph to replay that."""
+    from pytest_memprofile._simulation.ascend.stream import results_unread
+
+    with override(*args, **kwargs), results_unread():
+        yield
+
+
+def _on_shapes(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """The largest image and video that a model takes would cost the host gigabytes."""
+    from pytest_memprofile._simulation.generic.dry_run import shapes_only
+
+    with shapes_only():
+        return function(*args, **kwargs)
+
+
+_MULTIMODAL = (
+    wrapping("vllm.multimodal.processing.processor", "BaseMultiModalProcessor.apply")(_on_shapes),
+    wrapping("vllm.multimodal.inputs", "BaseMultiModalField.reduce_data")(_on_shapes),
+)
