@@ -11,3 +11,7 @@ class InstanceError(MemprofileError):
 
 class MemoryGateFailure(AssertionError):
     """A test's instances failed at least one check."""
+
+
+class NoWeights(MemprofileError):
+    """Something other than an engine asked a dry run for a model's weights."""

@@ -36,6 +36,7 @@ MAY_IMPORT = {
         "_engines",
         "_processes",
         "_reports",
+        "_simulation",
         "_startup",
     },
     "_cli": {"_baselines", "_checks", "_devices", "_engines", "_meters", "_reports", "_startup"},

@@ -45,7 +45,10 @@ class Controller:
         device = spec.virtual_device()
         count = f"{spec.count} × " if spec.count > 1 else ""
         size = f"{count}{device.model} {format_size(device.total_bytes)}"
-        return f"memprofile: {doing} on {size} ({MODE_NAMES[device.mode]})"
+        header = f"memprofile: {doing} on {size} ({MODE_NAMES[device.mode]})"
+        if spec.driver:
+            header += ", a virtual driver that leaves out workspaces and graphs' own cost"
+        return header
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._config.getoption("collectonly"):
@@ -101,6 +104,10 @@ class Controller:
         for test_id, verdict in () if self._settings.report_only else self.outcomes.late_failures:
             terminal.write_line(log_line(f"FAILED in the teardown of {test_id}"), red=True)
             terminal.write_line(failure_text([verdict]))
+        if skipped := self.outcomes.not_simulated:
+            terminal.write_line(f"Skipped, as the simulation cannot run them: {skipped.total()}")
+            for reason, count in skipped.most_common():
+                terminal.write_line(log_line(f"  {count} × {reason}"), yellow=True)
         for line in self._lines:
             terminal.write_line(line)
 

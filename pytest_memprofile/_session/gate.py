@@ -23,7 +23,7 @@ from pytest_memprofile._processes import link
 from pytest_memprofile._processes.launchers import Launchers
 from pytest_memprofile._reports import junit
 from pytest_memprofile._reports.terminal import failure_text
-from pytest_memprofile._session import benchmarks
+from pytest_memprofile._session import benchmarks, memory_only
 from pytest_memprofile._session.collection import collected_id
 from pytest_memprofile._session.device_use import DeviceUse
 from pytest_memprofile._session.fixture import Memprofile
@@ -33,6 +33,7 @@ from pytest_memprofile._session.records import Records, run_error
 from pytest_memprofile._session.settings import Settings
 from pytest_memprofile._session.sharing import Sharing, Use
 from pytest_memprofile._session.surroundings import Surroundings, shut_out_by_vllm_plugins
+from pytest_memprofile._simulation import refusals
 
 _Wrapper = Generator[None, Any, Any]
 
@@ -42,6 +43,7 @@ class _Attempt:
     wishes: Wishes
     unsent: TestRecord | None = None  # goes out on the next report
     closed: list[Use] = field(default_factory=list)  # to be judged apart from the test
+    refusals: list[str] = field(default_factory=list)  # what the virtual device could not do
     ended_early: list[Reading] = field(default_factory=list)  # taken while fixtures were set up
 
 
@@ -97,7 +99,8 @@ class Gate:
         except pytest.skip.Exception:
             self._pass_over(item)
             raise
-        except (Exception, pytest.fail.Exception):
+        except (Exception, pytest.fail.Exception) as error:
+            self._skip_if_not_simulated(item, error)
             self._conclude(item, body_passed=False)  # a fixture's engine may have failed to start
             raise
         if problem:
@@ -137,13 +140,18 @@ class Gate:
         except pytest.skip.Exception:
             self._pass_over(item)
             raise
-        except (Exception, pytest.fail.Exception):
-            with contextlib.suppress(Exception):  # the test's own exception wins
-                self._close_its_instances()
-            self._conclude(item, body_passed=False)
-            raise
+        except (Exception, pytest.fail.Exception) as error:
+            if not self._is_forgiven(item, error):
+                self._skip_if_not_simulated(item, error)
+                with contextlib.suppress(Exception):  # the test's own exception wins
+                    self._close_its_instances()
+                self._conclude(item, body_passed=False)
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold the test's engines
+            result = None
         finally:
             self.in_test_body = False
+        self._skip_if_not_simulated(item)
         try:
             self._close_its_instances()
         except Exception:
@@ -204,6 +212,30 @@ class Gate:
         self.devices.release()
         self.progress.close()
 
+    def _refusals(self) -> list[str]:
+        self._attempt.refusals += refusals.take_refusals(self.spec)
+        return self._attempt.refusals
+
+    def _is_forgiven(self, item: pytest.Item, error: BaseException) -> bool:
+        if not (self.settings.memory_only and self._attempt.wishes.enabled) or self._refusals():
+            return False
+        readings = (contact.ask("peek") for contact in self.hub.contacts())
+        if not memory_only.is_tests_own(error, (r.profile for r in readings if r)):
+            return False
+        said = "".join(traceback.format_exception_only(error))
+        item.add_report_section("call", "memprofile", f"This did not count:\n{said}")
+        return True
+
+    def _skip_if_not_simulated(self, item: pytest.Item, error: BaseException | None = None) -> None:
+        """A test that has a baseline was simulated once, so it fails in place of being skipped."""
+        __tracebackhide__ = True
+        if not self.settings.memory_only:
+            return
+        reasons = self._refusals() or (memory_only.missing_weights(error) if error else [])
+        if reasons and not self._records.has_baseline(collected_id(item)):
+            self._pass_over(item)
+            pytest.skip(f"{memory_only.SKIPPED}: {reasons[0]}")
+
     def _close_its_instances(self) -> None:
         """Here and not in the fixture's teardown, where a failing check would count as an error."""
         for fixture in self.fixtures:
@@ -215,6 +247,7 @@ class Gate:
     def _pass_over(self, item: pytest.Item) -> None:
         with contextlib.suppress(Exception):
             self._close_its_instances()
+        self._refusals()  # or the next test would be blamed for them
         self._attempt.closed += [u for u in self._uses(item) if u.closed and u.history.shared]
 
     def _uses(self, item: pytest.Item) -> list[Use]:
@@ -239,7 +272,7 @@ class Gate:
         return None
 
     def _conclude(self, item: pytest.Item, *, body_passed: bool) -> TestRecord | None:
-        wishes, uses = self._attempt.wishes, self._uses(item)
+        wishes, uses, reasons = self._attempt.wishes, self._uses(item), self._refusals()
         counts = wishes.enabled and body_passed and not _is_expected_to_fail(item)
         self._attempt.closed += [
             use
@@ -255,7 +288,12 @@ class Gate:
         complaint = shut_out_by_vllm_plugins(self.spec, os.environ.get("VLLM_PLUGINS"))
         if complaint and not any(use.involved for use in uses) and "vllm" in sys.modules:
             blank = replace(blank, verdicts=(run_error("measurement", complaint),))
+        refused = (run_error("measurement", reason) for reason in reasons)
+        blank = replace(blank, verdicts=(*blank.verdicts, *refused))
         record = self._records.judged(blank, uses, wishes, counts=counts)
+        if notes := refusals.notes(self.spec):
+            noted = (replace(p, notes=(*p.notes, *notes)) for p in record.instances)
+            record = replace(record, instances=tuple(noted))
         if not (record.instances or record.verdicts or record.vanished):
             return None
         self._attempt.unsent = record

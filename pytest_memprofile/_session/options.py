@@ -17,10 +17,12 @@ _SWITCHES = {
     "memprofile-prune": "update, and remove the stale baselines",
     "memprofile-report-only": "measure and report, but fail nothing",
     "memprofile-dry-run": "shapes only, for full-size models on a virtual device",
+    "memprofile-memory-only": "judge each test on its memory alone, and not on its assertions",
 }
 _VALUES = {
     "memprofile-device": ("D", "auto (default), npu, cuda, virtual:4GiB[x2] or virtual:PRESET"),
     "memprofile-baselines": ("DIR", "default: baselines/ under pytest's root"),
+    "memprofile-models": ("DIR", "read the model ORG/NAME from DIR/ORG/NAME, if that exists"),
     "memprofile-json": ("F", "write a JSON report; in a folder, each run gets a file of its own"),
     "memprofile-html": ("F", "write an HTML report"),
     "memprofile-markdown": ("F", "write a Markdown report"),

@@ -1,11 +1,13 @@
 """Pieces each test's record together from pytest's reports, whichever worker sent them."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import msgspec
 import pytest
 
 from pytest_memprofile._data.report import Outcome, TestRecord, Verdict
+from pytest_memprofile._session import memory_only
 
 _WORST_FIRST: tuple[Outcome, ...] = ("failed", "error", "xfailed", "xpassed", "skipped", "passed")
 
@@ -20,6 +22,7 @@ class _Run:
 class Outcomes:
     def __init__(self) -> None:
         self.problems: list[str] = []
+        self.not_simulated = Counter[str]()  # skipped tests, by reason
         self.errors: list[str] = []  # of the gate itself
         self.late_failures: list[tuple[str, Verdict]] = []
         self._runs: dict[str, _Run] = {}
@@ -40,6 +43,9 @@ class Outcomes:
         if str(report.outcome) == "rerun":  # only the last attempt counts
             self._runs.pop(report.nodeid, None)
             return
+        if report.skipped and isinstance(report.longrepr, tuple):
+            _, found, reason = report.longrepr[2].partition(f"{memory_only.SKIPPED}: ")
+            self.not_simulated.update([reason] if found else [])
         sent, outcome = getattr(report, "memprofile", None), _outcome_of(report)
         if sent is None and outcome == "passed":
             return

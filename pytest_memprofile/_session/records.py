@@ -92,6 +92,12 @@ class Records:
             vanished=tuple(vanished),
         )
 
+    def has_baseline(self, test_id: str) -> bool:
+        try:
+            return bool(self._promised(test_id))
+        except MemprofileError:  # judging the test says what is wrong with the file
+            return True
+
     def after_its_tests(self, use: Use, policy: Policy | None) -> list[Verdict]:
         """Judge what no test has answered for, of an instance that is now closed."""
         history = use.history

@@ -28,6 +28,7 @@ class Settings:
     update: bool
     prune: bool
     report_only: bool
+    memory_only: bool
     require_measurement: bool
     baselines: Path
     reports: dict[ReportKind, str]
@@ -76,19 +77,30 @@ def read_device(config: pytest.Config, flags: argparse.Namespace) -> DeviceSpec:
         return resolve_device(sources.value("device") or "auto", dry_run=dry_run)
 
 
+def read_models(config: pytest.Config, flags: argparse.Namespace) -> str | None:
+    sources = _Sources(config, flags)
+    folder = sources.path("models")
+    with sources.blaming("models"):
+        if folder and not Path(folder).is_dir():
+            raise MemprofileError(f"{folder} is not a folder; name one that holds ORG/NAME folders")
+    return folder
+
+
 def read_settings(config: pytest.Config, *, alias_is_taken: bool) -> Settings:
     sources = _Sources(config, config.option)
     with sources.blaming("timeout"):
         timeout = parse_seconds(sources.value("timeout") or _DEFAULT_TIMEOUT)
     record_flags = ["--memprofile-update" if alias_is_taken else ALIAS]
     record_flags += [
-        f"--memprofile-{n}={v}" for n in ("device", "baselines") if (v := sources.flag(n))
+        f"--memprofile-{n}={v}" for n in ("device", "baselines", "models") if (v := sources.flag(n))
     ]
     record_flags += ["--memprofile-dry-run"] if sources.flag("dry_run") else []
+    record_flags += ["--memprofile-memory-only"] if sources.flag("memory_only") else []
     return Settings(
         update=bool(sources.value("update") or sources.flag("prune")),
         prune=bool(sources.value("prune")),
         report_only=bool(sources.value("report_only")),
+        memory_only=bool(sources.value("memory_only")),
         require_measurement=bool(sources.value("require_measurement")),
         baselines=Path(sources.path("baselines") or config.rootpath / "baselines"),
         reports={kind: path for kind in _REPORT_KINDS if (path := sources.path(kind))},

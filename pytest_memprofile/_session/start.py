@@ -5,11 +5,12 @@ import contextlib
 
 import pytest
 
+from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._session.collection import Collection
 from pytest_memprofile._session.controller import Controller
 from pytest_memprofile._session.gate import Gate
 from pytest_memprofile._session.options import GATE, someone_else_has_alias
-from pytest_memprofile._session.settings import read_device, read_settings
+from pytest_memprofile._session.settings import read_device, read_models, read_settings
 from pytest_memprofile._session.surroundings import Surroundings
 
 _SURROUNDINGS = pytest.StashKey[Surroundings]()
@@ -20,7 +21,9 @@ def prepare(config: pytest.Config, flags: argparse.Namespace) -> Surroundings:
     if _SURROUNDINGS not in config.stash:
         spec = read_device(config, flags)
         try:
-            config.stash[_SURROUNDINGS] = Surroundings(spec)
+            config.stash[_SURROUNDINGS] = Surroundings(spec, read_models(config, flags))
+        except MemprofileError as error:
+            raise pytest.UsageError(f"memprofile: {error}") from None
         except OSError as error:
             raise pytest.UsageError(
                 f"memprofile cannot make its temporary folder ({error}); set TMPDIR"

@@ -10,13 +10,14 @@ from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._private_files import run_folder
 from pytest_memprofile._processes.hub import Hub
+from pytest_memprofile._simulation.models.hubs import MODELS_VARIABLE
 from pytest_memprofile._startup import device_environment, join_run
 
 _LONGEST_TEMP_FOLDER = 70  # a socket's whole path must fit in 108 bytes
 
 
 class Surroundings:
-    def __init__(self, spec: DeviceSpec) -> None:
+    def __init__(self, spec: DeviceSpec, models: str | None = None) -> None:
         parent = None if len(os.fsencode(tempfile.gettempdir())) < _LONGEST_TEMP_FOLDER else "/tmp"
         self._undo = contextlib.ExitStack()
         self._pid = os.getpid()
@@ -26,6 +27,8 @@ class Surroundings:
         self.hub = Hub(folder / "hub")
         self._undo.callback(self.hub.close)
         variables = {**device_environment(self.spec), HUB_VARIABLE: str(folder / "hub")}
+        if models:
+            variables[MODELS_VARIABLE] = models
         if spec.kind == "cuda":  # or torch.cuda.is_available() would fix the devices before a lease
             variables["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         self._undo.enter_context(changed_environment(variables))

@@ -5,6 +5,7 @@ file beside the ledger, which the gate reads after each test.
 """
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 
 from pytest_memprofile._devices.spec import DeviceSpec, spec_from_environment
@@ -17,17 +18,37 @@ def file_of(spec: DeviceSpec) -> Path:
 
 def refuse(reason: str) -> MemprofileError:
     """Tell the gate, and return the error to raise."""
-    if spec := spec_from_environment():
-        with contextlib.suppress(OSError), file_of(spec).open("a", encoding="utf-8") as file:
-            print(" ".join(reason.split()), file=file)
+    _append(file_of, reason)
     return MemprofileError(reason)
+
+
+def add_note(text: str) -> None:
+    """Say how the whole run differs from one on a real device."""
+    _append(_notes_of, text)
 
 
 def take_refusals(spec: DeviceSpec) -> list[str]:
     """Those made since the last call, each once."""
-    file = file_of(spec)
-    if spec.kind != "virtual" or not file.exists():
-        return []
-    reasons = file.read_text(encoding="utf-8").splitlines()
-    file.unlink()
-    return list(dict.fromkeys(reasons))
+    reasons = _read(file_of(spec)) if spec.ledger else []
+    if reasons:
+        file_of(spec).unlink()
+    return reasons
+
+
+def notes(spec: DeviceSpec) -> list[str]:
+    return _read(_notes_of(spec)) if spec.ledger else []
+
+
+def _notes_of(spec: DeviceSpec) -> Path:
+    return Path(f"{spec.ledger}.notes")
+
+
+def _append(path_of: Callable[[DeviceSpec], Path], text: str) -> None:
+    if (spec := spec_from_environment()) and spec.ledger:
+        with contextlib.suppress(OSError), path_of(spec).open("a", encoding="utf-8") as file:
+            print(" ".join(text.split()), file=file)
+
+
+def _read(file: Path) -> list[str]:
+    lines = file.read_text(encoding="utf-8").splitlines() if file.exists() else []
+    return list(dict.fromkeys(lines))

@@ -69,6 +69,7 @@ def _prepare_language() -> None:
     for patch in (
         _any_block_size,
         _any_range,
+        _boolean_comparisons,
         _wide_bfloat16,
         _any_width,
         _load,
@@ -91,6 +92,15 @@ def _any_block_size(_: Function, shape: Sequence[int]) -> int:
 @wrapping("triton.language.semantic", "TritonSemantic.arange")
 def _any_range(_: Function, semantic: Any, start: int, end: int, *, ret_ty: Any = None) -> Any:
     return _tensor(np.arange(start, end, dtype=np.int32), tl.int32)
+
+
+@wrapping(_INTERPRETER, "InterpreterBuilder.binary_op")
+def _boolean_comparisons(binary_op: Function, builder: Any, *operands: Any) -> Any:
+    """The interpreter gives them their operands' type, and then cannot broadcast them."""
+    result = binary_op(builder, *operands)
+    if result.data.dtype == np.bool_:
+        result.dtype = tl.int1
+    return result
 
 
 # The interpreter does integer arithmetic on a bfloat16's bits. Here it is a float32 until stored.

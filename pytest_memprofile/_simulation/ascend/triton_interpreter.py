@@ -29,12 +29,13 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     bound = kernel.signature.bind(*args, **{n: kwargs[n] for n in kernel.arg_names if n in kwargs})
     bound.apply_defaults()
     sizes = [*map(int, grid(bound.arguments) if callable(grid) else grid), 1, 1][:3]
+    program = interpreted(kernel.fn)
     # Tensors become addresses here, so a captured launch keeps none of them alive.
     arguments = {
-        formal.name: value if formal.is_constexpr else interpreter._implicit_cvt(value)
+        formal.name: value if formal.is_constexpr else _as_scalar(value)
         for formal, value in zip(kernel.params, bound.arguments.values(), strict=True)
     }
-    stream.enqueue(functools.partial(_interpret, kernel, sizes, arguments))
+    stream.enqueue(functools.partial(_interpret, program, sizes, arguments))
 
 
 def _is_left_out(kernel: Any, tensors: Iterator[Any]) -> bool:
@@ -46,17 +47,22 @@ def _is_left_out(kernel: Any, tensors: Iterator[Any]) -> bool:
     return DRY_RUN and (has_activations or "kv_blocks" in kernel.fn.__name__)
 
 
-def _interpret(kernel: Any, sizes: list[int], arguments: dict[str, Any]) -> None:
+def _as_scalar(value: Any) -> Any:
+    if isinstance(value, (bool, float)):  # which the interpreter would leave without methods
+        return interpreter.interpreter_semantic.to_tensor(value)
+    return interpreter._implicit_cvt(value)
+
+
+def _interpret(program: Any, sizes: list[int], arguments: dict[str, Any]) -> None:
     builder = interpreter.interpreter_builder
     try:
         with _one_at_a_time, np.errstate(all="ignore"):
-            program = interpreted(kernel.fn)
             builder.set_grid_dim(*sizes)
             for index in itertools.product(*map(range, sizes)):
                 builder.set_grid_idx(*index)
                 program(**arguments)
     except Exception as error:
         raise refuse(
-            f"the virtual NPU cannot interpret the Triton kernel {kernel.fn.__name__} ({error!r}); "
+            f"the virtual NPU cannot interpret the Triton kernel {program.__name__} ({error!r}); "
             "run this on an NPU"
         ) from error

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_memprofile._devices.spec import spec_from_environment
-from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._errors import NoWeights
 from pytest_memprofile._patching import wrapping
 from pytest_memprofile._simulation.models.folder import completed
 
@@ -19,10 +19,6 @@ _WEIGHTS = [f"*.{suffix}" for suffix in _SUFFIXES.split()]
 _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 Download = Callable[..., Any]
-
-
-class NoWeights(MemprofileError):
-    """Something other than an engine asked a dry run for a model's weights."""
 
 
 def install() -> None:

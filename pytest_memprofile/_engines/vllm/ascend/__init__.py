@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._engines.vllm.ascend import engines, forking
+from pytest_memprofile._engines.vllm.ascend import checkout, engines, forking
 from pytest_memprofile._patching import before_import, provide_module, when_imported
 from pytest_memprofile._simulation.ascend import fla_npu
 from pytest_memprofile._simulation.ascend.chips import chip_of
@@ -35,6 +35,7 @@ def _install_once(family: str, dry_run: bool) -> None:
     # A build of vllm-ascend serves one family of chips, and PyPI has only A2's.
     build_info = provide_module("vllm_ascend._build_info", __device_type__=family)
     when_imported("vllm_ascend", lambda package: setattr(package, "_build_info", build_info))
+    when_imported("vllm_ascend", checkout.borrow_extension)
     when_imported("vllm_ascend.vllm_ascend_C", _supply_values)
     fla_npu.install()
     engines.install(dry_run)

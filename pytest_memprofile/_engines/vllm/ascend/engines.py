@@ -1,7 +1,9 @@
 """Adapts an engine's settings and its workers' dummy passes to the virtual NPU."""
 
 import contextlib
+import re
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +11,10 @@ from pytest_memprofile._engines.vllm.weightless import load_no_weights
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._patching import wrapping
 from pytest_memprofile._simulation.ascend.library import Function
+from pytest_memprofile._simulation.refusals import refuse
+
+_DUMMY_PASSES = ("determine_available_memory", "compile_or_warm_up_model")
+_NEEDS_CANN = re.compile(r"cann_|flash_attn_npu|memfabric|memcache|mooncake|batch_invariant|xlite")
 
 
 def install(dry_run: bool) -> None:
@@ -35,8 +41,30 @@ def _dummy_passes(init_worker: Function, wrapper: Any, *args: Any, **kwargs: Any
     from pytest_memprofile._simulation.ascend.stream import results_unread
 
     init_worker(wrapper, *args, **kwargs)
-    for name in ("determine_available_memory", "compile_or_warm_up_model"):
+    for name in _DUMMY_PASSES:
         setattr(wrapper.worker, name, results_unread()(getattr(wrapper.worker, name)))
+    for name in (*_DUMMY_PASSES, "init_device", "load_model", "execute_model", "sample_tokens"):
+        setattr(wrapper.worker, name, _naming_what_is_missing()(getattr(wrapper.worker, name)))
+
+
+@contextlib.contextmanager
+def _naming_what_is_missing() -> Iterator[None]:
+    """vllm-ascend probes for optional parts, so only a miss that stops the worker is refused."""
+    try:
+        yield
+    except Exception as error:
+        said = "".join(traceback.format_exception(error))
+        if operator := re.search(r"'_C_ascend' object has no attribute '(\w+)'", said):
+            raise refuse(
+                f"the installed compiled extension of vllm-ascend has no operator {operator[1]}; "
+                "run this on an NPU until a release has it"
+            ) from error
+        package = re.search(r"No module named '(\w+)", said)
+        if package and _NEEDS_CANN.match(package[1]):
+            raise refuse(
+                f"the package {package[1]} needs CANN, and has no stand-in; run this on an NPU"
+            ) from error
+        raise
 
 
 @wrapping("vllm.forward_context", "override_forward_context")
