@@ -3,16 +3,22 @@
 from collections.abc import Sequence
 
 from pytest_memprofile._checks.case import Case, Evidence
-from pytest_memprofile._data.profile import GARBAGE, Kept, PhaseName, Profile
+from pytest_memprofile._data.figures import serving_peak_phase
+from pytest_memprofile._data.profile import GARBAGE, Kept, Phase, PhaseName, Profile
 from pytest_memprofile._data.sizes import format_size
 
 PHASES: dict[PhaseName, str] = {
     "init": "during device set-up",
     "load": "while loading",
     "profile_run": "in the profile run",
+    "graph_estimate": "while estimating the graphs",
     "kv_cache": "while making the KV cache",
+    "graph_capture": "during graph capture",
+    "sampler_warm_up": "while warming the sampler up",
     "warm_up": "during warm-up",
     "requests": "during requests",
+    "sleep": "while going to sleep or waking",
+    "weight_update": "during a weight update",
 }
 CYCLE = (
     ("cause", "a reference cycle: the tensors are freed only when the garbage collector runs"),
@@ -47,12 +53,26 @@ def kept_lines(label: str, kept: Sequence[Kept], *, each: str = "") -> Evidence:
 
 
 def largest_in(profile: Profile, name: PhaseName) -> Evidence:
+    """What makes up a stored peak. The one for requests may be a sleep's or a weight update's."""
     phases = (phase for phase in profile.phases if phase.name == name)
     phase = max(phases, key=lambda phase: phase.peak_bytes, default=None)
-    largest = phase.largest if phase else ()
+    if name == "requests" and (phase := serving_peak_phase(profile)) and phase.name != name:
+        yield "when", f"{PHASES[phase.name]}, not in a request"
+    if phase:
+        yield from made_of(profile, phase)
+
+
+def made_of(profile: Profile, phase: Phase) -> Evidence:
+    """A phase's largest allocations, after what phases since the KV cache's sizing have kept."""
+    for other in profile.phases:
+        if other.kept and (other is phase or other.end_bytes <= phase.peak_bytes):
+            size = format_size(sum(group.total_bytes for group in other.kept))
+            yield "kept", f"{size} allocated {PHASES[other.name]}"
+            yield from kept_lines("", other.kept)
+    name, largest = phase.name, phase.largest
     yield from kept_lines("at peak", largest)
     collected = profile.requests.collected_bytes if profile.requests and name == "requests" else 0
-    if is_in_cycles(largest) or (phase and 2 * collected > phase.peak_bytes - phase.start_bytes):
+    if is_in_cycles(largest) or 2 * collected > phase.peak_bytes - phase.start_bytes:
         yield from CYCLE
 
 

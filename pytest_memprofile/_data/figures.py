@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from pytest_memprofile._data.profile import Phase, Profile
+from pytest_memprofile._data.profile import SERVING, Phase, Profile
 
 # Keys of `context` that the gate itself reads.
 COUNTING = "counting"  # absent from the first release's entries, which counted less
@@ -44,20 +44,30 @@ class Figures:
 
 
 def peak_less_kv_cache(profile: Profile, phase: Phase) -> int:
-    holds_cache = phase.name in ("kv_cache", "warm_up", "requests")
-    cache = (profile.kv_cache_bytes or 0) if holds_cache else 0
-    graphs = profile.graph_bytes if phase.name in ("warm_up", "requests") else 0
+    is_early = phase.name in ("init", "load", "profile_run", "graph_estimate")
+    cache = phase.kv_cache_bytes
+    if cache is None:
+        cache = 0 if is_early else profile.kv_cache_bytes or 0
+    graphs = 0 if is_early or phase.name == "kv_cache" else profile.graph_bytes
     return phase.peak_bytes - cache + graphs + profile.outside_torch_bytes
 
 
 def startup_peak_phase(profile: Profile) -> Phase | None:
     # What loading needs above the weights has a figure of its own.
-    phases = [p for p in profile.phases if p.name in ("profile_run", "kv_cache", "warm_up")]
+    # The graphs' trial and the sampler's warm-up would hide a rise in all the rest.
+    names = ("profile_run", "kv_cache", "graph_capture", "warm_up")
+    phases = [phase for phase in profile.phases if phase.name in names]
+    return max(phases, key=lambda phase: peak_less_kv_cache(profile, phase), default=None)
+
+
+def serving_peak_phase(profile: Profile) -> Phase | None:
+    """The phase that `requests_peak_bytes` is from: the highest after start-up."""
+    phases = [phase for name in SERVING for phase in profile.phases if phase.name == name]
     return max(phases, key=lambda phase: peak_less_kv_cache(profile, phase), default=None)
 
 
 def figures_of(profile: Profile) -> Figures:
-    load, requests = profile.phase("load"), profile.phase("requests")
+    load, requests = profile.phase("load"), serving_peak_phase(profile)
     startup_peak = None
     if highest := startup_peak_phase(profile):
         startup_peak = peak_less_kv_cache(profile, highest)

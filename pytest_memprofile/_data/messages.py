@@ -32,6 +32,7 @@ class Reading:
     starting: PhaseName | None = None
     own_process: bool = False  # the process exists only to run this instance
     is_answer: bool = False
+    role: str | None = None  # of a process that has no worker, and measures only its requests
 
 
 class Source(Protocol):

@@ -7,7 +7,20 @@ from typing import Literal
 from pytest_memprofile._data.sizes import GiB
 
 Mode = Literal["hardware", "virtual", "dry_run"]
-PhaseName = Literal["init", "load", "profile_run", "kv_cache", "warm_up", "requests"]
+PhaseName = Literal[
+    "init",
+    "load",
+    "profile_run",
+    "graph_estimate",  # a trial capture, on a trial KV cache
+    "kv_cache",
+    "graph_capture",
+    "sampler_warm_up",
+    "warm_up",
+    "requests",
+    "sleep",  # and waking
+    "weight_update",
+]
+SERVING: tuple[PhaseName, ...] = ("requests", "sleep", "weight_update")  # the rest is start-up
 Shape = Literal["flat", "step", "steady", "sawtooth"]
 
 GARBAGE = "a reference cycle that waits for the garbage collector"  # as a holder
@@ -57,6 +70,10 @@ class Phase:
     peak_bytes: int
     end_bytes: int
     largest: tuple[Kept, ...] = ()  # the largest allocations of this phase alive at its peak
+    kept: tuple[Kept, ...] = ()  # what it left allocated, if it came after the KV cache was sized
+    # The part of its bytes that is KV cache, where some of the cache was asleep or not yet mapped.
+    kv_cache_bytes: int | None = None
+    repeats: "Requests | None" = None  # what was held before each sleep, or each weight update
 
 
 @dataclass(frozen=True)
@@ -88,6 +105,7 @@ class Sizing:
     others_before_bytes: int  # everything else on the device, as start-up began
     others_after_bytes: int  # and as the profile run ended
     engine_figures: dict[str, int] = field(default_factory=dict)
+    for_graphs_bytes: int = 0  # what the engine set aside for the graphs that it captures later
 
 
 @dataclass(frozen=True)
@@ -105,6 +123,16 @@ class Requests:
     kept_on_device: tuple[Kept, ...] = ()  # what one request left behind
     kept_on_host: tuple[Kept, ...] = ()
     collected_bytes: int = 0  # the most device memory that one run of the garbage collector freed
+    # Device memory outside torch. Other processes' growth may be in the samples, so a climb is
+    # confirmed with the driver, in bytes a request.
+    outside_torch_bytes: tuple[int, ...] = ()
+    confirmed_outside_torch: int | None = None
+    # Requests that arrive together show no trend. These are the containers that gained an entry
+    # for each, in bytes a request; None if there was no batch.
+    batch_on_device: tuple[Kept, ...] | None = None
+    batch_on_host: tuple[Kept, ...] | None = None
+    # The host memory of the engine's processes that have no worker, by what runs in them.
+    processes: "dict[str, Requests]" = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -121,6 +149,9 @@ class Teardown:
     left_bytes: int
     kept: tuple[Kept, ...] = ()
     survivors: tuple[str, ...] = ()  # processes that outlived the instance
+    # The part of `left_bytes` that only the engine's own process-wide caches hold.
+    known_bytes: int = 0
+    known: tuple[Kept, ...] = ()
 
 
 @dataclass(frozen=True)
