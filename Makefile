@@ -13,6 +13,7 @@ NEWEST := .venv-ascend-newest/bin
 # Without CANN, torch cannot import torch_npu. A gated run brings its own.
 OUTSIDE_GATE := TORCH_DEVICE_BACKEND_AUTOLOAD=0
 ASCEND_TESTS := -m ascend tests/ascend tests/meters tests/gallery --ignore tests/ascend/kinds
+SUITE_NEEDS := pytest-asyncio pytest-mock sentence-transformers
 KINDS := $(NEWEST)/pytest -m ascend tests/ascend/kinds --memprofile-dry-run \
 	--memprofile-device virtual:910b3x4 --memprofile-baselines reports/kinds
 DEMO_ASCEND := $(NEWEST)/pytest examples/ascend --memprofile --memprofile-dry-run \
@@ -20,7 +21,7 @@ DEMO_ASCEND := $(NEWEST)/pytest examples/ascend --memprofile --memprofile-dry-ru
 
 .PHONY: venv venv-ascend-newest demo demo-ascend demo-dry-run test test-slow test-ascend \
 	test-ascend-newest test-ascend-short gate-kinds test-newest test-releases test-install gallery \
-	soak bench bench-ascend truth lint lock
+	soak bench bench-ascend census truth lint lock
 
 venv: .venv/installed
 
@@ -95,6 +96,10 @@ soak: venv
 bench: venv
 	$(UV) pip install --quiet --python .venv --target .tools/peers --group peers
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+census: | $(UV)
+	tests/ascend/install-newest .venv-ascend-newest $(SUITE_NEEDS)
+	$(NEWEST)/python -m benchmarks.census "$(or $(SOURCE),$(error name the source of vllm-ascend with SOURCE=path))" $(ARGS)
 
 bench-ascend: venv-ascend-newest
 	$(NEWEST)/python -m benchmarks.ascend_cost

@@ -1,0 +1,103 @@
+"""--memprofile-memory-only and --memprofile-models."""
+
+import json
+
+import pytest
+
+SUITE = """
+    import os, pytest, torch
+    from pytest_memprofile._simulation.refusals import refuse
+
+    def model():
+        return torch.nn.Linear(1024, int(os.environ.get("WIDTH", 1024)))
+
+    def test_wrong_text(memprofile):
+        assert memprofile.start(model)(torch.ones(1024)).shape == ()
+
+    def test_own_error(memprofile):
+        memprofile.start(model)(torch.ones(1024))
+        raise KeyError("Paris")
+
+    def test_does_not_start(memprofile):
+        memprofile.start(lambda: 1 / 0)
+
+    def test_dies(memprofile):
+        memprofile.start(model, process="separate").run(lambda _: os._exit(3))
+
+    def test_starts_nothing():
+        assert False
+
+    def test_not_simulated(memprofile):
+        if not os.environ.get("SIMULATED"):
+            raise refuse("the virtual NPU has no npu_new")
+        memprofile.start(model)
+"""
+ONLY = ("--memprofile-memory-only", "-rA")
+
+
+@pytest.fixture(scope="module")
+def recorded(module_project):
+    module_project.write("test_it.py", SUITE)
+    return module_project.update(*ONLY)
+
+
+@pytest.mark.parametrize("test", ["test_wrong_text", "test_own_error"])
+def test_a_tests_own_failure_does_not_count_and_it_is_recorded(recorded, module_project, test):
+    assert recorded.passed(test)
+    assert test in json.loads(module_project.baselines()["test_it.json"])["tests"]
+
+
+@pytest.mark.parametrize("test", ["test_does_not_start", "test_dies", "test_starts_nothing"])
+def test_an_engine_that_does_not_start_or_dies_still_fails(recorded, test):
+    assert f"FAILED test_it.py::{test}" in recorded.output
+
+
+def test_what_cannot_be_simulated_is_skipped_and_counted(recorded):
+    assert "1 skipped" in recorded.output
+    assert "1 × the virtual NPU has no npu_new" in recorded.output
+
+
+def test_memory_is_still_judged_and_a_recorded_test_is_not_skipped(recorded, module_project):
+    module_project.update(*ONLY, "-k", "not_simulated", env={"SIMULATED": "1"})
+    run = module_project.gate(*ONLY, "-k", "wrong_text or not_simulated", env={"WIDTH": "4096"})
+    assert ("peak", "model") in run.failures("test_wrong_text")
+    assert "FAILED test_it.py::test_not_simulated" in run.output
+
+
+def test_without_the_flag_assertions_count(recorded, module_project):
+    assert module_project.gate("-k", "wrong_text").status == 1
+
+
+def test_a_dry_run_reads_the_models_folder_and_downloads_no_weights(project):
+    config = {
+        "model_type": "llama",
+        "vocab_size": 32000,
+        "hidden_size": 64,
+        "num_attention_heads": 2,
+    }
+    project.write("models/org/tiny/config.json", json.dumps(config))
+    source = """
+        import os, huggingface_hub, pytest, transformers
+        from pytest_memprofile import MemprofileError
+        from tests.models import SMOLLM
+
+        def test_local():
+            assert transformers.AutoConfig.from_pretrained("org/tiny").hidden_size == 64
+            assert huggingface_hub.snapshot_download("org/tiny").endswith("org/tiny")
+            tokenizer = transformers.AutoTokenizer.from_pretrained("org/tiny")
+            text = "The capital of France is 巴黎."
+            assert tokenizer.decode(tokenizer.encode(text)) == text
+            assert len(tokenizer.encode(text)) < len(text.encode()) * 0.7
+            chat = tokenizer.apply_chat_template([dict(role="user", content="Hi")], tokenize=False)
+            assert "Hi" in chat
+
+        def test_hub(tmp_path):
+            files = os.listdir(huggingface_hub.snapshot_download(SMOLLM, cache_dir=tmp_path))
+            assert "config.json" in files and "model.safetensors" not in files
+            with pytest.raises(MemprofileError, match="downloads no weights"):
+                huggingface_hub.hf_hub_download(SMOLLM, "model.safetensors", cache_dir=tmp_path)
+    """
+    project.write("test_it.py", source)
+    assert project.gate("--memprofile-dry-run", "--memprofile-models=models").status == 0
+    assert [path.name for path in (project.path / "models/org/tiny").iterdir()] == ["config.json"]
+    assert "is not a folder" in project.gate("--memprofile-models=absent").output
