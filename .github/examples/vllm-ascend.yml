@@ -1,4 +1,4 @@
-# For .github/workflows/ on vllm-ascend's 0.23 branch. It has not run on that project's runners.
+# For .github/workflows/ in vllm-ascend. It has not run on that project's runners.
 # Set the first two values under `env`, and add the package mirrors that the runners need, as in
 # _selected_tests.yaml. The jobs start in report-only mode: record baselines from their
 # artifacts with `memprofile merge --update-baselines`, then set REPORT_ONLY to false.
@@ -7,7 +7,7 @@ name: Memory gate
 on:
   pull_request:
     types: [opened, synchronize, reopened, labeled]
-    branches: [releases/v0.23.0]
+    branches: [main]
     paths: ["vllm_ascend/**", "csrc/**", "tests/e2e/**", "baselines/**"]
 
 # Pull requests from forks run here, so there is no secret and nothing to write with.
@@ -23,7 +23,8 @@ env:
   MEMPROFILE_REF: main # better, a commit that you have reviewed
   REPORT_ONLY: true
   TESTS: tests/e2e/pull_request/one_card/test_multi_instance.py
-  RELEASE: 0.23.0
+  RELEASE: 0.35.0rc1 # of vllm-ascend, whose compiled extension the CPU job borrows
+  VLLM_RELEASE: 0.35.0
   UV_SYSTEM_PYTHON: 1
   VLLM_USE_MODELSCOPE: "True"
   VLLM_WORKER_MULTIPROC_METHOD: spawn
@@ -47,16 +48,16 @@ jobs:
       - name: Install vllm-ascend, with no build
         run: |
           pip install uv
-          uv pip install \
-            --overrides .memprofile/tests/ascend/overrides.txt \
-            --excludes .memprofile/tests/ascend/excludes.txt \
-            "vllm==$RELEASE" "vllm-ascend==$RELEASE" 'pytest>=8,<9' modelscope
+          .memprofile/tests/ascend/install-newest "$RUNNER_TEMP/venv" \
+            pytest-asyncio pytest-mock sentence-transformers
           # The wheel gives entry points and dependencies. The pull request's own code runs.
           echo "PYTHONPATH=$PWD" >> "$GITHUB_ENV"
       - uses: ./.memprofile/.github/actions/memprofile
         with:
           device: virtual:910b3
-          tests: ${{ env.TESTS }}
+          python: ${{ runner.temp }}/venv/bin/python
+          install: false
+          tests: ${{ env.TESTS }} --memprofile-dry-run --memprofile-memory-only
           report-only: ${{ env.REPORT_ONLY }}
           artifact: memprofile-virtual-npu
 
@@ -83,7 +84,7 @@ jobs:
       - *checkout-plugin
       - name: Install vLLM
         run: |
-          git clone --depth 1 --branch "v$RELEASE" https://github.com/vllm-project/vllm "$RUNNER_TEMP/vllm"
+          git clone --depth 1 --branch "v$VLLM_RELEASE" https://github.com/vllm-project/vllm "$RUNNER_TEMP/vllm"
           VLLM_TARGET_DEVICE=empty uv pip install "$RUNNER_TEMP/vllm"
           pip uninstall -y triton
       - name: Install vllm-ascend
