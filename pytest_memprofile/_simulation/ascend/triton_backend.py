@@ -28,6 +28,9 @@ class _Driver:
     def is_active() -> bool:
         return True
 
+    def get_current_device(self) -> int:
+        return 0  # only handed back to us, and every device is alike
+
     def get_device_properties(self, device: object) -> dict[str, int]:
         chip = chip_of(active_spec())
         return {"num_aicore": chip.cube_cores, "num_vectorcore": chip.vector_cores}

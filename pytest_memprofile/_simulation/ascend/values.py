@@ -159,7 +159,7 @@ class _Operator:
             return result
         if not small_only:
             require_host_memory(self._full_name, self._bytes_written(results))
-        function = self._operator if self._is_aten else PLAIN_TORCH.get(self._name)
+        function = PLAIN_TORCH.get(self._name, self._operator if self._is_aten else None)
         if function is None:
             raise refuse(
                 f"the virtual NPU cannot compute the operator {self._full_name}; "
@@ -218,8 +218,9 @@ class _Operator:
         )
 
     def _not_computed(self, error: Exception) -> MemprofileError:
+        said = str(error).partition(". ")[0]  # torch goes on to list every backend
         return refuse(
-            f"the virtual NPU could not compute {self._full_name} on the CPU ({error}); "
+            f"the virtual NPU could not compute {self._full_name} on the CPU ({said}); "
             "if the arguments are right, add --memprofile-dry-run, which needs no values"
         )
 

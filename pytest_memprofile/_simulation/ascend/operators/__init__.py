@@ -6,13 +6,19 @@ so these say nothing about memory.
 
 import inspect
 
-from pytest_memprofile._simulation.ascend.operators import attention, layers, rotary
+from pytest_memprofile._simulation.ascend.operators import (
+    attention,
+    fusion_attention,
+    gradients,
+    layers,
+    rotary,
+)
 
 PLAIN_TORCH = {
     name: function
-    for module in (attention, layers, rotary)
+    for module in (attention, fusion_attention, gradients, layers, rotary)
     for name, function in inspect.getmembers(module, inspect.isfunction)
-    if name.lstrip("_").startswith("npu_")
+    if name.lstrip("_").startswith("npu_") or name.endswith("_backward")
 }
 # They move integers that control flow may read.
 NEEDED_IN_DRY_RUN = {name for name in PLAIN_TORCH if "_cast" in name or "scatter_nd" in name}
