@@ -1,7 +1,7 @@
 # For .github/workflows/ in vllm-ascend. It has not run on that project's runners.
-# Set the first two values under `env`, and add the package mirrors that the runners need, as in
-# _selected_tests.yaml. The jobs start in report-only mode: record baselines from their
-# artifacts with `memprofile merge --update-baselines`, then set REPORT_ONLY to false.
+# Set the first two values under `env` and the variable CANN_IMAGE, and add the package mirrors that the
+# runners need, as in _selected_tests.yaml. The jobs start in report-only mode: record baselines
+# from their artifacts with `memprofile merge --update-baselines`, then set REPORT_ONLY to false.
 name: Memory gate
 
 on:
@@ -65,7 +65,7 @@ jobs:
     # As for the project's other NPU jobs, a maintainer's label lets a pull request onto a card.
     if: contains(github.event.pull_request.labels.*.name, 'ready')
     runs-on: linux-aarch64-a2b3-1
-    container: quay.io/ascend/cann:9.1.0-910b-ubuntu22.04-py3.12
+    container: ${{ vars.CANN_IMAGE }} # the one that the project's Dockerfile starts from
     timeout-minutes: 120
     defaults:
       run:
@@ -90,7 +90,7 @@ jobs:
       - name: Install vllm-ascend
         run: |
           uv pip install -r requirements-dev.txt
-          uv pip install --force-reinstall --no-deps triton-ascend==3.2.2
+          uv pip install --force-reinstall --no-deps "$(grep '^triton-ascend' requirements.txt)"
           uv pip install -e . --no-build-isolation
       - name: Pass CANN's environment on, since an action's shell is not a login shell
         run: |

@@ -151,6 +151,14 @@ def test_a_triton_kernel_works_on_device_memory(dtype):
 
 
 @computed
+def test_an_operator_of_vllm_ascends_extension_has_its_values():
+    pytest.importorskip("vllm_ascend.vllm_ascend_C")
+    x = torch.full((2, 8), 3.0, device="npu")
+    normed, _, total = torch.ops._C_ascend.npu_add_rms_norm_bias(x, x, x[0], None, 0.0)
+    assert (normed.unique().tolist(), total.unique().tolist()) == ([3], [6])
+
+
+@computed
 def test_an_operator_with_no_plain_form_is_named():
     with pytest.raises(MemprofileError, match=r"npu::npu_dynamic_quant; add --memprofile-dry-run"):
         torch_npu.npu_dynamic_quant(torch.ones(4, 32, device="npu").half())

@@ -3,12 +3,15 @@
 import functools
 import os
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines.vllm.ascend import checkout, engines, forking
-from pytest_memprofile._patching import before_import, provide_module, when_imported
+from pytest_memprofile._patching import before_import, provide_module, when_imported, wrapping
 from pytest_memprofile._simulation.ascend import fla_npu
 from pytest_memprofile._simulation.ascend.chips import chip_of
+from pytest_memprofile._simulation.ascend.library import Function
 
 # vLLM's wheel has these. Ascend's images build vLLM without them.
 _CUDA_EXTENSIONS = (
@@ -36,7 +39,7 @@ def _install_once(family: str, dry_run: bool) -> None:
     build_info = provide_module("vllm_ascend._build_info", __device_type__=family)
     when_imported("vllm_ascend", lambda package: setattr(package, "_build_info", build_info))
     when_imported("vllm_ascend", checkout.borrow_extension)
-    when_imported("vllm_ascend.vllm_ascend_C", _supply_values)
+    _supply_values.apply()
     fla_npu.install()
     engines.install(dry_run)
     if dry_run:
@@ -47,7 +50,11 @@ def _not_built(name: str) -> None:
     raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
 
-def _supply_values(extension: object) -> None:
-    from pytest_memprofile._simulation.ascend import values
+@wrapping("importlib.machinery", "ExtensionFileLoader.exec_module")
+def _supply_values(execute: Function, loader: Any, module: ModuleType) -> None:
+    """An import hook goes by `__name__`, and this extension gives itself another."""
+    execute(loader, module)
+    if loader.name == "vllm_ascend.vllm_ascend_C":
+        from pytest_memprofile._simulation.ascend import values
 
-    values.cover_namespace("_C_ascend")
+        values.cover_namespace("_C_ascend")

@@ -2,6 +2,7 @@
 #include <pthread.h>
 
 #include <cstdio>
+#include <cerrno>
 #include <cstring>
 #include <mutex>
 #include <sstream>
@@ -124,6 +125,11 @@ long memprofile_launch_kernel() {
   int device = device_of_thread;
   if (device < 0 || contexts[device].has_kernels.exchange(true)) return kOk;
   return take_memory(device, setting("KERNEL_BYTES")) ? kOk : kOutOfMemory;
+}
+
+// From the C library that comes with CANN.
+int strcpy_s(char* to, size_t room, const char* from) {
+  return strlen(from) < room ? (strcpy(to, from), kOk) : ERANGE;
 }
 
 const char* aclGetRecentErrMsg() {
