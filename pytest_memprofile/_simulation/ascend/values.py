@@ -114,8 +114,8 @@ class _Operator:
     def run(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_sized_by_values:
             return self._compute_then_allocate(args, kwargs)
-        if self._full_name == "aten::index":
-            args = (args[0], _masks_as_indices(args[1]))
+        if self._full_name in ("aten::index", "aten::_index_put_impl_"):
+            args = (args[0], _masks_as_indices(args[1]), *args[2:])
         thread = _thread
         caller, state = thread.caller, thread.driver
         if caller and not caller._may_read_inner_values:

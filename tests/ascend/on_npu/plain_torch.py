@@ -34,6 +34,7 @@ def test_small_tensors_have_their_values_in_any_thread():
         y = (x + 1).t().contiguous()
         y[1].mul_(2)
         y.add_(y)
+        y[y[:, 0] > 4] = x[:, :2]
         return y, x[x > 2], x.nonzero(), x.cumsum(1), x.half().argmax(), x.unique(), x / 2
 
     host, results = torch.arange(6).reshape(2, 3), []
