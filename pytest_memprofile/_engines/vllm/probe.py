@@ -16,6 +16,7 @@ from pytest_memprofile._data.profile import Phase, PhaseName, Sizing, Sleep
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._devices.spec import spec_from_environment
 from pytest_memprofile._engines.vllm import releases
+from pytest_memprofile._engines.vllm.first_snapshot import FirstSnapshot
 from pytest_memprofile._engines.vllm.start_lock import StartLock
 from pytest_memprofile._engines.vllm.weights import require_weights
 from pytest_memprofile._probe.interception import around_method
@@ -47,6 +48,7 @@ class WorkerProbe:
         self._worker = weakref.ref(worker)
         self._start_lock = StartLock()
         self._others_before = 0
+        self._first_snapshot = FirstSnapshot()
         self._unscaled: int | None = None
         self.recorder = recorder = Recorder(spec, claim, "vllm")
         recorder.facts.update(
@@ -111,7 +113,8 @@ class WorkerProbe:
         try:
             with recorder.phase("init"):
                 try:
-                    return method(*args, **kwargs)
+                    with self._first_snapshot.watching():
+                        return method(*args, **kwargs)
                 finally:
                     with recorder.measuring("could not read the device"):
                         recorder.account.bind(owns_process=os.getpid() not in link.local_gate)
@@ -167,6 +170,7 @@ class WorkerProbe:
         usage = self.recorder.account.usage()
         # The allocator's idle cache is the engine's own too, whatever its arithmetic calls it.
         outside = usage.on_device - usage.requested - facts["driver_bytes"]
+        outside += self._first_snapshot.gained_since
         facts["sizing"] = Sizing(
             charged_bytes=facts["budget_bytes"] - left - releases.set_aside_bytes(worker),
             own_bytes=self._last_phase().peak_bytes + outside,
