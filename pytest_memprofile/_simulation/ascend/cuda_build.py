@@ -4,16 +4,21 @@ import ctypes
 from pathlib import Path
 from typing import Any
 
-from pytest_memprofile._patching import wrapping
+from pytest_memprofile._patching import replacing, wrapping
 from pytest_memprofile._simulation.ascend.library import Function, driver
 
 _ALL_KEYS = "_ZN3c1016CachingAllocator26AcceleratorAllocatorConfig14getMutableKeysB5cxx11Ev"
 _CUDA_KEYS = "_ZZN3c104cuda20CUDACachingAllocator19CUDAAllocatorConfig7getKeysB5cxx11EvE4keys"
 
 
+# Or each look at the current stream would search for NVML, and might find a real GPU.
+_not_compiled = replacing("torch.cuda", "_is_compiled", lambda: False)
+
+
 def hide_cuda(torch: Any) -> None:
     if torch.version.cuda:
         _no_accelerator.apply()
+        _not_compiled.apply()
         _release_allocator_settings(Path(torch.__file__).with_name("lib"))
 
 
