@@ -1,17 +1,31 @@
 """`fraction`, `neighbour` and `profile_covers_run`: an engine against its own budget."""
 
 from pytest_memprofile._checks.case import (
+    COUNTED_LESS,
     JUDGED_EARLIER,
     Case,
     Evidence,
     Finding,
     message,
     not_measured,
+    only_a_warning,
 )
-from pytest_memprofile._checks.evidence import PHASES, largest_in
-from pytest_memprofile._data.figures import peak_less_kv_cache
-from pytest_memprofile._data.profile import Profile, Sizing
+from pytest_memprofile._checks.evidence import PHASES, context_changes, made_of
+from pytest_memprofile._data.figures import Figures, peak_less_kv_cache
+from pytest_memprofile._data.profile import SERVING, Profile, Sizing
 from pytest_memprofile._data.sizes import format_size
+
+# Where vLLM itself passes its budget, and what can be done about it.
+_UNBUDGETED = {
+    "sampler_warm_up": (
+        "vLLM's V2 runner warms its sampler up with settings that its profile run lacks",
+        "lower max_num_seqs, or leave that much of the device free",
+    ),
+    "weight_update": (
+        "vLLM sets nothing aside for a weight update",
+        "sleep, wake only the weights, update them, and then wake the KV cache",
+    ),
+}
 
 
 def fraction(case: Case) -> Finding:
@@ -23,11 +37,52 @@ def fraction(case: Case) -> Finding:
         return not_measured("the instance was given no fraction")
     held = profile.peak_bytes - profile.graph_bytes - profile.driver_bytes
     slack = case.tolerance.of(budget)
-    if held <= budget + slack:
-        text = f"held at most {format_size(held)} of its {format_size(budget)}"
-        return Finding("pass", text, held, budget + slack)
+    allowed, total = budget + slack, held + profile.graph_bytes
+    unbudgeted = _unbudgeted_bytes(profile)
     headline = f"{profile.name} held {format_size(held - budget)} more than its budget"
-    return Finding("fail", message(headline, _account(profile, held, slack)), held, budget + slack)
+    if held - unbudgeted > allowed:
+        return Finding("fail", message(headline, _account(profile, held, slack)), held, allowed)
+    if total - unbudgeted > allowed and (lost := _lost_set_aside(case, slack)) > slack:
+        headline = (
+            f"with its graphs, {profile.name} holds {format_size(total - budget)} more than its "
+            f"budget: the KV cache has taken {format_size(lost)} that the baseline left for them"
+        )
+        text = message(headline, [*context_changes(case), *_account(profile, held, slack)])
+        finding = Finding("fail", text, total, allowed, needs_baseline=True)
+        return only_a_warning(finding, COUNTED_LESS) if case.baseline_counted_less else finding
+    if held > allowed:
+        cause, fix = _UNBUDGETED[max(profile.phases, key=lambda phase: phase.peak_bytes).name]
+        evidence = [*_account(profile, held, slack), ("fix", fix)]
+        return Finding("warn", message(f"{headline}: {cause}", evidence), held, allowed)
+    text = f"held at most {format_size(held)} of its {format_size(budget)}"
+    if profile.graph_bytes:
+        beyond = f"{format_size(total - budget)} beyond it" if total > budget else "within it"
+        text = f"{text}, and {format_size(profile.graph_bytes)} of graphs, which end {beyond}"
+    return Finding("pass", text, held, allowed)
+
+
+def _unbudgeted_bytes(profile: Profile) -> int:
+    """How much of the peak is down to work that vLLM is known not to budget for."""
+    phases = [p for p in profile.phases if profile.first_test or p.name in SERVING]
+    budgeted = (phase.peak_bytes for phase in phases if phase.name not in _UNBUDGETED)
+    return max((phase.peak_bytes for phase in phases), default=0) - max(budgeted, default=0)
+
+
+def _lost_set_aside(case: Case, slack: int) -> int:
+    """What the KV cache has gained since the baseline, and nothing else has given up."""
+
+    def beside_cache(figures: Figures) -> int:
+        return (figures.budget_bytes or 0) - (figures.kv_cache_bytes or 0)
+
+    stored, now = case.baseline, case.figures
+    if stored is None or None in (stored.budget_bytes, stored.kv_cache_bytes, now.kv_cache_bytes):
+        return 0
+    before = stored.startup_peak_bytes or 0
+    was_within = before - case.profile.driver_bytes <= beside_cache(stored) + slack
+    if not was_within and stored.context.get("graph estimate", "0 B") == "0 B":
+        return 0  # as in vllm-ascend, which has never set anything aside
+    given_up = max(before - (now.startup_peak_bytes or 0), 0)
+    return beside_cache(stored) - beside_cache(now) - given_up
 
 
 def _stated_kv_cache(case: Case, stated: int) -> Finding:
@@ -36,7 +91,15 @@ def _stated_kv_cache(case: Case, stated: int) -> Finding:
         return not_measured("the engine made no KV cache")
     allowed = stated + case.tolerance.of(stated)
     text = f"the KV cache takes {format_size(cache)}, and was stated as {format_size(stated)}"
-    return Finding("pass" if cache <= allowed else "fail", text, cache, allowed)
+    made = case.profile.phase("kv_cache")
+    taken = made.end_bytes - made.start_bytes if made else 0
+    # The phase also makes block tables and the like, which grow with the engine, not the cache.
+    limit = stated + case.tolerance.of(max(stated, case.profile.budget_bytes or 0))
+    if cache > allowed or made is None or taken <= limit:
+        return Finding("pass" if cache <= allowed else "fail", text, cache, allowed)
+    headline = f"making the KV cache took {format_size(taken)}, for a stated {format_size(stated)}"
+    finding = Finding("fail", message(headline, made_of(case.profile, made)), taken, limit)
+    return only_a_warning(finding, COUNTED_LESS) if case.baseline_counted_less else finding
 
 
 def _account(profile: Profile, held: int, slack: int) -> Evidence:
@@ -54,14 +117,16 @@ def _account(profile: Profile, held: int, slack: int) -> Evidence:
     shown = " + ".join(f"{name} {format_size(size)}" for name, size in parts.items())
     yield "peak", f"{format_size(held)} = {shown}"
     if profile.graph_bytes:
-        yield "graphs", f"{format_size(profile.graph_bytes)} more, which `peak` holds"
+        aside = format_size(profile.sizing.for_graphs_bytes if profile.sizing else 0)
+        yield "graphs", f"{format_size(profile.graph_bytes)} more, with {aside} set aside for them"
     if profile.driver_bytes:
-        yield "driver", f"{format_size(profile.driver_bytes)} more, which `peak` holds"
-    yield "excess", f"{format_size(held - budget)} (slack {format_size(slack)})"
+        yield "driver", f"{format_size(profile.driver_bytes)} more, which only `peak` checks"
+    if held > budget:
+        yield "excess", f"{format_size(held - budget)} (slack {format_size(slack)})"
     if profile.phases:
-        highest = max(profile.phases, key=lambda phase: phase.peak_bytes).name
-        yield "when", PHASES[highest]
-        yield from largest_in(profile, highest)
+        highest = max(profile.phases, key=lambda phase: phase.peak_bytes)
+        yield "when", PHASES[highest.name]
+        yield from made_of(profile, highest)
 
 
 def neighbour(case: Case) -> Finding:
@@ -121,14 +186,23 @@ def profile_covers_run(case: Case) -> Finding:
         return not_measured("the test made no request")
     profiled = peak_less_kv_cache(profile, rehearsal)
     used = peak_less_kv_cache(profile, requests) - profile.graph_bytes
-    allowed = profiled + case.tolerance.of(profiled)
+    captured = sum(p.end_bytes - p.start_bytes for p in profile.phases if p.name == "graph_capture")
+    set_aside = profile.sizing.for_graphs_bytes if profile.sizing else 0
+    allowed = profiled + case.tolerance.of(profiled) + min(max(captured, 0), set_aside)
     compared = f"requests peaked at {format_size(used)}, the profile run at {format_size(profiled)}"
     if used <= allowed:
         return Finding("pass", compared, used, allowed)
     headline = f"requests need {format_size(used - profiled)} that the profile run did not see"
+    fix = "make the profile run reach that line, with the largest input allowed"
+    kept = {p.name: sum(group.total_bytes for group in p.kept) for p in profile.phases if p.kept}
+    if kept and sum(kept.values()) >= used - allowed:
+        when = max(kept, key=kept.__getitem__)
+        size = format_size(kept[when])
+        headline = f"{profile.name} keeps {size} {PHASES[when]} that the profile run did not see"
+        fix = "free it or share it, or set it aside before the KV cache is sized"
     evidence = [
         ("peaks", f"{compared}, KV cache aside"),
-        *largest_in(profile, requests.name),
-        ("fix", "make the profile run reach that line, with the largest input allowed"),
+        *made_of(profile, requests),
+        ("fix", fix),
     ]
     return Finding("fail", message(headline, evidence), used, allowed)

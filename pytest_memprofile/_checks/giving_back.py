@@ -20,7 +20,17 @@ def teardown(case: Case) -> Finding:
     text = f"{format_size(closed.left_bytes)} after it was closed (allowed {format_size(allowed)})"
     if closed.left_bytes <= allowed:
         return Finding("pass", f"holds {text}", closed.left_bytes, allowed)
+    if closed.left_bytes - closed.known_bytes <= allowed:
+        headline = f"{profile.name} still holds {text}, in caches that vLLM itself never clears"
+        fix = (
+            "fix",
+            "start it with memprofile.vllm, which clears them, or in a process of its own",
+        )
+        text = message(headline, [*kept_lines("kept", closed.known), fix])
+        return Finding("warn", text, closed.left_bytes, allowed)
     evidence = [*kept_lines("kept", closed.kept), ("fix", "clear that reference at shutdown")]
+    if closed.known_bytes:
+        evidence.insert(-1, ("also", f"{format_size(closed.known_bytes)} in vLLM's own caches"))
     text = message(f"{profile.name} still holds {text}", evidence)
     return Finding("fail", text, closed.left_bytes, allowed)
 

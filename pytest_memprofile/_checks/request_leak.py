@@ -1,55 +1,135 @@
-"""`request_leak`: memory that grows with each request, on the device or on the host."""
+"""`request_leak`: memory that grows with each request, sleep or weight update."""
 
-from pytest_memprofile._checks.case import Case, Finding, message, not_measured
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pytest_memprofile._checks.case import (
+    COUNTED_LESS,
+    Case,
+    Finding,
+    message,
+    not_measured,
+    only_a_warning,
+)
 from pytest_memprofile._checks.evidence import CYCLE, is_in_cycles, kept_lines, sparkline
+from pytest_memprofile._data.profile import Kept, Requests
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES, request_growth
 
+MIN_REPEATS = 8
+_MIN_BATCHES = 6  # the second half then has three steps, and one of them alone proves nothing
+
+
+@dataclass(frozen=True)
+class _Series:
+    log: Requests
+    who: str
+    unit: str
+    allowed: int
+    is_new: bool = False  # the first release did not look here
+
+
+@dataclass(frozen=True)
+class _Growth:
+    """In one place, for each request."""
+
+    memory: str
+    size: int
+    held: Sequence[int] = ()
+    kept: Sequence[Kept] = ()
+    is_new: bool = False
+    doubt: str | None = None
+
 
 def request_leak(case: Case) -> Finding:
-    requests = case.profile.requests
-    if requests is None:
-        return not_measured("the test made no request")
-    if len(requests.served) < MIN_REQUEST_SAMPLES:
-        return not_measured(f"it takes {MIN_REQUEST_SAMPLES} requests, made one after another")
-    sides = {
-        "device": (requests.device_bytes, requests.outlived_on_device, requests.kept_on_device),
-        "host": (requests.host_bytes, requests.outlived_on_host, requests.kept_on_host),
-    }
-    growth = {}
-    for side, (held, outlived, _) in sides.items():
-        climb = request_growth(requests.served, held)
-        growth[side] = climb if outlived is None else min(climb, outlived)
-    allowed = case.tolerance.of(case.profile.weights_bytes)
-    bounded = {side: sum(k.total_bytes for k in sides[side][2] if k.bound) for side in sides}
-    # Growth and its holders are measured over different requests, so they agree only roughly.
-    leaking = [s for s in sides if growth[s] - bounded[s] > max(allowed, bounded[s] // 10)]
-    highest = "device" if growth["device"] > allowed else max(growth, key=growth.__getitem__)
-    side = leaking[0] if leaking else highest
-    if growth[side] <= allowed:
-        text = f"keeps {format_size(growth[side])} a request over {requests.count} requests"
-        return Finding("pass", text, growth[side], allowed)
-    held, _, kept = sides[side]
-    headline = (
-        f"{case.profile.name} keeps {format_size(growth[side])} more {side} memory "
-        f"after every request (allowed {format_size(allowed)})"
-    )
-    evidence = [
-        (f"over {requests.count} requests  ", sparkline(held)),
-        *kept_lines("kept", kept, each=" a request"),
+    findings = [
+        _judge(case, series, growth) for series in _series(case) for growth in _growths(series.log)
     ]
-    if not leaking:
-        holder = next(f"{k.holder} ({k.bound})" for k in kept if k.bound)
+    if findings:
+        first = next(
+            (f for status in ("fail", "warn") for f in findings if f.status == status), None
+        )
+        return first or max(findings, key=lambda f: (f.measured or 0) / ((f.allowed or 0) + 1))
+    if case.profile.requests is None:
+        return not_measured("the test made no request")
+    return not_measured(
+        f"it takes {MIN_REQUEST_SAMPLES} requests, or {MIN_REPEATS} sleeps or weight updates"
+    )
+
+
+def _series(case: Case) -> Iterator[_Series]:
+    profile, requests = case.profile, case.profile.requests
+    allowed = case.tolerance.of(profile.weights_bytes)
+    if requests and requests.count >= MIN_REQUEST_SAMPLES:
+        yield _Series(requests, profile.name, "request", allowed)
+    for role, log in requests.processes.items() if requests else ():
+        if log.count >= MIN_REQUEST_SAMPLES:
+            yield _Series(log, f"{profile.name}'s {role}", "request", allowed, is_new=True)
+    for phase in profile.phases:
+        if phase.repeats and phase.repeats.count >= MIN_REPEATS:
+            # Each request in between has its own allowance.
+            between = requests.count // phase.repeats.count if requests else 0
+            unit = phase.name.replace("_", " ")
+            yield _Series(phase.repeats, profile.name, unit, allowed * (1 + between), is_new=True)
+
+
+def _growths(log: Requests) -> Iterator[_Growth]:
+    def climb(held: Sequence[int], confirmed: int | None) -> int:
+        growth = request_growth(log.served, held)
+        return growth if confirmed is None else min(growth, confirmed)
+
+    if len(log.served) >= _MIN_BATCHES:
+        few = len(log.served) < MIN_REQUEST_SAMPLES
+        held, kept = log.device_bytes, log.kept_on_device
+        yield _Growth("device memory", climb(held, log.outlived_on_device), held, kept, few)
+        held, kept = log.host_bytes, log.kept_on_host
+        in_batches = few and log.count >= MIN_REQUEST_SAMPLES
+        doubt = "so few batches may still be warming up; send more" if in_batches else None
+        doubt = None if any(group.holder for group in kept) else doubt
+        yield _Growth("host memory", climb(held, log.outlived_on_host), held, kept, few, doubt)
+        if held := log.outside_torch_bytes:
+            confirmed = log.confirmed_outside_torch
+            doubt = "it may be another process's; make more requests" if confirmed is None else None
+            memory = "device memory outside torch"
+            yield _Growth(memory, climb(held, confirmed), held, is_new=True, doubt=doubt)
+    for memory, batch in (("device", log.batch_on_device), ("host", log.batch_on_host)):
+        if batch is not None:
+            size = sum(group.total_bytes for group in batch)
+            yield _Growth(f"{memory} memory", size, kept=batch, is_new=True)
+
+
+def _judge(case: Case, series: _Series, growth: _Growth) -> Finding:
+    size, allowed, unit, kept = growth.size, series.allowed, series.unit, growth.kept
+    over = f"over {series.log.count} {unit}s"
+    if size <= allowed:
+        return Finding("pass", f"keeps {format_size(size)} a {unit} {over}", size, allowed)
+    headline = (
+        f"{series.who} keeps {format_size(size)} more {growth.memory} "
+        f"after every {unit} (allowed {format_size(allowed)})"
+    )
+    held = growth.held
+    evidence = [
+        (f"{over}  ", sparkline(held) if held else "sent in batches"),
+        *kept_lines("kept", kept, each=f" a {unit}"),
+    ]
+    bounded = sum(group.total_bytes for group in kept if group.bound)
+    # Growth and its holders are measured over different requests, so they agree only roughly.
+    if size - bounded <= max(allowed, bounded // 10):
+        holder = next(f"{group.holder} ({group.bound})" for group in kept if group.bound)
         headline = f"{headline}, in a bounded cache that is still filling: {holder}"
-        evidence.append(("fix", "make enough requests to fill it, which shows that it evicts"))
+        evidence.append(("fix", f"make enough {unit}s to fill it, which shows that it evicts"))
+        return Finding("warn", message(headline, evidence), size, allowed)
+    if held is series.log.outside_torch_bytes and held:
+        evidence.append(("fix", "look for a library's handles, streams or buffers, made each time"))
     elif is_in_cycles(kept) or (
-        side == "device" and 2 * requests.collected_bytes > max(held) - held[0]
+        held is series.log.device_bytes and 2 * series.log.collected_bytes > max(held) - held[0]
     ):
         evidence += CYCLE
     else:
         evidence.append(
-            ("fix", "bound the cache; if it is bounded, make enough requests to fill it")
+            ("fix", f"bound the cache; if it is bounded, make enough {unit}s to fill it")
         )
-    return Finding(
-        "fail" if leaking else "warn", message(headline, evidence), growth[side], allowed
-    )
+    finding = Finding("fail", message(headline, evidence), size, allowed)
+    if case.baseline_counted_less and (series.is_new or growth.is_new):
+        return only_a_warning(finding, COUNTED_LESS)
+    return only_a_warning(finding, growth.doubt) if growth.doubt else finding

@@ -9,7 +9,7 @@ import inspect
 import sys
 import types
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -20,6 +20,7 @@ Roots = Mapping[str, object]
 _NEARBY_OBJECTS = 200_000
 _DOORS_TO_EVERYTHING = (types.ModuleType, type, types.FrameType)
 _LEAVES = {int, float, bool, type(None), types.CodeType}
+_CONTAINERS = (dict, list, deque, set)
 _MODULE_INTERNALS = ("_modules", "_parameters", "_buffers")
 _OUR_PACKAGE = __name__.partition(".")[0]
 # From one object of these, a walk would reach those of the whole process.
@@ -29,26 +30,37 @@ _SHARED_BY_ALL = (_OUR_PACKAGE, "_pytest", "logging", "asyncio", "threading")
 class Walk:
     """Visits objects nearest first, and can say how it reached any of them."""
 
-    def __init__(self, roots: Roots, *, everywhere: bool, avoid: Collection[object] = ()) -> None:
+    def __init__(
+        self,
+        roots: Roots,
+        *,
+        everywhere: bool,
+        avoid: Collection[object] = (),
+        seen: Container[int] = (),
+        longest: int | None = None,
+    ) -> None:
+        """It leaves out the ids in `seen`, and the entries of a container beyond `longest`."""
         roots = {name: root for name, root in roots.items() if all(root is not a for a in avoid)}
-        self._everywhere = everywhere
+        self._everywhere, self._seen, self._longest = everywhere, seen, longest
         self._roots = {id(root): name for name, root in reversed(list(roots.items()))}
         self._parents: dict[int, object] = dict.fromkeys([*self._roots, *map(id, avoid)])
         self._queue = deque(roots.values())
 
     def __iter__(self) -> Iterator[object]:
-        parents, queue = self._parents, self._queue
+        parents, queue, seen, longest = self._parents, self._queue, self._seen, self._longest
         closed = (types.FrameType, types.ModuleType) if self._everywhere else _DOORS_TO_EVERYTHING
         foreign = (_OUR_PACKAGE,) if self._everywhere else _SHARED_BY_ALL
         while queue and (self._everywhere or len(parents) < _NEARBY_OBJECTS):
             current = queue.popleft()
             yield current
+            if longest and _is_longer(current, longest):
+                continue
             is_function = type(current) is types.FunctionType and not self._everywhere
             for child in _captured_by(current) if is_function else gc.get_referents(current):
                 kind = type(child)
                 if id(child) in parents or kind in _LEAVES or issubclass(kind, closed):
                     continue
-                if not str(kind.__module__).startswith(foreign):
+                if id(child) not in seen and not str(kind.__module__).startswith(foreign):
                     parents[id(child)] = current
                     queue.append(child)
 
@@ -65,6 +77,19 @@ class Walk:
             step, names_attributes = _step(parent, child, names_attributes)
             path += step
         return path.lstrip(".")
+
+
+def kind_of_container(value: object) -> Any:
+    """Its built-in class, whose methods run none of the program's code; else None."""
+    kind = type(value)
+    if not issubclass(kind, _CONTAINERS):
+        return None
+    return next(base for base in _CONTAINERS if issubclass(kind, base))
+
+
+def _is_longer(value: object, length: int) -> bool:
+    kind = kind_of_container(value)
+    return bool(kind and kind.__len__(value) > length)
 
 
 def _captured_by(function: Any) -> list[object]:

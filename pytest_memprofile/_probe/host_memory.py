@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import sys
+import tracemalloc
 from collections.abc import Callable
 
 import psutil
@@ -45,7 +46,8 @@ class HostShare:
 
     _running: "HostShare | None" = None
 
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: Meter | None = None) -> None:
+        """There is no meter in a process that has no part in the device."""
         self._meter = meter
         self._bytes = self._since = 0
         self.counts_objects = False
@@ -69,7 +71,8 @@ class HostShare:
         return self._bytes
 
     def _in_use(self) -> int:
-        device_on_heap, device_in_all = self._meter.host_bytes_of_device()
+        on_heap, in_all = self._meter.host_bytes_of_device() if self._meter else (0, 0)
+        ours = tracemalloc.get_tracemalloc_memory() if tracemalloc.is_tracing() else 0
         if heap := _heap_reader():
-            return heap() - device_on_heap + (python_object_bytes() if self.counts_objects else 0)
-        return int(psutil.Process().memory_info().rss) - device_in_all
+            return heap() - on_heap - ours + (python_object_bytes() if self.counts_objects else 0)
+        return int(psutil.Process().memory_info().rss) - in_all - ours

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -13,15 +13,19 @@ from torch import nn
 
 from pytest_memprofile._data.figures import COUNTING, THREADS
 from pytest_memprofile._data.messages import Claim, Command, Reading
-from pytest_memprofile._data.profile import Phase, PhaseName, Profile, Stray, Teardown
+from pytest_memprofile._data.profile import SERVING, Phase, PhaseName, Profile, Stray, Teardown
 from pytest_memprofile._data.sizes import KiB, MiB
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._meters import open_meter
 from pytest_memprofile._meters.proof import prove
+from pytest_memprofile._meters.protocol import Block
 from pytest_memprofile._probe import layers
+from pytest_memprofile._probe.climbs import Holders
+from pytest_memprofile._probe.containers import KnownCache, addresses_only_in
 from pytest_memprofile._probe.holders import Roots, Walk, collector_paused
+from pytest_memprofile._probe.host_memory import HostShare
 from pytest_memprofile._probe.phases import OpenPhase
-from pytest_memprofile._probe.requests import RequestLog
+from pytest_memprofile._probe.requests import OnDevice, RequestLog
 from pytest_memprofile._probe.retention import explain_blocks, group_blocks, held_only_by
 from pytest_memprofile._probe.tensors import describe_inputs, storages_in, storages_of
 from pytest_memprofile._probe.tracing import Tracing
@@ -30,6 +34,8 @@ from pytest_memprofile._processes import link
 
 _LARGE = 256 * KiB  # naming the line costs microseconds, which only so large an operator hides
 _CALLS_TRACED_ON_HARDWARE = 32  # a device traces every allocation or none
+_AFTER_SIZING = ("graph_capture", "warm_up")  # what these keep is in no budget, so it is named
+_REPEATS_BEFORE_A_LOOK = 4
 
 _proved: set[DeviceSpec] = set()
 
@@ -52,15 +58,27 @@ class Recorder:
         self.context: dict[str, str] = {COUNTING: "2"}
         self.on_change: Callable[[bool], None] = lambda urgent: None
         self.roots: Callable[[], Roots] = lambda: self.layers.models
+        self.caches: Callable[[], Sequence[KnownCache]] = tuple
+        self.process_caches: Callable[[], Roots] = dict  # the engine's own, which outlive it
         self.is_let_go: Callable[[], bool] = lambda: True
         self.own_process = self.paused = self.closed = self.indirect_work = False
         self.has_threads = False  # which may work before any call is made
         self.outside_torch_in_graphs = 0
+        self.mapped_kv_cache: Callable[[], int] = int  # so far, through the driver
 
         self._lock = threading.RLock()  # the gate may ask from another thread
         self._startup: list[Phase] = []
         self._open: OpenPhase | None = None
+        self._interlude: OpenPhase | None = None
+        self._interrupted: Phase | None = None  # the open phase, as the interlude began
+        # This test's highest of each kind: by name, and by whether all of the KV cache was awake.
+        self._interludes: dict[tuple[PhaseName, bool], Phase] = {}
         self._requests: RequestLog | None = None
+        self._repeats: dict[PhaseName, RequestLog] = {}
+        self._host = HostShare(self.meter)
+        self._named: set[Block] = set()  # alive as warm-up began, or named by a phase since
+        self._interrupted_blocks: set[Block] = set()
+        self._kv_cache_outside_torch = 0
         self._calls = self._outside_torch = self._unregistered = self._last_of_startup = 0
         self._fragmentation: int | None = None
         self._startup_fragmentation: int | None = None
@@ -159,6 +177,102 @@ class Recorder:
                 self._end_phase()
             self.on_change(True)
 
+    @contextlib.contextmanager
+    def interlude(
+        self,
+        name: PhaseName,
+        *,
+        repeats: bool = False,
+        asleep_bytes: int = 0,
+        kv_cache_bytes: int | None = None,
+    ) -> Iterator[None]:
+        """A phase that interrupts another or comes between tests' requests, and is part of neither.
+
+        With `repeats`, it begins one more round of that work, over which memory should not grow.
+        """
+        if self.closed:
+            yield
+            return
+        with self.charged():
+            if self._interlude or (self.paused and name != "sleep"):
+                yield
+                return
+            with self.measuring(f"could not begin the phase {name}"), self._lock:
+                self._begin_interlude(name, repeats=repeats)
+            try:
+                yield
+            finally:
+                with self.measuring(f"could not measure the phase {name}"), self._lock:
+                    self._end_interlude(asleep_bytes, kv_cache_bytes)
+        self.on_change(True)
+
+    def _begin_interlude(self, name: PhaseName, *, repeats: bool) -> None:
+        self._active = True
+        if repeats:
+            if name not in self._repeats:
+                self._repeats[name] = self._new_log(first_look=_REPEATS_BEFORE_A_LOOK)
+            self._repeats[name].arrive(1)
+        self._interrupted = self._so_far(self._open) if self._open else None
+        if name in _AFTER_SIZING:
+            self._interrupted_blocks = set(self.account.blocks())
+        self._interlude = OpenPhase(name, self.account)
+        self._tracing.want(self._interlude, _LARGE)
+
+    def _end_interlude(self, asleep_bytes: int, kv_cache_bytes: int | None) -> None:
+        ended, self._interlude = self._interlude, None
+        if ended is None:
+            return
+        ended.end()
+        self._tracing.want(ended, None)
+        phase = replace(self._so_far(ended, asleep_bytes), kv_cache_bytes=kv_cache_bytes)
+        if ended.name in SERVING:
+            self._sample_device(ended.name)
+            key = ended.name, kv_cache_bytes is None
+            self._interludes[key] = max(self._interludes.get(key, phase), phase, key=_peak)
+            return
+        if ended.name in _AFTER_SIZING:
+            phase = self._with_kept(phase, self._interrupted_blocks)
+        like = [earlier for earlier in self._startup if earlier.name == phase.name]
+        if not like or phase.kept:
+            self._startup.append(phase)
+        elif not like[-1].kept:
+            self._startup[self._startup.index(like[-1])] = max(like[-1], phase, key=_peak)
+
+    def _with_kept(self, phase: Phase, before: set[Block]) -> Phase:
+        new = set(self.account.blocks()) - before - self._named
+        self._named |= new
+        if sum(block.size for block in new) < MiB:
+            return phase
+        return replace(phase, kept=explain_blocks(new, self.roots()))
+
+    def _so_far(self, phase: OpenPhase, asleep_bytes: int = 0) -> Phase:
+        seen = phase.so_far(self.layers.base_bytes + self._kv_cache_outside_torch)
+        start, peak, end = (
+            max(size - asleep_bytes, 0)  # whole segments sleep, with their idle parts
+            for size in (seen.start_bytes, seen.peak_bytes, seen.end_bytes)
+        )
+        return replace(seen, start_bytes=start, peak_bytes=peak, end_bytes=end)
+
+    def mapped_bytes(self) -> int:
+        """What it holds on the device beyond what torch counts. Negative during a sleep."""
+        usage = self.account.usage()
+        return usage.outside_torch - usage.unmapped
+
+    def add_kv_cache_outside_torch(self, size: int) -> None:
+        """From now on the phases' bytes include it, as they would a cache in torch's allocator."""
+        with self._lock:
+            in_torch = self.facts.get("kv_cache_bytes") or 0
+            made = next(at for at, phase in enumerate(self._startup) if phase.name == "kv_cache")
+            self._startup[made:] = [
+                replace(phase, kv_cache_bytes=in_torch) for phase in self._startup[made:]
+            ]
+            self._kv_cache_outside_torch, self.mapped_kv_cache = size, lambda: size
+            self.facts["kv_cache_bytes"] = in_torch + size
+
+    @property
+    def open_phase(self) -> PhaseName | None:
+        return self._open.name if self._open else None
+
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any, *, arriving: int) -> Any:
         """Run some of the instance's work, with which `arriving` requests begin."""
         if self.paused or self.closed:
@@ -176,7 +290,7 @@ class Recorder:
 
     def _count_call(self, arriving: int) -> None:
         with self._lock:
-            if self._open is None:
+            if self._open is None and self._interlude is None:
                 self.begin_requests()
             if self._requests is not None:  # else a warm-up phase is calling
                 self._calls += 1
@@ -188,7 +302,26 @@ class Recorder:
     def begin_requests(self) -> None:
         with self._lock:
             self._begin("requests")
-            self._requests = RequestLog(self.meter, self.account, self._tracing, self.roots)
+            self._requests = self._new_log()
+
+    def queue_request(self) -> None:
+        """A request has been handed in, and will arrive later, perhaps with others."""
+        if self.paused or self.closed:
+            return
+        with self.measuring("could not measure a request"):
+            if self._open is None:
+                with self.charged():
+                    self._count_call(0)
+            with self._lock:
+                if self._requests:
+                    self._requests.queue()
+
+    def _new_log(self, **options: int) -> RequestLog:
+        device = OnDevice(self.meter, self.account, self._tracing)
+        return RequestLog(self._host, Holders(self.roots, self.caches), device, **options)
+
+    def _logs(self) -> list[RequestLog]:
+        return [*([self._requests] if self._requests else []), *self._repeats.values()]
 
     def touch(self) -> None:
         """Have the instance judged with this test."""
@@ -213,8 +346,8 @@ class Recorder:
         with self.measuring("could not measure the close"), self._lock:
             if self._open and self._open.name == "requests":
                 self._open.explain_what_stayed(self.roots)
-            if self._requests:
-                self._requests.before_close()
+            for log in self._logs():
+                log.before_close()
             self.stop_measuring()
         self.on_change(True)  # the process may be killed before the close is over
         try:
@@ -223,8 +356,8 @@ class Recorder:
             with self.measuring("could not measure the close"), self._lock:
                 if collect:
                     self._collect()
-                if self._requests:
-                    self._requests.after_close()
+                for log in self._logs():
+                    log.after_close()
 
     def ask(self, command: Command) -> Reading:
         with self._lock:
@@ -251,6 +384,8 @@ class Recorder:
             self._active = True
             if self.spec.is_generic:
                 self.context[THREADS] = str(torch.get_num_threads())
+            if name in _AFTER_SIZING:
+                self._named = set(self.account.blocks())
             self._open = OpenPhase(name, self.account, since_last=self.has_threads)
             self.layers.begin(name)
             if name != "init" or self.spec.kind == "virtual":
@@ -262,14 +397,17 @@ class Recorder:
             assert ended is not None
             self.layers.end_passes()
             ended.end()
-            self._startup.append(ended.so_far(self.layers.base_bytes))
+            phase = self._so_far(ended)
+            if ended.name in _AFTER_SIZING:
+                phase, self._named = self._with_kept(phase, set()), set()
+            self._startup.append(phase)
             self._sample_device(ended.name)
             self._startup_fragmentation = self._fragmentation
             self._last_of_startup = self.account.serial()
 
     def _sample_device(self, phase: PhaseName) -> None:
         outside = self.account.usage().outside_torch - self.outside_torch_in_graphs
-        self._outside_torch = max(self._outside_torch, outside)
+        self._outside_torch = max(self._outside_torch, outside - self.mapped_kv_cache())
         if (unused := self.account.take_fragmentation()) is not None:
             self._fragmentation = max(self._fragmentation or 0, unused)
         self._notes.update(dict.fromkeys(self.meter.take_notes()))
@@ -293,10 +431,11 @@ class Recorder:
                 self.layers.track(self.layers.models)
 
     def _settle(self, *, final: bool) -> None:
-        if self._requests and self._open and not self._settled:
+        if self._logs() and not self._settled:
             self._settled = True
-            self._requests.settle()
-            if not self.closed:
+            for log in self._logs():
+                log.settle()
+            if self._open and not self.closed:
                 self.layers.end_passes()
                 self._open.explain_what_stayed(self.roots)
                 self._sample_device("requests")
@@ -310,8 +449,20 @@ class Recorder:
                     the_tests = held_only_by(link.test_objects(), results, {})
                     left -= sum(block.size for block in the_tests)
                     blocks = [block for block in blocks if block not in the_tests]
-                kept = explain_blocks(blocks, {}) if left > MiB else group_blocks(blocks)
-                self._teardown = Teardown(left, kept)
+                self._teardown = self._explain_left(left, blocks)
+
+    def _explain_left(self, left: int, blocks: list[Block]) -> Teardown:
+        if left <= MiB:
+            return Teardown(left, group_blocks(blocks))
+        caches = self.process_caches()
+        addresses = addresses_only_in(caches, [block.address for block in blocks])
+        known = [block for block in blocks if block.address in addresses]
+        return Teardown(
+            left,
+            explain_blocks([block for block in blocks if block.address not in addresses], {}),
+            known_bytes=sum(block.size for block in known),
+            known=explain_blocks(known, caches),
+        )
 
     def _collect(self) -> None:
         if self.account.usage().requested:
@@ -325,6 +476,7 @@ class Recorder:
             self._open = self._requests = None
             self.layers.begin("requests")
         if not self.closed:
+            self._interludes, self._repeats, self._host = {}, {}, HostShare(self.meter)
             self.facts.pop("sleep", None)
             self.context.pop("input", None)
             self._fragmentation, self.indirect_work = self._startup_fragmentation, False
@@ -332,19 +484,24 @@ class Recorder:
         self._calls = 0
         if self.closed:
             self.account.close()
-            self.roots = dict
-            if self._requests:
-                self._requests.let_go()
+            self.roots, self.caches = dict, tuple
+            for log in self._logs():
+                log.let_go()
 
     def _profile(self) -> Profile:
         base = self.layers.base_bytes
         phases = list(self._startup)
-        if self._open:
+        repeats = {name: log.summary(base) for name, log in self._repeats.items()}
+        for phase in self._interludes.values():
+            phases.append(replace(phase, repeats=repeats.pop(phase.name, None)))
+        if self._interlude:  # to read the peak now would take it from the interlude
+            phases += [self._interrupted] if self._interrupted else []
+        elif self._open:
             with self.measuring("could not read the peak"):
-                phases.append(self._open.so_far(base))
+                phases.append(self._so_far(self._open))
         by_name = {phase.name: phase for phase in phases}
         load, work = by_name.get("load"), by_name.get("profile_run") or by_name.get("requests")
-        judged = [phase for phase in phases if self._first_test or phase.name == "requests"]
+        judged = [phase for phase in phases if self._first_test or phase.name in SERVING]
         idle = phases[-1].end_bytes if phases else base
         peak = max((phase.peak_bytes for phase in judged), default=idle)
         device = self.account.device
@@ -374,3 +531,7 @@ class Recorder:
             context=dict(self.context),
         )
         return replace(profile, **self.facts)
+
+
+def _peak(phase: Phase) -> int:
+    return phase.peak_bytes

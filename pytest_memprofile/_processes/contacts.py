@@ -21,7 +21,8 @@ OnReading = Callable[[Reading], None]
 class LocalContact:
     def __init__(self, source: Source, on_reading: OnReading) -> None:
         self._source, self._on_reading = source, on_reading
-        self.engine_id = source.ask("peek").engine_id
+        first = source.ask("peek")
+        self.engine_id, self.role = first.engine_id, first.role
 
     @property
     def has_ended(self) -> bool:
@@ -60,6 +61,11 @@ class RemoteContact:
     def engine_id(self) -> str | None:
         self._heard.wait(_ANSWER_SECONDS)  # a probe speaks as soon as it has connected
         return self._last.engine_id if self._last else None
+
+    @property
+    def role(self) -> str | None:
+        self._heard.wait(_ANSWER_SECONDS)
+        return self._last.role if self._last else None
 
     @property
     def has_ended(self) -> bool:

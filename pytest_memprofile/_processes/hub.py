@@ -6,6 +6,7 @@ import select
 import socket
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_memprofile._data.messages import Command, Reading, Source
@@ -30,13 +31,16 @@ class Hub:
         threading.Thread(target=self._listen, name="memprofile-hub", daemon=True).start()
 
     def contacts(self, engine_id: str | None = None) -> list[Contact]:
+        """Those that measure an instance on a device."""
+        return [c for c in self._all() if not c.role and engine_id in (None, c.engine_id)]
+
+    def _all(self) -> list[Contact]:
         self._accept()
         with self._lock:
-            contacts = list(self._contacts)
-        return [c for c in contacts if engine_id is None or c.engine_id == engine_id]
+            return list(self._contacts)
 
     def tell_all(self, command: Command) -> None:
-        for contact in self.contacts():
+        for contact in self._all():
             contact.ask(command)
 
     def collect(
@@ -47,19 +51,42 @@ class Hub:
         for contact in filter(wanted, self.contacts()):
             reading = contact.ask(command)
             if reading:
-                readings.append(reading)
+                is_first = reading.profile.rank == 0
+                readings.append(
+                    self._with_host_processes(reading, command) if is_first else reading
+                )
             if reading is None or reading.closed:
-                with self._lock:
-                    self._contacts.remove(contact)
-                contact.hang_up()
+                self._forget(contact)
         return readings
+
+    def _with_host_processes(self, reading: Reading, command: Command) -> Reading:
+        """An engine's front end and scheduler are judged with its first rank."""
+        profile = reading.profile
+        for contact in [c for c in self._all() if c.role and c.engine_id == reading.engine_id]:
+            other = contact.ask(command)
+            if other is None or other.closed or reading.closed:
+                self._forget(contact)
+            if other is None:
+                continue
+            profile = replace(profile, errors=(*profile.errors, *other.profile.errors))
+            if profile.requests and other.profile.requests:
+                processes, name = profile.requests.processes, other.profile.name
+                name = f"{name} (pid {other.profile.pid})" if name in processes else name
+                processes = {**processes, name: other.profile.requests}
+                profile = replace(profile, requests=replace(profile.requests, processes=processes))
+        return replace(reading, profile=profile)
+
+    def _forget(self, contact: Contact) -> None:
+        with self._lock:
+            self._contacts.remove(contact)
+        contact.hang_up()
 
     def close(self) -> None:
         self._closed = True
         link.local_gate.pop(os.getpid(), None)
         if self._outer_gate:
             link.local_gate[os.getpid()] = self._outer_gate
-        for contact in self.contacts():
+        for contact in self._all():
             contact.hang_up()
         with self._lock:
             self._listener.shutdown(socket.SHUT_RDWR)

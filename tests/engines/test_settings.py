@@ -136,3 +136,24 @@ def test_smolvlm_passes_healthy_and_fails_with_retention(project):
     assert ("layer_growth", "vlm") in faulty.failures("test_it")
     assert "vision_model.encoder.layers" in message
     assert "text_model.layers" in message
+
+
+def test_a_hybrid_caches_capacity_counts_a_window_as_vllm_does():
+    from types import SimpleNamespace as Some
+
+    import torch
+    from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheGroupSpec, SlidingWindowSpec
+
+    from pytest_memprofile._engines.vllm.releases import kv_cache_tokens
+
+    layer = {"block_size": 16, "num_kv_heads": 1, "head_size": 64, "dtype": torch.float16}
+    specs = FullAttentionSpec(**layer), SlidingWindowSpec(**layer, sliding_window=64)
+    cache = Some(kv_cache_groups=[KVCacheGroupSpec(["layer"], spec) for spec in specs])
+    config = Some(
+        model_config=Some(max_model_len=4096),
+        scheduler_config=Some(max_num_batched_tokens=64),
+        max_in_flight_tokens=64,
+        parallel_config=Some(decode_context_parallel_size=1, prefill_context_parallel_size=1),
+    )
+    # A full request takes 256 blocks, and 9 for its window and the batch that moves it on.
+    assert kv_cache_tokens(config, cache, blocks=2 * (256 + 9)) == 2 * 4096

@@ -1,7 +1,7 @@
 """What vLLM keeps for the life of a process, where one engine is all that it expects."""
 
-import functools
 import sys
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -11,34 +11,76 @@ _CACHES = (
     ("vllm.model_executor.layers.rotary_embedding", "_ROPE_DICT"),
     ("vllm.model_executor.models.interfaces", "_language_model_by_module"),
 )
-_CachedFunction = type(functools.cache(print))
+# An lru_cache on a method keeps every module that it was called on. This is the only one in a
+# supported release (until 0.28), so any other is a new leak, and is left for `teardown` to find.
+_CACHED_METHOD = (
+    "vllm.model_executor.models.qwen2_5_vl",
+    "Qwen2_5_VisionTransformer",
+    "get_rope_by_thw",
+)
+# Its keys are weak, but after a weight update its values lead back to them.
+_RELOAD_TABLE = ("vllm.model_executor.model_loader.reload.layerwise", "LAYERWISE_INFO")
+_ASCEND_ROTARY = "vllm_ascend.ops.rotary_embedding"
+_ASCEND_GUARD = ("vllm_ascend.observability.runtime_guard.processor", "RuntimeGuardProcessor")
 
 Leftover = tuple[ModuleType | None, Any]  # a module and a global's name, or a hook's key
 
 
+def of_process() -> dict[str, object]:
+    """All of them by name, so that what they keep is told from a new leak."""
+    paths = [
+        *_CACHES,
+        _RELOAD_TABLE,
+        _ASCEND_GUARD,
+        *((_ASCEND_ROTARY, name) for name in _ascend_tables()),
+        *((module.__name__, name) for module, name in left_by_compiling() if module),
+    ]
+    found = {".".join(path): _find(*path) for path in paths}
+    found[".".join(_CACHED_METHOD)] = _cached_method()
+    found["torch._dynamo.convert_frame._bytecode_hooks"] = _compiler_hooks()
+    return {name: holder for name, holder in found.items() if holder is not None}
+
+
 def clear() -> None:
-    for name, cache in _CACHES:
-        getattr(sys.modules.get(name), cache, {}).clear()
-    # An lru_cache on a method keeps every module that it was called on.
-    for module in _model_modules():
-        for kind in [value for value in vars(module).values() if isinstance(value, type)]:
-            for method in vars(kind).values():
-                if isinstance(method, _CachedFunction):
-                    method.cache_clear()
+    for path in _CACHES:
+        if cache := _find(*path):
+            cache.clear()
+    if method := _cached_method():
+        method.cache_clear()
+
+
+def forget_reloads(models: Iterable[Any]) -> None:
+    """Only of these models, since another engine may yet be given new weights."""
+    if table := _find(*_RELOAD_TABLE):
+        for model in models:
+            for layer in model.modules():
+                table.pop(layer, None)
+
+
+def _find(module: str, *names: str) -> Any:
+    value = sys.modules.get(module)
+    for name in names:
+        value = getattr(value, name, None)
+    return value
+
+
+def _cached_method() -> Any:
+    method = _find(*_CACHED_METHOD)
+    return method if hasattr(method, "cache_clear") else None
 
 
 def clear_after_last_engine() -> None:
     """vllm-ascend keeps these for all of a process's engines, and makes them again for the next."""
-    rotary = vars(sys.modules.get("vllm_ascend.ops.rotary_embedding", ModuleType("absent")))
+    for name in _ascend_tables():
+        setattr(sys.modules[_ASCEND_ROTARY], name, None)
+    if guard := _find(*_ASCEND_GUARD):  # its singleton holds the last model runner
+        guard.reset_for_tests()
+
+
+def _ascend_tables() -> list[str]:
+    rotary = vars(sys.modules.get(_ASCEND_ROTARY, ModuleType("absent")))
     tables = [name for name in rotary if name.startswith(("_cos", "_sin"))]
-    rotary.update({name: None for name in tables if _is_tensor(rotary[name])})
-    guard = sys.modules.get("vllm_ascend.observability.runtime_guard.processor")
-    if guard:  # its singleton holds the last model runner
-        guard.RuntimeGuardProcessor.reset_for_tests()
-
-
-def _is_tensor(value: object) -> bool:
-    return isinstance(value, sys.modules["torch"].Tensor)
+    return [name for name in tables if isinstance(rotary[name], sys.modules["torch"].Tensor)]
 
 
 def left_by_compiling() -> set[Leftover]:

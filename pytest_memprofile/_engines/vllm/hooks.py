@@ -1,22 +1,30 @@
-"""Gets a probe into each vLLM worker, whatever its class."""
+"""Gets a probe into each vLLM worker, whatever its class, and into the parts that feed it."""
 
+import contextlib
 import os
 import uuid
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from pytest_memprofile._data.messages import Command, Reading
 from pytest_memprofile._data.profile import Device, Profile
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._patching import wrapping
+from pytest_memprofile._patching import Patch, when_imported, wrapping
 from pytest_memprofile._processes import link
 
 SUPPORTED = "docs/support.md lists the releases that it knows"
 
 
 def hook_workers() -> None:
+    _apply(_probe_each_worker)
+    for patch in _FOLLOW_REQUESTS:
+        when_imported(patch.module, partial(_apply, patch))
+
+
+def _apply(patch: Patch, _: object = None) -> None:
     try:
-        _probe_each_worker.apply()
+        patch.apply()
     except MemprofileError as error:
         _report(str(error))
 
@@ -26,6 +34,39 @@ def _probe_each_worker(init_device: Callable[[Any], None], wrapper: Any) -> None
     if link.is_switched_on():
         _attach(wrapper)
     init_device(wrapper)
+
+
+def _before(module: str, method: str, event: Callable[[Any], Callable[[Any], None]]) -> Patch:
+    """`event` picks a function of `serving`, which is imported late since it imports torch."""
+
+    @wrapping(f"vllm.v1.engine.{module}", method)
+    def patch(original: Callable[..., Any], part: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if link.is_switched_on() and not _problems:
+            try:
+                from pytest_memprofile._engines.vllm import serving
+
+                event(serving)(part)
+            except OSError:
+                _problems.append("the gate has gone")  # an engine may outlive it
+            except Exception as error:
+                _problems.append(f"the probe cannot follow this vLLM's requests ({error})")
+                with contextlib.suppress(OSError):
+                    _report(f"{_problems[0]}; {SUPPORTED}")
+        return original(part, *args, **kwargs)
+
+    return patch
+
+
+_problems: list[str] = []
+_FOLLOW_REQUESTS = (
+    _before("llm_engine", "LLMEngine.add_request", lambda serving: serving.front_end_queues),
+    _before("async_llm", "AsyncLLM._add_request", lambda serving: serving.front_end_queues),
+    _before("async_llm", "AsyncLLM.shutdown", lambda serving: serving.ends),
+    _before("output_processor", "OutputProcessor.process_outputs", lambda serving: serving.stepped),
+    _before("core", "EngineCore.add_request", lambda serving: serving.core_queues),
+    _before("core", "EngineCore.post_step", lambda serving: serving.stepped),
+    _before("core", "EngineCore.shutdown", lambda serving: serving.ends),
+)
 
 
 def _attach(wrapper: Any) -> None:

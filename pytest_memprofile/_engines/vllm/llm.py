@@ -33,7 +33,7 @@ class VllmEngine:
         "vllm.entrypoints.openai.cli_args",
         "vllm.v1.engine.core",
         "vllm.v1.executor.uniproc_executor",
-        "pytest_memprofile._engines.vllm.probe",
+        "pytest_memprofile._engines.vllm.serving",
     )
 
     def start(self, spec: DeviceSpec, claim: Claim) -> "_Llm":
@@ -43,6 +43,7 @@ class VllmEngine:
 class _Llm:
     def __init__(self, engine: VllmEngine, claim: Claim) -> None:
         from pytest_memprofile._engines.vllm.probe import live_probes
+        from pytest_memprofile._engines.vllm.serving import claimed
 
         variables = {
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or the weights would move to a child
@@ -65,24 +66,27 @@ class _Llm:
                     traceback.clear_frames(error.__traceback__)  # they hold the weights
                 probe.recorder.on_change(True)
             raise
+        claimed[str(self.target.llm_engine.vllm_config.instance_id)] = claim.engine_id
         self._leftovers = caches.left_by_compiling() - earlier
         self._probe = live_probes.get(claim.engine_id)  # None if its workers are processes
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         method = getattr(self.target, name)
         # The front end works on the host, and the workers' own methods are measured already.
-        return (
-            self._charged(method, args, kwargs)
-            if name == "collective_rpc"
-            else method(*args, **kwargs)
-        )
+        if name == "collective_rpc" and self._probe:
+            return self._probe.users_work(method, args, kwargs)
+        return method(*args, **kwargs)
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        return self._charged(function, (self.target, *args), {})
+        if self._probe is None:
+            return function(self.target, *args)
+        return self._probe.other_work(function, (self.target, *args), {})
 
     def close(self) -> None:
         closing = self._probe.recorder.closing(collect=True) if self._probe else None
         with closing or contextlib.nullcontext(), _sparing_other_engines(self._probe):
+            if self._probe:
+                caches.forget_reloads(self._probe.recorder.layers.models.values())
             self.target.llm_engine.engine_core.shutdown()
             self.target = None
             caches.clear()
@@ -90,11 +94,6 @@ class _Llm:
             if not _other_engines(self._probe):
                 caches.clear_after_last_engine()
             gc.collect()  # the first pass runs the finaliser that holds the model
-
-    def _charged(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._probe is None:
-            return function(*args, **kwargs)
-        return self._probe.recorder.call(function, args, kwargs, arriving=0)
 
 
 def _llm_class() -> Any:

@@ -4,24 +4,25 @@ import math
 import os
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import msgspec
+from torch import nn
 
 from pytest_memprofile._data.messages import CLAIM_VARIABLE, Claim, Command, Reading
 from pytest_memprofile._data.names import short_model_name
-from pytest_memprofile._data.profile import Phase, PhaseName, Sizing, Sleep
-from pytest_memprofile._data.sizes import MiB
+from pytest_memprofile._data.profile import Phase, PhaseName, Sizing
+from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._devices.spec import spec_from_environment
-from pytest_memprofile._engines.vllm import releases
+from pytest_memprofile._engines.vllm import caches, releases
 from pytest_memprofile._engines.vllm.first_snapshot import FirstSnapshot
+from pytest_memprofile._engines.vllm.parts import WORKER, Parts
+from pytest_memprofile._engines.vllm.sleeping import Sleeping
 from pytest_memprofile._engines.vllm.start_lock import StartLock
 from pytest_memprofile._engines.vllm.weights import require_weights
-from pytest_memprofile._probe.interception import around_method
+from pytest_memprofile._probe.interception import Around, around_method
 from pytest_memprofile._probe.recorder import Recorder
-from pytest_memprofile._probe.retention import explain_blocks
 from pytest_memprofile._probe.versions import library_versions
 from pytest_memprofile._processes import link
 
@@ -45,7 +46,12 @@ class WorkerProbe:
         else:
             claim = Claim(str(config.instance_id), short_model_name(config.model_config.model))
 
+        self.instance_id = str(config.instance_id)
+        self.parts = Parts()
+        self.parts.add(WORKER, worker)
         self._worker = weakref.ref(worker)
+        self._kv_cache_config: Any = None
+        self._compiler_counts = releases.compiler_counts()
         self._start_lock = StartLock()
         self._others_before = 0
         self._first_snapshot = FirstSnapshot()
@@ -59,7 +65,10 @@ class WorkerProbe:
         )
         recorder.context.update(releases.input_sizes(config))
         recorder.own_process = releases.is_engine_process()
-        recorder.roots = self._roots
+        recorder.roots, recorder.caches = self._roots, self.parts.caches
+        recorder.process_caches = caches.of_process
+        recorder.mapped_kv_cache = lambda: releases.mapped_kv_cache_bytes(self._worker())
+        self._sleeping = Sleeping(recorder)
         if not claimed:  # the test may hold on to an engine that it has shut down
             recorder.is_let_go = lambda: self._worker() is None
         self._leads = releases.leads_start_up(worker)
@@ -74,21 +83,34 @@ class WorkerProbe:
             self._start_lock.release()  # the engine may have given up between two phases
         return reading
 
+    def queue_request(self) -> None:
+        self.recorder.queue_request()
+
     def _intercept(self, worker: Any) -> None:
-        for name, phase in releases.PHASE_METHODS.items():
-            around_method(worker, name, partial(self._phase, phase))
-        around_method(worker, "execute_model", self._step)
-        around_method(worker, "shutdown", self._shutdown)
-        if hasattr(worker, releases.KV_BUDGET_SCALING):
-            around_method(worker, releases.KV_BUDGET_SCALING, self._note_unscaled)
-        if hasattr(worker, "sleep"):
-            around_method(worker, "sleep", self._sleep)
-        for name in releases.OTHER_WORK:
-            if hasattr(worker, name):
-                around_method(worker, name, partial(self.recorder.call, arriving=0))
+        sleeping = self._sleeping
+        wrappers: dict[str, Around] = {
+            **{name: partial(self._phase, p) for name, p in releases.PHASE_METHODS.items()},
+            releases.KV_BUDGET_SCALING: self._note_unscaled,
+            "extend_kv_cache": self._extend_kv_cache,
+            "execute_model": self._step,
+            "sample_tokens": self._sample_tokens,
+            **dict.fromkeys(releases.OTHER_WORK, self.other_work),
+            "apply_model": self.users_work,
+            "sleep": sleeping.sleep,
+            "discard": sleeping.discard,
+            "wake_up": sleeping.wake_up,
+            **{
+                name: partial(sleeping.update_weights, begins=begins)
+                for name, begins in releases.WEIGHT_UPDATES.items()
+            },
+            "shutdown": self._shutdown,
+        }
+        self._intercepted = [name for name in wrappers if hasattr(worker, name)]
+        for name in self._intercepted:
+            around_method(worker, name, wrappers[name])
 
     def _roots(self) -> dict[str, object]:
-        return {**self.recorder.layers.models, "worker": self._worker()}
+        return {**self.recorder.layers.models, **self.parts.roots()}
 
     def _phase(self, name: PhaseName, method: Method, args: Any, kwargs: Any) -> Any:
         recorder, result = self.recorder, None
@@ -104,7 +126,9 @@ class WorkerProbe:
             with recorder.measuring(f"the probe does not recognise this worker after {name}"):
                 self._after(name, result, (*args, *kwargs.values()))
             recorder.on_change(True)
-            if name == "warm_up" or "raised" in recorder.facts:
+            # An extensible cache is sized from the device's free memory after warm-up.
+            is_last = name == "warm_up" and not self._is_extensible(self._worker())
+            if is_last or "raised" in recorder.facts:
                 self._start_lock.release()
 
     def _init_device(self, method: Method, args: Any, kwargs: Any) -> Any:
@@ -127,17 +151,18 @@ class WorkerProbe:
         assert worker is not None
         facts = recorder.facts
         if name == "profile_run":
+            self._note_budget(worker)  # the default changes if the cache cannot be extensible
             self._note_sizing(worker, result)
         elif "raised" in facts:
             return
         elif name == "init":
-            facts["fraction"] = releases.memory_fraction(worker.vllm_config)
-            total = recorder.account.device.total_bytes
-            facts["budget_bytes"] = math.ceil(total * facts["fraction"])
+            self._note_budget(worker)
             facts["driver_bytes"] = recorder.account.usage().outside_torch
             self._others_before = self._others()
         elif name == "load":
-            recorder.track({"": worker.get_model()})
+            draft = releases.draft_model(worker)
+            drafts = {"draft": draft} if isinstance(draft, nn.Module) else {}
+            recorder.track({"": worker.get_model(), **drafts})
             if recorder.spec.kind == "virtual":
                 device_type, usage = recorder.meter.tensor_device_type, recorder.account.usage()
                 require_weights(worker.get_model(), device_type, usage.requested)
@@ -145,8 +170,19 @@ class WorkerProbe:
             recorder.context.update(library_versions((), engine & {"vllm", "vllm_ascend"}))
             if hasattr(worker.model_runner, "capture_model"):
                 around_method(worker.model_runner, "capture_model", self._capture_graphs)
+            if hasattr(worker.model_runner, "profile_cudagraph_memory"):
+                around_method(
+                    worker.model_runner, "profile_cudagraph_memory", self._estimate_graphs
+                )
         elif name == "kv_cache":
             self._note_kv_cache(worker, arguments[0])
+        elif name == "warm_up":
+            self._note_compile_cache()
+
+    def _note_budget(self, worker: Any) -> None:
+        fraction = releases.memory_fraction(worker.vllm_config)
+        budget = math.ceil(self.recorder.account.device.total_bytes * fraction)
+        self.recorder.facts.update(fraction=fraction, budget_bytes=budget)
 
     def _note_unscaled(self, method: Method, args: Any, kwargs: Any) -> Any:
         self._unscaled = int(next(iter((*args, *kwargs.values()))))
@@ -161,7 +197,9 @@ class WorkerProbe:
         return max(self.recorder.meter.device_used_bytes(account.device.index) - usage.on_device, 0)
 
     def _note_sizing(self, worker: Any, available: int | None) -> None:
-        facts = self.recorder.facts
+        facts, estimate = self.recorder.facts, releases.graph_estimate(worker)
+        if estimate is not None:  # shown when the KV cache differs from its baseline
+            self.recorder.context["graph estimate"] = format_size(estimate)
         if available is None:  # it raised, perhaps on seeing its own result
             available = getattr(worker, "available_kv_cache_memory_bytes", None)
         if available is None or facts["stated_kv_cache_bytes"] is not None:
@@ -177,29 +215,78 @@ class WorkerProbe:
             others_before_bytes=self._others_before,
             others_after_bytes=self._others(),
             engine_figures=releases.engine_figures(worker),
+            for_graphs_bytes=estimate or 0,
         )
 
     def _note_kv_cache(self, worker: Any, kv_cache_config: Any) -> None:
         phase, planned = self._last_phase(), releases.kv_cache_bytes(kv_cache_config)
+        self._kv_cache_config = kv_cache_config
         # What the phase took beyond the plan is not cache, and `peak` should see it.
-        self.recorder.facts.update(
-            kv_cache_bytes=min(max(phase.end_bytes - phase.start_bytes, 0), planned),
-            kv_cache_blocks=int(kv_cache_config.num_blocks),
-            kv_cache_tokens=releases.kv_cache_tokens(kv_cache_config),
-        )
+        cache = min(max(phase.end_bytes - phase.start_bytes, 0), planned)
+        self.recorder.facts["kv_cache_bytes"] = 0 if self._is_extensible(worker) else cache
+        self._note_capacity(worker, int(kv_cache_config.num_blocks))
         if worker.vllm_config.cache_config.num_gpu_blocks_override is not None:
             self.recorder.facts["stated_kv_cache_bytes"] = planned
 
+    def _note_capacity(self, worker: Any, blocks: int) -> None:
+        try:
+            tokens = releases.kv_cache_tokens(worker.vllm_config, self._kv_cache_config, blocks)
+        except (ValueError, ZeroDivisionError, StopIteration):  # a group with no layer on this rank
+            tokens = None
+            self.recorder.note("vLLM gives no capacity in tokens for this rank's KV cache")
+        self.recorder.facts.update(kv_cache_blocks=blocks, kv_cache_tokens=tokens)
+
+    @staticmethod
+    def _is_extensible(worker: Any) -> bool:
+        return getattr(worker.model_runner, "extensible_kv_cache", None) is not None
+
+    def _extend_kv_cache(self, method: Method, args: Any, kwargs: Any) -> Any:
+        """From 0.35, most of the cache is mapped through the driver, after warm-up."""
+        recorder, worker = self.recorder, self._worker()
+        try:
+            with recorder.phase("kv_cache"):
+                with recorder.measuring("could not measure the KV cache"):
+                    beside = recorder.mapped_bytes() - recorder.mapped_kv_cache()
+                result = method(*args, **kwargs)
+                with recorder.measuring("could not measure the KV cache"):
+                    mapped = max(recorder.mapped_bytes() - beside, 0)
+                    # A KV connector makes its own buffers here too.
+                    recorder.add_kv_cache_outside_torch(
+                        min(mapped, recorder.mapped_kv_cache() or mapped)
+                    )
+                    for blocks in (*args, *kwargs.values())[:1]:
+                        self._note_capacity(worker, int(blocks))
+            return result
+        finally:
+            self._start_lock.release()
+
+    def _note_compile_cache(self) -> None:
+        """Compiling takes memory in the profile run, and so from the KV cache."""
+        compiled, loaded = releases.compiler_counts()
+        if compiled > self._compiler_counts[0]:
+            self.recorder.context["compile cache"] = "cold"
+        elif loaded > self._compiler_counts[1]:
+            self.recorder.context["compile cache"] = "warm"
+
+    def _estimate_graphs(self, method: Method, args: Any, kwargs: Any) -> Any:
+        with self.recorder.interlude("graph_estimate"):
+            return method(*args, **kwargs)
+
     def _capture_graphs(self, method: Method, args: Any, kwargs: Any) -> Any:
         recorder = self.recorder
-        before = recorder.account.usage()
-        result = method(*args, **kwargs)
-        with recorder.measuring("could not measure the graphs"):
-            after = recorder.account.usage()
-            # A graph's pool stays reserved, though little of it counts as allocated.
-            pools = after.idle_in_pools - before.idle_in_pools
-            recorder.outside_torch_in_graphs = max(after.outside_torch - before.outside_torch, 0)
-            recorder.facts["graph_bytes"] = max(pools, 0) + recorder.outside_torch_in_graphs
+        if recorder.open_phase == "profile_run":  # a trial, whose graphs are dropped
+            return self._estimate_graphs(method, args, kwargs)
+        with recorder.interlude("graph_capture"):
+            before = recorder.account.usage()
+            result = method(*args, **kwargs)
+            with recorder.measuring("could not measure the graphs"):
+                after = recorder.account.usage()
+                # A graph's pool stays reserved, though little of it counts as allocated.
+                pools = max(after.idle_in_pools - before.idle_in_pools, 0)
+                outside = max(after.outside_torch - before.outside_torch, 0)
+                if "graph_bytes" not in recorder.facts:  # else it is made again, after a sleep
+                    recorder.outside_torch_in_graphs = outside
+                    recorder.facts["graph_bytes"] = pools + outside
         return result
 
     def _step(self, method: Method, args: Any, kwargs: Any) -> Any:
@@ -207,30 +294,25 @@ class WorkerProbe:
         arriving = len(getattr(scheduled, "scheduled_new_reqs", ()))
         return self.recorder.call(method, args, kwargs, arriving=arriving)
 
-    def _sleep(self, method: Method, args: Any, kwargs: Any) -> Any:
-        recorder = self.recorder
-        used = partial(recorder.meter.device_used_bytes, recorder.account.device.index)
-        before = used()
-        with recorder.charged():
-            result = method(*args, **kwargs)
-        with recorder.measuring("could not measure the sleep"):
-            slept = Sleep(args[0] if args else kwargs.get("level", 1), before - used())
-            blocks = recorder.account.blocks()
-            awake = [block for block in blocks if not block.asleep and block.size >= MiB]
-            if awake and any(block.asleep for block in blocks):
-                slept = replace(slept, kept=explain_blocks(awake, self._roots()))
-            worst = recorder.facts.get("sleep")
-            if worst is None or slept.freed_bytes < worst.freed_bytes:
-                recorder.facts["sleep"] = slept
-            recorder.touch()
-            recorder.on_change(True)
-        return result
+    def _sample_tokens(self, method: Method, args: Any, kwargs: Any) -> Any:
+        if self.recorder.open_phase != "warm_up":
+            return self.recorder.call(method, args, kwargs, arriving=0)
+        with self.recorder.interlude("sampler_warm_up"):  # only the V2 runner's comes this way
+            return method(*args, **kwargs)
+
+    def other_work(self, method: Method, args: Any, kwargs: Any) -> Any:
+        return self.recorder.call(method, args, kwargs, arriving=0)
+
+    def users_work(self, method: Method, args: Any, kwargs: Any) -> Any:
+        """A sleeping engine serves nothing, and is only half woken to be given new weights."""
+        if self._sleeping.asleep:
+            return self._sleeping.update_weights(method, args, kwargs, begins=False)
+        return self.other_work(method, args, kwargs)
 
     def _shutdown(self, method: Method, args: Any, kwargs: Any) -> Any:
         self.forget()
         attributes = vars(self._worker())
-        optional = (*releases.OTHER_WORK, "sleep", releases.KV_BUDGET_SCALING)
-        for name in (*releases.REQUIRED_METHODS, *optional):
+        for name in self._intercepted:
             attributes.pop(name, None)  # our wrappers make a cycle through the worker
         with self.recorder.closing(collect=False), self.recorder.charged():
             return method(*args, **kwargs)

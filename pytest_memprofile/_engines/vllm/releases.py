@@ -1,6 +1,9 @@
 """All that the probe assumes about vLLM's workers and their differences."""
 
+import copy
 import multiprocessing
+import os
+import sys
 from typing import Any
 
 from pytest_memprofile._data.profile import PhaseName
@@ -14,15 +17,15 @@ PHASE_METHODS: dict[str, PhaseName] = {
 }
 REQUIRED_METHODS = (*PHASE_METHODS, "execute_model", "get_model", "shutdown")
 # Work outside a step that can allocate. Not every worker has all of them.
-OTHER_WORK = (
-    "sample_tokens",
-    "take_draft_token_ids",
-    "execute_dummy_batch",
-    "add_lora",
-    "apply_model",
-    "reload_weights",
-    "wake_up",
-)
+OTHER_WORK = ("take_draft_token_ids", "execute_dummy_batch", "add_lora")
+# Each with whether it begins an update. One through a transfer engine takes several calls.
+WEIGHT_UPDATES = {
+    "reload_weights": True,
+    "start_weight_update": True,
+    "start_draft_weight_update": True,
+    "update_weights": False,
+    "finish_weight_update": False,
+}
 # vllm-ascend shrinks the KV cache's budget here, to fit its own layout. That charges nobody.
 KV_BUDGET_SCALING = "_scale_kv_cache_memory_for_multi_group"
 # Shown beside our figures. Each worker keeps some of them.
@@ -34,6 +37,7 @@ ENGINE_FIGURES = {
     "graph estimate": "cudagraph_memory_estimate",
     "KV cache": "available_kv_cache_memory_bytes",
 }
+_ESTIMATE_VARIABLE = "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"
 
 
 def memory_fraction(config: Any) -> float:
@@ -53,12 +57,21 @@ def kv_cache_share(worker: Any) -> float:
     return 0.5 if any(c.__name__ == "NPUWorker310" for c in type(worker).__mro__) else 1.0
 
 
+def graph_estimate(worker: Any) -> int | None:
+    """What the engine took off its budget for graphs; None if it makes no such estimate."""
+    estimate = getattr(worker, "cudagraph_memory_estimate", None)
+    if estimate is None:
+        return getattr(worker, "npugraph_memory_estimate", None)
+    # Before 0.34 it is made and logged even when it is turned off.
+    return int(estimate) if int(os.environ.get(_ESTIMATE_VARIABLE, "1")) else 0
+
+
 def set_aside_bytes(worker: Any) -> int:
-    """What the engine knowingly takes off its budget for later use."""
-    estimates = ("cudagraph_memory_estimate", "npugraph_memory_estimate")
+    """What the engine knowingly takes off its budget, for later use or for another process."""
     multimodal = worker.vllm_config.model_config.multimodal_config
     for_images = int((getattr(multimodal, "mm_ipc_gpu_memory_gb", 0) or 0) * 2**30)
-    return for_images + sum(int(getattr(worker, name, 0) or 0) for name in estimates)
+    shared_weights = getattr(getattr(worker, "_external_weight_charges", None), "current_bytes", 0)
+    return for_images + int(shared_weights) + (graph_estimate(worker) or 0)
 
 
 def stated_kv_cache_bytes(worker: Any) -> int | None:
@@ -74,12 +87,39 @@ def kv_cache_bytes(kv_cache_config: Any) -> int:
     return max(sizes) if sizes and hasattr(tensors[0], "layer_stride") else sum(sizes)
 
 
-def kv_cache_tokens(kv_cache_config: Any) -> int | None:
-    groups = kv_cache_config.kv_cache_groups
-    if not groups:
+def kv_cache_tokens(config: Any, kv_cache_config: Any, blocks: int) -> int | None:
+    """The capacity that vLLM logs, by its own function, which knows windows and Mamba's states."""
+    if not kv_cache_config.kv_cache_groups:
         return None
-    block_size = min(getattr(group, "kv_cache_spec", group).block_size for group in groups)
-    return int(kv_cache_config.num_blocks // len(groups) * block_size)
+    from vllm.v1.core import kv_cache_utils
+
+    sized = copy.copy(kv_cache_config)
+    sized.num_blocks = blocks
+    requests = kv_cache_utils.get_max_concurrency_for_kv_cache_config(config, sized)
+    return int(requests * config.model_config.max_model_len)
+
+
+def mapped_kv_cache_bytes(worker: Any) -> int:
+    """How much of an extensible KV cache has memory behind it. Warm-up maps some."""
+    cache = getattr(getattr(worker, "model_runner", None), "extensible_kv_cache", None)
+    return int(getattr(cache, "physical_bytes", 0))
+
+
+def draft_model(worker: Any) -> Any:
+    """None without speculative decoding, or if its proposer has no model."""
+    runner = worker.model_runner
+    proposer = getattr(runner, "drafter", None) or getattr(runner, "speculator", None)
+    model: Any = getattr(proposer, "model", None)
+    return model.unwrap() if hasattr(type(model), "unwrap") else model  # from its graphs
+
+
+def compiler_counts() -> tuple[int, int]:
+    """How many graphs this process has compiled, and how many it has loaded from the cache."""
+    counter = getattr(sys.modules.get("vllm.compilation.counter"), "compilation_counter", None)
+    compiled = ("num_inductor_compiles", "num_aot_compiles")
+    loaded = ("num_compiled_artifacts_loaded", "num_aot_artifacts_loaded")
+    first, second = (sum(getattr(counter, n, 0) for n in names) for names in (compiled, loaded))
+    return first, second
 
 
 def input_sizes(config: Any) -> dict[str, str]:

@@ -59,6 +59,11 @@ class VirtualPlatform(Platform):
         passes.fuse_norm_quant = passes.fuse_act_quant = False  # they exist only for GPUs
         vllm_config.scheduler_config.async_scheduling = False
         configure(vllm_config)
+        if vllm_config.lora_config is not None:
+            raise MemprofileError(
+                "the generic virtual device has no kernels for LoRA adapters; "
+                "leave enable_lora off, or use a real device"
+            )
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:

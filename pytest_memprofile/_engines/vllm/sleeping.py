@@ -1,0 +1,90 @@
+"""Measures a worker's sleep and its weight updates, each as a phase of its own."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pytest_memprofile._data.profile import Sleep
+from pytest_memprofile._data.sizes import MiB
+from pytest_memprofile._probe.recorder import Recorder
+from pytest_memprofile._probe.retention import explain_blocks
+
+Method = Callable[..., Any]
+
+_POOLS = frozenset(("weights", "kv_cache"))
+
+
+class Sleeping:
+    """Torch's allocator goes on counting what sleeps, so this keeps track of how much does."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.asleep: frozenset[str] = frozenset()
+        self._asleep_bytes = self._mapped_when_awake = 0
+
+    def sleep(self, method: Method, args: Any, kwargs: Any) -> Any:
+        recorder = self._recorder
+        used = partial(recorder.meter.device_used_bytes, recorder.account.device.index)
+        was_awake = not self.asleep
+        with recorder.interlude("sleep", repeats=was_awake):
+            self._note_awake()
+            before = used()
+            result = method(*args, **kwargs)
+            with recorder.measuring("could not measure the sleep"):
+                freed = before - used()
+                self._note_asleep(_POOLS)
+                if was_awake:  # else some of what is due has been given back already
+                    self._note_sleep(Sleep(args[0] if args else kwargs.get("level", 1), freed))
+        return result
+
+    def discard(self, method: Method, args: Any, kwargs: Any) -> Any:
+        with self._recorder.interlude("sleep"):
+            self._note_awake()
+            result = method(*args, **kwargs)
+            self._note_asleep(self.asleep | _pools_named(args, kwargs))
+        return result
+
+    def wake_up(self, method: Method, args: Any, kwargs: Any) -> Any:
+        with self._recorder.interlude("sleep"):
+            result = method(*args, **kwargs)
+            self._note_asleep(self.asleep - _pools_named(args, kwargs))
+        return result
+
+    def update_weights(self, method: Method, args: Any, kwargs: Any, *, begins: bool) -> Any:
+        recorder, cache = self._recorder, None
+        if "kv_cache" in self.asleep:
+            cache = max((recorder.facts.get("kv_cache_bytes") or 0) - self._asleep_bytes, 0)
+        with recorder.interlude(
+            "weight_update", repeats=begins, asleep_bytes=self._asleep_bytes, kv_cache_bytes=cache
+        ):
+            return method(*args, **kwargs)
+
+    def _note_awake(self) -> None:
+        if not self.asleep:
+            with self._recorder.measuring("could not measure the sleep"):
+                self._mapped_when_awake = self._recorder.mapped_bytes()
+
+    def _note_asleep(self, pools: frozenset[str]) -> None:
+        recorder, self.asleep, self._asleep_bytes = self._recorder, pools, 0
+        if pools:
+            with recorder.measuring("could not measure the sleep"):
+                # The generic device marks the blocks. A real one only shows them unmapped.
+                marked = sum(block.size for block in recorder.account.blocks() if block.asleep)
+                unmapped = max(self._mapped_when_awake - recorder.mapped_bytes(), 0)
+                self._asleep_bytes = marked or unmapped
+
+    def _note_sleep(self, slept: Sleep) -> None:
+        recorder = self._recorder
+        worst = recorder.facts.get("sleep")
+        if worst is None or slept.freed_bytes < worst.freed_bytes:
+            blocks = recorder.account.blocks()
+            awake = [block for block in blocks if not block.asleep and block.size >= MiB]
+            if awake and any(block.asleep for block in blocks):
+                slept = replace(slept, kept=explain_blocks(awake, recorder.roots()))
+            recorder.facts["sleep"] = slept
+
+
+def _pools_named(args: Any, kwargs: Any) -> frozenset[str]:
+    tags = args[0] if args else kwargs.get("tags")
+    return _POOLS if tags is None else _POOLS.intersection(tags)
