@@ -12,7 +12,8 @@ DRY_RUN := $(BIN)/pytest examples/dry_run --memprofile --memprofile-dry-run
 NEWEST := .venv-ascend-newest/bin
 # Without CANN, torch cannot import torch_npu. A gated run brings its own.
 OUTSIDE_GATE := TORCH_DEVICE_BACKEND_AUTOLOAD=0
-ASCEND_TESTS := -m ascend tests/ascend tests/meters tests/gallery --ignore tests/ascend/kinds
+ASCEND_TESTS := -m ascend tests/ascend tests/engines tests/meters tests/gallery \
+	--ignore tests/ascend/kinds
 SUITE_NEEDS := pytest-asyncio pytest-mock sentence-transformers
 KINDS := $(NEWEST)/pytest -m ascend tests/ascend/kinds --memprofile-dry-run \
 	--memprofile-device virtual:910b3x4 --memprofile-baselines reports/kinds
