@@ -41,7 +41,7 @@ def installed(name, release):
 def names_in(body):
     """What these statements bind, each with its node."""
     for node in body:
-        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
             yield node.name, node
         elif isinstance(node, (ast.Import, ast.ImportFrom)):
             yield from ((alias.asname or alias.name, node) for alias in node.names)
