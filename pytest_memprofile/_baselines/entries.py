@@ -58,6 +58,10 @@ def _differences(old: Figures, new: Figures) -> Iterator[str]:
         elif change := after[name] - before[name]:
             was, now = format_size(before[name]), format_size(after[name])
             yield f"{name} {was} → {now} ({format_change(change)})"
+    if old.kv_cache_tokens != new.kv_cache_tokens:
+        yield f"kv_cache_tokens {old.kv_cache_tokens or 'unset'} → {new.kv_cache_tokens or 'unset'}"
+    if (old.places is None) != (new.places is None):
+        yield "places dropped" if new.places is None else "places (new)"
     for name in sorted(old.context | new.context):
         was, now = old.context.get(name, "unset"), new.context.get(name, "unset")
         if was != now:

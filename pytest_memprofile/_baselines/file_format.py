@@ -2,20 +2,23 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_memprofile._data.figures import Figures
+from pytest_memprofile._data.places import OTHER, Sizes
 from pytest_memprofile._data.sizes import GiB, KiB, MiB, format_size, parse_size
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._stored_files import encode, read_document
 
-BASELINE_FORMAT = 1
+BASELINE_FORMAT = 2
 MAX_BYTES = 128 * MiB
 
 SIZES = tuple(field.name for field in dataclasses.fields(Figures) if field.name.endswith("_bytes"))
 _GROWTH, _CONTEXT = "growth_bytes_per_layer", "context"
+_TOKENS, _PLACES = "kv_cache_tokens", "places"
 
 
 class Key(NamedTuple):
@@ -59,13 +62,36 @@ def _figures(stored: object, where: tuple[str, ...]) -> Figures:
                 }
                 for phase, stacks in _members(value, here)
             }
+        elif name == _TOKENS:
+            if value is not None:
+                fields[name] = _count(value, here)
+        elif name == _PLACES:
+            fields[name] = {
+                section: _places(places, (*here, section))
+                for section, places in _members(value, here)
+            }
         elif name == _CONTEXT:
             fields[name] = {key: _text(text, (*here, key)) for key, text in _members(value, here)}
         else:
-            raise _invalid(here, f"unknown figure; use {', '.join((*SIZES, _GROWTH, _CONTEXT))}")
+            known = ", ".join((*SIZES, _TOKENS, _GROWTH, _PLACES, _CONTEXT))
+            raise _invalid(here, f"unknown figure; use {known}")
     if "weights_bytes" not in fields:
         raise _invalid(where, "weights_bytes is missing; restore it, or delete the whole entry")
     return Figures(**fields)
+
+
+def _places(stored: object, where: tuple[str, ...]) -> Sizes:
+    if not isinstance(stored, dict):  # a section that names no place is only its size
+        return {OTHER: _size(stored, where)}
+    return {name: _size(size, (*where, name)) for name, size in stored.items()}
+
+
+def _count(value: object, where: tuple[str, ...]) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not re.fullmatch(r"[0-9]{1,20}", text := str(value).strip()):
+        raise _invalid(where, f"{value!r} is not a number of tokens; write one like 131072")
+    return int(text)
 
 
 def _members(value: object, where: tuple[str, ...]) -> Iterator[tuple[str, object]]:
@@ -110,10 +136,19 @@ def _stored(figures: Figures) -> dict[str, object]:
     stored: dict[str, object] = {
         name: exact_size(size) for name in SIZES if (size := getattr(figures, name)) is not None
     }
+    if figures.kv_cache_tokens is not None:
+        stored[_TOKENS] = figures.kv_cache_tokens
     if figures.growth_bytes_per_layer:
         stored[_GROWTH] = {
             phase: {stack: exact_size(size) for stack, size in sorted(stacks.items())}
             for phase, stacks in sorted(figures.growth_bytes_per_layer.items())
+        }
+    if figures.places is not None:
+        stored[_PLACES] = {
+            section: exact_size(sizes[OTHER])
+            if sizes.keys() == {OTHER}
+            else {name: exact_size(size) for name, size in sorted(sizes.items())}
+            for section, sizes in sorted(figures.places.items())
         }
     if figures.context:
         stored[_CONTEXT] = dict(sorted(figures.context.items()))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pytest_memprofile._checks.against_baseline import fragmentation, kv_floor, load_peak, peak
 from pytest_memprofile._checks.budget import fraction, neighbour, profile_covers_run
 from pytest_memprofile._checks.case import Case, Finding, not_measured
+from pytest_memprofile._checks.causes import symptoms
 from pytest_memprofile._checks.giving_back import sleep, stray_device, teardown
 from pytest_memprofile._checks.layer_growth import layer_growth
 from pytest_memprofile._checks.limits import tolerance
@@ -53,26 +54,32 @@ def judge(
             measured_bytes=finding.measured,
             allowed_bytes=finding.allowed,
             needs_baseline=finding.needs_baseline,
+            changes=finding.changes,
+            gained_bytes=finding.gained,
+            caused_by=cause,
         )
         for profile in profiles
-        for check, finding in _findings(profile, baselines.get(profile.key), policy, recording)
+        for check, finding, cause in _findings(
+            profile, baselines.get(profile.key), policy, recording
+        )
     )
 
 
 def _findings(
     profile: Profile, baseline: Figures | None, policy: Policy, recording: bool
-) -> Iterator[tuple[str, Finding]]:
+) -> Iterator[tuple[str, Finding, str | None]]:
     for error in profile.errors:
-        yield "measurement", Finding("error", error)
+        yield "measurement", Finding("error", error), None
     if profile.errors and not profile.phases:
         return  # its figures are zeros that nobody measured
     figures = figures_of(profile)
+    stored = figures if recording else baseline
+    findings: dict[str, Finding] = {}
     asked_for_baseline = False
     for name, check in CHECKS.items():
         if name in policy.disabled:
-            yield name, not_measured("turned off")
+            findings[name] = not_measured("turned off")
             continue
-        stored = figures if recording else baseline
         finding = check(Case(profile, figures, stored, policy, tolerance(name, profile, policy)))
         if finding.baseline_missing:
             if asked_for_baseline:  # once says it all
@@ -80,7 +87,9 @@ def _findings(
             elif _only_warns(profile, policy):
                 finding = replace(finding, status="warn")
             asked_for_baseline = True
-        yield name, finding
+        findings[name] = finding
+    causes = symptoms(findings, figures, stored)
+    yield from ((name, finding, causes.get(name)) for name, finding in findings.items())
 
 
 def _only_warns(profile: Profile, policy: Policy) -> bool:

@@ -1,4 +1,6 @@
-"""`peak`, `kv_floor`, `load_peak` and `fragmentation`: one figure against its stored value."""
+"""`peak`, `kv_floor`, `load_peak` and `fragmentation`: figures against their stored values."""
+
+from dataclasses import replace
 
 from pytest_memprofile._checks.case import (
     COUNTED_LESS,
@@ -11,8 +13,10 @@ from pytest_memprofile._checks.case import (
     not_measured,
     only_a_warning,
 )
-from pytest_memprofile._checks.evidence import PHASES, context_changes, largest_in
-from pytest_memprofile._data.figures import THREADS, startup_peak_phase
+from pytest_memprofile._checks.changes import change_lines, changes_in
+from pytest_memprofile._checks.evidence import CYCLE, PHASES, context_changes, largest_in
+from pytest_memprofile._checks.limits import allowance, token_allowance
+from pytest_memprofile._data.figures import PARTS, THREADS, startup_peak_phase
 from pytest_memprofile._data.profile import PhaseName
 from pytest_memprofile._data.sizes import MiB, format_change, format_size
 
@@ -20,40 +24,64 @@ _UNFINISHED = not_measured("start-up did not finish")
 # torch's CPU attention gives each thread a block of 256 × 512 scores in float32, and a few more.
 _SCRATCH_A_THREAD = 2 * MiB
 
+# For each part of a peak: a short label, a headline's subject, and the phase that it comes from.
+_PARTS: dict[str, tuple[str, str, PhaseName]] = {
+    "weights_bytes": ("weights", "the weights take", "load"),
+    "buffers_bytes": ("buffers", "the buffers that start-up keeps take", "init"),
+    "startup_activation_bytes": ("profiled", "activation in the profile run is", "profile_run"),
+    "requests_activation_bytes": ("requests", "activation during requests is", "requests"),
+    "requests_kept_bytes": ("retained", "what requests leave in the instance takes", "requests"),
+}
+
 
 def peak(case: Case) -> Finding:
-    profile, now, stored = case.profile, case.figures, case.baseline
+    profile = case.profile
     if profile.raised:
         return _UNFINISHED
     highest = startup_peak_phase(profile)
-    peaks: list[tuple[PhaseName, int | None, int | None]] = [
-        (
-            highest.name if highest else "load",
-            now.startup_peak_bytes if profile.first_test else None,
-            stored.startup_peak_bytes if stored else None,
-        ),
-        ("requests", now.requests_peak_bytes, stored.requests_peak_bytes if stored else None),
-    ]
+    peaks: dict[str, PhaseName] = {
+        "startup_peak_bytes": highest.name if highest else "load",
+        "requests_peak_bytes": "requests",
+    }
     aside = ", KV cache aside," if profile.kv_cache_bytes else ""
-    findings = []
-    for phase, measured, baseline in peaks:
-        if measured is not None:
-            subject = f"the peak {PHASES[phase]}{aside} is"
-            evidence = [*_weights_change(case), *largest_in(profile, phase)]
-            found = _ceiling(
-                case, subject, measured, baseline, reference=baseline, evidence=evidence
-            )
-            doubt = _doubt(case, phase, found) if found.status == "fail" else None
-            findings.append(only_a_warning(found, doubt) if doubt else found)
+    held = {name: (f"the peak {PHASES[phase]}{aside} is", phase) for name, phase in peaks.items()}
+    if case.baseline and case.by_place:
+        stored = (name for name in PARTS if getattr(case.baseline, name) is not None)
+        held |= {name: _PARTS[name][1:] for name in stored}
+    findings = {
+        name: _hold_peak(case, name, subject, phase)
+        for name, (subject, phase) in held.items()
+        if getattr(case.figures, name) is not None
+        if profile.first_test or phase == "requests"
+    }
     if not findings:
         return not_measured("the test made no request")
-    return max(
-        findings,
-        key=lambda f: (f.status == "fail", f.status == "warn", not f.baseline_missing, f.measured),
-    )
+
+    def severity(name: str) -> tuple[object, ...]:
+        found = findings[name]
+        # A part leads only if it moved clearly more than the whole, as when another part fell.
+        moved = abs(sum(change.change_bytes for change in found.changes))
+        moved = moved if name in peaks else moved * 3 // 4
+        is_failure, is_warning = found.status == "fail", found.status == "warn"
+        has_baseline = not found.baseline_missing
+        return is_failure, is_warning, has_baseline, moved, name in peaks, found.measured
+
+    return findings[max(findings, key=severity)]
 
 
-def _doubt(case: Case, phase: PhaseName, finding: Finding) -> str | None:
+def _hold_peak(case: Case, figure: str, subject: str, phase: PhaseName) -> Finding:
+    evidence = list(largest_in(case.profile, phase))
+    if case.by_place:
+        evidence = [*_parts_changed(case, but=figure), *(e for e in evidence if e in CYCLE)]
+    else:
+        evidence = [*_change(case, "weights", "weights_bytes"), *evidence]
+    found = _ceiling(case, subject, figure, evidence)
+    is_work = phase not in ("init", "load") and figure != "requests_kept_bytes"
+    doubt = _doubt(case, phase, found, is_work=is_work) if found.status == "fail" else None
+    return only_a_warning(found, doubt) if doubt else found
+
+
+def _doubt(case: Case, phase: PhaseName, finding: Finding, *, is_work: bool) -> str | None:
     """Why a higher peak may not be the code's doing."""
     profile = case.profile
     if case.baseline_counted_less and profile.indirect_work and phase == "requests":
@@ -65,7 +93,7 @@ def _doubt(case: Case, phase: PhaseName, finding: Finding) -> str | None:
         return COUNTED_LESS
     before, now = (figures.context.get(THREADS, "") for figures in (case.baseline, case.figures))
     more_threads = int(now) - int(before) if before.isdecimal() and now.isdecimal() else 0
-    if phase != "load" and excess <= more_threads * _SCRATCH_A_THREAD:
+    if is_work and excess <= more_threads * _SCRATCH_A_THREAD:
         return "CPU kernels take scratch space for each thread; fix torch.set_num_threads to tell"
     return None
 
@@ -77,17 +105,12 @@ def load_peak(case: Case) -> Finding:
         return _UNFINISHED
     if not case.profile.first_test:
         return JUDGED_EARLIER
-    return _ceiling(
-        case,
-        "above the weights that stay, loading briefly takes",
-        case.figures.load_overshoot_bytes,
-        case.baseline.load_overshoot_bytes if case.baseline else None,
-        reference=case.baseline.weights_bytes if case.baseline else None,
-        evidence=[
-            *largest_in(case.profile, "load"),
-            ("fix", "convert one tensor at a time, and free each original as you go"),
-        ],
-    )
+    evidence = [
+        *(() if case.by_place else largest_in(case.profile, "load")),
+        ("fix", "convert one tensor at a time, and free each original as you go"),
+    ]
+    subject = "above the weights that stay, loading briefly takes"
+    return _ceiling(case, subject, "load_overshoot_bytes", evidence)
 
 
 def fragmentation(case: Case) -> Finding:
@@ -95,15 +118,9 @@ def fragmentation(case: Case) -> Finding:
         return not_measured("only a real device's caching allocator fragments")
     if case.profile.raised:
         return _UNFINISHED
-    stored = case.baseline.fragmentation_bytes if case.baseline else None
-    return _ceiling(
-        case,
-        "above what is allocated, the allocator reserves",
-        case.figures.fragmentation_bytes,
-        stored,
-        reference=stored,
-        evidence=[("fix", "reuse buffers of a few sizes, or turn on expandable_segments")],
-    )
+    evidence = [("fix", "reuse buffers of a few sizes, or turn on expandable_segments")]
+    subject = "above what is allocated, the allocator reserves"
+    return _ceiling(case, subject, "fragmentation_bytes", evidence)
 
 
 def kv_floor(case: Case) -> Finding:
@@ -115,49 +132,77 @@ def kv_floor(case: Case) -> Finding:
     if stored is None or stored.kv_cache_bytes is None:
         return no_baseline(f"the KV cache is {format_size(cache)}", cache)
     before = stored.kv_cache_bytes
-    floor = before - case.tolerance.of((stored.budget_bytes or before) - before)
+    floor = before - allowance("kv_cache_bytes", stored, case.profile, case.policy)
     against = f"baseline {format_size(before)}, floor {format_size(floor)}"
     if cache >= floor:
-        return Finding("pass", f"the KV cache is {format_size(cache)} ({against})", cache, floor)
+        passed = Finding("pass", f"the KV cache is {format_size(cache)} ({against})", cache, floor)
+        return _too_few_tokens(case, cache) or passed
     headline = (
         f"the KV cache shrank by {format_size(before - cache)} to {format_size(cache)} ({against})"
     )
+    evidence = list(_change(case, "budget", "budget_bytes"))
+    if stored.kv_cache_tokens and (tokens := case.figures.kv_cache_tokens) is not None:
+        evidence.append(("tokens", f"{stored.kv_cache_tokens:,} → {tokens:,}"))
+    evidence += _change(case, "weights", "weights_bytes")
+    evidence += _change(case, "start-up", "startup_peak_bytes")
+    has_rise = (case.figures.startup_peak_bytes or 0) > (stored.startup_peak_bytes or before)
+    changes = changes_in(case, "startup_peak_bytes") if has_rise else ()
+    evidence += [*change_lines(changes, case.profile), *context_changes(case)]
+    text = message(headline, evidence)
+    return Finding("fail", text, cache, floor, needs_baseline=True, changes=changes)
+
+
+def _too_few_tokens(case: Case, cache: int) -> Finding | None:
+    stored, tokens = case.baseline, case.figures.kv_cache_tokens
+    if stored is None or not stored.kv_cache_tokens or tokens is None:
+        return None
+    before = stored.kv_cache_tokens
+    floor = before - token_allowance(stored, case.profile, case.policy)
+    if tokens >= floor:
+        return None
+    headline = (
+        f"the KV cache holds {before - tokens:,} fewer tokens: {tokens:,} in {format_size(cache)} "
+        f"(baseline {before:,}, floor {floor:,})"
+    )
+    was, now = (stored.kv_cache_bytes or 0) / before, cache / max(tokens, 1)
     evidence = [
-        *_change("budget", stored.budget_bytes, case.figures.budget_bytes),
-        *_weights_change(case),
-        *_change("start-up", stored.startup_peak_bytes, case.figures.startup_peak_bytes),
+        ("per token", f"{format_size(was)} → {format_size(now)}"),
         *context_changes(case),
+        ("fix", "look at the cache's dtype, its page size and its padding"),
     ]
-    return Finding("fail", message(headline, evidence), cache, floor, needs_baseline=True)
+    # The floor is given in bytes too: what that many tokens would take now.
+    return Finding("fail", message(headline, evidence), cache, round(floor * now), True)
 
 
-def _ceiling(
-    case: Case,
-    subject: str,
-    measured: int,
-    stored: int | None,
-    *,
-    reference: int | None,
-    evidence: Evidence,
-) -> Finding:
+def _ceiling(case: Case, subject: str, figure: str, evidence: Evidence) -> Finding:
+    measured = getattr(case.figures, figure)
     headline = f"{subject} {format_size(measured)}"
-    if stored is None:
+    if case.baseline is None or (stored := getattr(case.baseline, figure)) is None:
         return no_baseline(headline, measured)
-    allowed = stored + case.tolerance.of(reference or 0)
+    slack = allowance(figure, case.baseline, case.profile, case.policy)
+    allowed, rise = stored + slack, measured - stored
     against = f"baseline {format_size(stored)}, allowed {format_size(allowed)}"
-    if measured <= allowed:
+    if abs(rise) <= slack:
         return Finding("pass", f"{headline} ({against})", measured, allowed)
-    headline = f"{headline}, up by {format_size(measured - stored)} ({against})"
-    text = message(headline, [*context_changes(case), *evidence])
-    return Finding("fail", text, measured, allowed, needs_baseline=True)
+    changes = () if figure == "fragmentation_bytes" else changes_in(case, figure)
+    listed = [*change_lines(changes, case.profile), *context_changes(case)]
+    if rise < 0:
+        text = message(f"{headline}, down by {format_size(-rise)} ({against})", listed)
+        return Finding("pass", text, measured, allowed, True, changes=changes, gained=-rise)
+    text = message(f"{headline}, up by {format_size(rise)} ({against})", [*listed, *evidence])
+    return Finding("fail", text, measured, allowed, needs_baseline=True, changes=changes)
 
 
-def _weights_change(case: Case) -> Evidence:
-    stored = case.baseline.weights_bytes if case.baseline else None
-    return _change("weights", stored, case.figures.weights_bytes)
+def _parts_changed(case: Case, *, but: str) -> Evidence:
+    for figure, (label, _, phase) in _PARTS.items():
+        if figure != but and (case.profile.first_test or phase == "requests"):
+            yield from _change(case, label, figure, at_least=MiB)
 
 
-def _change(label: str, before: int | None, now: int | None) -> Evidence:
-    if before is None or now is None or format_size(before) == format_size(now):
+def _change(case: Case, label: str, figure: str, *, at_least: int = 0) -> Evidence:
+    before, now = getattr(case.baseline, figure, None), getattr(case.figures, figure)
+    if before is None or now is None or abs(now - before) < at_least:
+        return []
+    if not at_least and format_size(before) == format_size(now):
         return []
     return [(label, f"{format_size(before)} → {format_size(now)} ({format_change(now - before)})")]

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from pytest_memprofile._data.figures import COUNTING, Figures
+from pytest_memprofile._data.places import Change
 from pytest_memprofile._data.policy import Policy, Tolerance
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import Status
@@ -20,6 +21,11 @@ class Case:
     tolerance: Tolerance  # of the check being run
 
     @property
+    def by_place(self) -> bool:
+        """Whether the run and its baseline both have places, as those of format 1 do not."""
+        return bool(self.baseline and None not in (self.baseline.places, self.figures.places))
+
+    @property
     def baseline_counted_less(self) -> bool:
         """Whether the baseline is from a release that left out some of what is measured now."""
         stored = self.baseline
@@ -34,6 +40,8 @@ class Finding:
     allowed: int | None = None
     needs_baseline: bool = False
     baseline_missing: bool = False
+    changes: tuple[Change, ...] = ()
+    gained: int = 0
 
 
 def message(headline: str, evidence: Evidence = ()) -> str:

@@ -13,8 +13,11 @@ from pytest_memprofile._checks.case import (
     not_measured,
     only_a_warning,
 )
+from pytest_memprofile._checks.changes import change_lines, changes_between
 from pytest_memprofile._checks.evidence import CYCLE, PHASES, context_changes, kept_lines, sparkline
+from pytest_memprofile._data.places import Change
 from pytest_memprofile._data.profile import GARBAGE, Stack
+from pytest_memprofile._data.sections import growth_of
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._data.trends import MIN_LAYERS
 
@@ -36,6 +39,8 @@ def layer_growth(case: Case) -> Finding:
         return not_measured(f"no run of {MIN_LAYERS} or more like layers was called")
     findings = [(_judge(case, stack), stack) for stack in stacks]
     worst, stack = max(findings, key=lambda pair: _severity(pair[0]))
+    if worst.status == "fail":
+        worst = replace(worst, changes=_changes(case, stack))
     others = [s.path for f, s in findings if f.status == "fail" and s.path != stack.path]
     if others:
         also = [("also", _some(tuple(dict.fromkeys(others))))]
@@ -99,8 +104,20 @@ def _hold(case: Case, stack: Stack, headline: str, growth: int, stored: int | No
         return Finding("pass", text, growth, allowed)
     if stored is None:
         return no_baseline(headline, growth, _explain(case, stack, allowed))
-    text = message(f"{headline} ({against})", _explain(case, stack, allowed))
+    # Against a baseline of nothing, all that is kept is new, and is listed below.
+    listed = change_lines(_changes(case, stack), case.profile) if stored and is_typical else ()
+    text = message(f"{headline} ({against})", [*listed, *_explain(case, stack, allowed)])
     return Finding("fail", text, growth, allowed, needs_baseline=True)
+
+
+def _changes(case: Case, stack: Stack) -> tuple[Change, ...]:
+    if case.baseline is None or not case.by_place:
+        return ()
+    section = growth_of(stack.path, stack.phase)
+    before, after = ((f.places or {}).get(section, {}) for f in (case.baseline, case.figures))
+    rise = stack.growth_bytes_per_layer - (case.baseline.growth(stack.phase, stack.path) or 0)
+    places = {kept.place.name: kept.place for kept in stack.kept if kept.place}
+    return changes_between(case, before, after, rise, places | (case.profile.places or {}))
 
 
 def _layers_above(stack: Stack, allowed: int) -> Evidence:

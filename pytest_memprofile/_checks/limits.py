@@ -6,6 +6,7 @@ from typing import Any
 from pytest_memprofile._data.figures import MEAN, Figures
 from pytest_memprofile._data.policy import Policy, Tolerance
 from pytest_memprofile._data.profile import Profile
+from pytest_memprofile._data.sections import abridged
 from pytest_memprofile._data.sizes import KiB, MiB
 
 # On a virtual device, then on hardware.
@@ -13,15 +14,32 @@ DEFAULTS = {
     "layer_growth": (Tolerance(16 * KiB, 0.01), Tolerance(16 * KiB, 0.01)),
     "neighbour": (Tolerance(1 * MiB, 0.01), Tolerance(150 * MiB, 0.02)),
     "fraction": (Tolerance(0, 0.01), Tolerance(150 * MiB, 0.02)),
-    "peak": (Tolerance(1 * MiB, 0.02), Tolerance(64 * MiB, 0.02)),
-    "kv_floor": (Tolerance(1 * MiB, 0.02), Tolerance(64 * MiB, 0.02)),
-    "load_peak": (Tolerance(1 * MiB, 0.02), Tolerance(64 * MiB, 0.02)),
+    "peak": (Tolerance(1 * MiB), Tolerance(64 * MiB, 0.02)),
+    "kv_floor": (Tolerance(1 * MiB), Tolerance(64 * MiB, 0.02)),
+    "load_peak": (Tolerance(1 * MiB), Tolerance(64 * MiB, 0.02)),
     "fragmentation": (Tolerance(150 * MiB, 0.10), Tolerance(150 * MiB, 0.10)),
     "profile_covers_run": (Tolerance(4 * MiB, 0.02), Tolerance(150 * MiB, 0.02)),
     "request_leak": (Tolerance(16 * KiB), Tolerance(16 * KiB)),
     "teardown": (Tolerance(8 * MiB, 0.05), Tolerance(150 * MiB, 0.05)),
     "sleep": (Tolerance(4 * MiB, 0.05), Tolerance(150 * MiB, 0.05)),
     "stray_device": (Tolerance(), Tolerance()),
+}
+# What `peak`, `kv_floor` and `load_peak` allow an entry of format 1. Its share includes the weights.
+_FORMAT_1 = (Tolerance(1 * MiB, 0.02), Tolerance(64 * MiB, 0.02))
+
+# For each stored figure: the check that holds it, and the figure that a share is of.
+_HELD_BY = {
+    "weights_bytes": ("peak", "startup_peak_bytes"),
+    "buffers_bytes": ("peak", "startup_peak_bytes"),
+    "startup_activation_bytes": ("peak", "startup_peak_bytes"),
+    "startup_peak_bytes": ("peak", "startup_peak_bytes"),
+    "requests_activation_bytes": ("peak", "requests_peak_bytes"),
+    "requests_kept_bytes": ("peak", "requests_peak_bytes"),
+    "requests_peak_bytes": ("peak", "requests_peak_bytes"),
+    "load_overshoot_bytes": ("load_peak", "weights_bytes"),
+    "budget_bytes": ("kv_floor", "budget_bytes"),
+    "kv_cache_bytes": ("kv_floor", "budget_bytes"),
+    "fragmentation_bytes": ("fragmentation", "fragmentation_bytes"),
 }
 
 
@@ -31,37 +49,62 @@ def tolerance(check: str, profile: Profile, policy: Policy) -> Tolerance:
     return policy.tolerances.get(check, default)
 
 
+def allowance(figure: str, stored: Figures, profile: Profile, policy: Policy) -> int:
+    """How far a stored figure may move. A part of a peak may move as far as that peak."""
+    check, whole = _HELD_BY[figure]
+    if whole == "startup_peak_bytes" and stored.startup_peak_bytes is None:  # a watched module
+        whole = "requests_peak_bytes"
+    reference = getattr(stored, whole) or 0
+    if check == "kv_floor":
+        cache = stored.kv_cache_bytes or 0
+        reference = (stored.budget_bytes or cache) - cache
+    if check in policy.tolerances or check == "fragmentation":
+        return tolerance(check, profile, policy).of(reference)
+    if stored.places is None or profile.places is None:
+        return _FORMAT_1[profile.device_info.mode == "hardware"].of(reference)
+    # Weights are the same in every run, so they bring no noise.
+    if check == "load_peak":
+        reference = stored.load_overshoot_bytes or 0
+    else:
+        reference = max(reference - stored.weights_bytes, 0)
+    slack = tolerance(check, profile, policy).of(reference)
+    if check == "kv_floor" and profile.kv_cache_blocks:  # one byte more can cost a whole block
+        slack += -(-(profile.kv_cache_bytes or 0) // profile.kv_cache_blocks)
+    return slack
+
+
+def token_allowance(stored: Figures, profile: Profile, policy: Policy) -> int:
+    """The tokens that the KV cache's allowance in bytes held."""
+    slack = allowance("kv_cache_bytes", stored, profile, policy)
+    return -(-slack * (stored.kv_cache_tokens or 0) // (stored.kv_cache_bytes or 1))
+
+
 def settle(stored: Figures | None, measured: Figures, profile: Profile, policy: Policy) -> Figures:
     """The entry to store. A figure within tolerance keeps its value, so noise makes no diff."""
-    if stored is None:
+    if measured.places is not None:
+        measured = replace(measured, places=abridged(measured.places))
+    if stored is None or (stored.places is None) != (measured.places is None):
         return measured
 
-    def steady(check: str, old: int | None, new: int | None, reference: int | None) -> int | None:
-        if old is None or new is None:
-            return new
-        allowed = tolerance(check, profile, policy).of(old if reference is None else reference)
-        return old if abs(new - old) <= allowed else new
+    def steady(old: int | None, new: int | None, allowed: int) -> int | None:
+        return old if old is not None and new is not None and abs(new - old) <= allowed else new
 
     def steady_stack(phase: str, path: str) -> dict[str, int | None]:
+        growth = tolerance("layer_growth", profile, policy)
         typical, mean = (
-            steady("layer_growth", read(stored, phase, path), read(measured, phase, path), None)
-            for read in (Figures.growth, Figures.mean_growth)
+            steady(old, new, growth.of(old or 0))
+            for old, new in (
+                (stored.growth(phase, path), measured.growth(phase, path)),
+                (stored.mean_growth(phase, path), measured.mean_growth(phase, path)),
+            )
         )
         return {path: typical} if mean == typical else {path: typical, path + MEAN: mean}
 
-    beside_cache = (stored.budget_bytes or 0) - (stored.kv_cache_bytes or 0)
-    rules = {
-        "weights_bytes": ("peak", None),
-        "load_overshoot_bytes": ("load_peak", stored.weights_bytes),
-        "startup_peak_bytes": ("peak", None),
-        "requests_peak_bytes": ("peak", None),
-        "budget_bytes": ("kv_floor", beside_cache),
-        "kv_cache_bytes": ("kv_floor", beside_cache),
-        "fragmentation_bytes": ("fragmentation", None),
-    }
+    allowances = {name: allowance(name, stored, profile, policy) for name in _HELD_BY}
+    allowances["kv_cache_tokens"] = token_allowance(stored, profile, policy)
     changes: dict[str, Any] = {
-        name: steady(check, getattr(stored, name), getattr(measured, name), reference)
-        for name, (check, reference) in rules.items()
+        name: steady(getattr(stored, name), getattr(measured, name), allowed)
+        for name, allowed in allowances.items()
     }
     changes["growth_bytes_per_layer"] = {
         phase: {
@@ -73,4 +116,6 @@ def settle(stored: Figures | None, measured: Figures, profile: Profile, policy: 
         for phase, stacks in measured.growth_bytes_per_layer.items()
     }
     settled = replace(stored, **changes)
-    return stored if settled == stored else replace(settled, context=measured.context)
+    if settled == stored:
+        return stored
+    return replace(settled, context=measured.context, places=measured.places)

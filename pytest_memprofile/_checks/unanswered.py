@@ -62,6 +62,9 @@ def _unanswered(profile: Profile, baseline: Figures) -> Iterator[tuple[str, str]
         if stored is not None and getattr(now, name) is None:
             size = format_size(stored)
             yield check, f"the baseline holds {what} of {size}, which was not measured: {why}"
+    if baseline.kv_cache_tokens and now.kv_cache_bytes is not None and now.kv_cache_tokens is None:
+        tokens = f"{baseline.kv_cache_tokens:,} tokens of KV cache"
+        yield "kv_floor", f"the baseline holds {tokens}, but the engine did not say how many it has"
     phases: Mapping[str, str] = {str(phase): text for phase, text in PHASES.items()}
     stacks = [
         (f"{path} {phases.get(phase, phase)}", _why_unseen(profile, path))

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pytest_memprofile._data.figures import Figures
+from pytest_memprofile._data.places import Change
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Profile, instance_key
 
-REPORT_FORMAT = 1
+REPORT_FORMAT = 2
 
 Status = Literal["pass", "fail", "warn", "not_measured", "error"]
 Outcome = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "error"]
@@ -24,7 +25,10 @@ class Verdict:
     message: str  # a headline, then indented lines of evidence
     measured_bytes: int | None = None
     allowed_bytes: int | None = None
-    needs_baseline: bool = False  # recording a new baseline would settle it
+    needs_baseline: bool = False  # recording a new baseline would settle it, or lock in its gain
+    changes: tuple[Change, ...] = ()  # against the baseline, largest first
+    gained_bytes: int = 0  # by how much a figure fell, where that is beyond its tolerance
+    caused_by: str | None = None  # the check whose failure explains this one
 
     @property
     def fails(self) -> bool:

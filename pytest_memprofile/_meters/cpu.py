@@ -8,6 +8,7 @@ from pytest_memprofile._data.profile import Device
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._meters.native import library as native
 from pytest_memprofile._meters.protocol import Block, Usage
+from pytest_memprofile._meters.sites import Site
 
 
 class CpuMeter:
@@ -103,6 +104,11 @@ class CpuAccount:
     def take_peak_blocks(self) -> list[Block]:
         return native.list_blocks(self._library.mp_take_peak_blocks, self._address)
 
+    def take_largest_blocks(self) -> dict[Site, int]:
+        blocks = native.list_blocks(self._library.mp_take_largest_blocks, self._address)
+        return {block.site: block.size for block in blocks if block.site}
+
     def close(self) -> None:
         self.trace(None)
         self.take_peak_blocks()
+        self.take_largest_blocks()

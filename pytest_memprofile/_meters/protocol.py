@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
 
 from pytest_memprofile._data.profile import Device
+
+if TYPE_CHECKING:  # it imports torch
+    from pytest_memprofile._meters.sites import Site
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Block:
     serial: int  # larger than what `Account.serial` returned before it was allocated
     line: str | None = None  # that made it, if it was traced: "models/qwen.py:120 in forward"
     asleep: bool = False
+    site: "Site | None" = field(default=None, compare=False)  # the frames behind `line`
 
 
 class Account(Protocol):
@@ -98,6 +102,9 @@ class Account(Protocol):
 
     def take_peak_blocks(self) -> list[Block]:
         """The traced allocations alive at the peak since the last call, where that is known."""
+
+    def take_largest_blocks(self) -> "dict[Site, int]":
+        """The size of each site's largest traced allocation since the last call, freed or not."""
 
     def close(self) -> None: ...
 

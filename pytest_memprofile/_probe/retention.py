@@ -13,6 +13,7 @@ from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._meters.protocol import Block
 from pytest_memprofile._probe.bounds import Bound, bounds_in
 from pytest_memprofile._probe.holders import Roots, Walk, collector_paused, loaded_modules
+from pytest_memprofile._probe.place_names import place_of
 from pytest_memprofile._probe.tensors import address_of, describe, saved_by_autograd
 
 AUTOGRAD = "the autograd graph"
@@ -31,7 +32,7 @@ def group_blocks(
 ) -> tuple[Kept, ...]:
     """Like blocks together, largest first."""
     groups: dict[tuple[object, ...], list[Block]] = {}
-    details: dict[tuple[object, ...], tuple[str | None, ...]] = {}
+    details: dict[tuple[object, ...], tuple[str | None, str | None, str | None, str | None]] = {}
     for block in blocks:
         tensor, holder = (found or {}).get(block.address, (None, None))
         module = module_of(block)
@@ -44,11 +45,14 @@ def group_blocks(
         groups.setdefault(key, []).append(block)
         details.setdefault(key, (tensor, module, block.line, holder))
     kept = [
-        Kept(len(group), sum(block.size for block in group), *details[key])
+        (Kept(len(group), sum(block.size for block in group), *details[key]), group[0].site)
         for key, group in groups.items()
     ]
-    kept.sort(key=lambda group: (-group.total_bytes, group.line or "", group.tensor or ""))
-    return tuple(kept[:_MOST_GROUPS])
+    kept.sort(key=lambda pair: (-pair[0].total_bytes, pair[0].line or "", pair[0].tensor or ""))
+    return tuple(
+        replace(group, place=place_of(site)) if site and found is not None else group
+        for group, site in kept[:_MOST_GROUPS]
+    )
 
 
 def explain_blocks(
@@ -98,6 +102,14 @@ def explain_growth(
         for group in group_blocks(held, found)
     ]
     return tuple(sorted(kept, key=lambda group: -group.total_bytes))
+
+
+def find_near(blocks: Collection[Block], roots: Roots) -> _Found:
+    """The tensor and the holder of each block that the roots lead to."""
+    found: _Found = {}
+    with collector_paused():
+        _search(Walk(roots, everywhere=False), {b.address: b.size for b in blocks}, found, {})
+    return found
 
 
 def held_only_by(holders: Roots, blocks: Collection[Block], others: Roots) -> set[Block]:

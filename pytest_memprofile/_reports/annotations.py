@@ -1,4 +1,4 @@
-"""GitHub workflow commands that put each finding on its test's line in a pull request."""
+"""GitHub workflow commands that put each finding on its line in a pull request."""
 
 import posixpath
 
@@ -33,7 +33,11 @@ def annotations(report: Report, root_prefix: str = "") -> list[str]:
 def _annotation(level: str, finding: Finding, root_prefix: str) -> str:
     record, verdict = finding.record, finding.verdict
     place = {}
-    if record.path:
+    # Only the largest change: a smaller one in the repository is not what failed.
+    line = verdict.changes[0].line if verdict.changes else None
+    if line and line.repository_path:
+        place = {"file": line.repository_path, "line": str(line.number)}
+    elif record.path:
         place["file"] = posixpath.normpath(posixpath.join(root_prefix, record.path))
         if record.line is not None:
             place["line"] = str(record.line)

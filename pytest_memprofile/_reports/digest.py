@@ -1,8 +1,8 @@
 """What every report says, whatever its format: the result, the counts, and what is worst."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Literal, TypeVar
@@ -59,6 +59,10 @@ class Finding:
         return self.level not in ("pass", "not_measured")
 
     @property
+    def is_gain(self) -> bool:
+        return self.verdict.gained_bytes > 0
+
+    @property
     def rank(self) -> tuple[int, bool]:
         """Sorts worst first, and a regression before a baseline that is only missing."""
         missing = self.verdict.needs_baseline and self.verdict.allowed_bytes is None
@@ -97,8 +101,15 @@ class Digest:
 
     @cached_property
     def notable(self) -> list[Finding]:
-        """Failures and warnings, worst first."""
-        return [finding for finding in self.findings if finding.notable]
+        """Failures and warnings, worst first, and one for each cause."""
+        return [finding for finding in by_cause(self.findings) if finding.notable]
+
+    @cached_property
+    def gains(self) -> list[Finding]:
+        """Of tests that an update would record, largest first."""
+        gains = (f for f in self.findings if f.is_gain and f.record.body_passed)
+        sound = (f for f in gains if not any(verdict.fails for verdict in f.record.verdicts))
+        return sorted(sound, key=lambda finding: -finding.verdict.gained_bytes)
 
     @cached_property
     def counts(self) -> Counter[Level]:
@@ -168,7 +179,7 @@ class Digest:
 
     @property
     def needs_baselines(self) -> bool:
-        blocked = {id(f.record) for f in self.notable if f.fails and not f.verdict.needs_baseline}
+        blocked = {id(f.record) for f in self.findings if f.fails and not f.verdict.needs_baseline}
         return any(
             f.verdict.needs_baseline and f.level != "expected" and id(f.record) not in blocked
             for f in self.notable
@@ -183,6 +194,40 @@ def findings_of(record: TestRecord) -> list[Finding]:
     """Worst first, and otherwise as judged: causes before their symptoms."""
     found = (Finding(record, verdict) for verdict in record.verdicts)
     return sorted(found, key=lambda finding: finding.rank)
+
+
+def one_for_each_cause(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """Of one test. A failure that another explains becomes a line of that other's message."""
+    return [_with_symptoms(v, verdicts) for v in verdicts if not _is_symptom(v, verdicts)]
+
+
+def _with_symptoms(cause: Verdict, verdicts: Sequence[Verdict]) -> Verdict:
+    key = cause.check, cause.instance_key
+    own = [v for v in verdicts if (v.caused_by, v.instance_key) == key] if cause.fails else []
+    if not own:
+        return cause
+    lines = cause.message.split("\n")
+    remedy = [lines.pop()] if lines[-1].startswith(("  record ", "  first ")) else []
+    for symptom in own:
+        lines.append(f"  {'so':<9} {symptom.check}: {symptom.headline}")
+        if not symptom.needs_baseline:
+            lines += (line for line in symptom.message.split("\n") if line.startswith("  fix "))
+    return replace(cause, message="\n".join([*lines, *remedy]))
+
+
+def by_cause(findings: Sequence[Finding]) -> list[Finding]:
+    """The same findings in the same order, with each symptom under its cause."""
+    joined = []
+    for finding in findings:
+        verdicts = finding.record.verdicts
+        if not _is_symptom(finding.verdict, verdicts):
+            joined.append(Finding(finding.record, _with_symptoms(finding.verdict, verdicts)))
+    return joined
+
+
+def _is_symptom(verdict: Verdict, verdicts: Sequence[Verdict]) -> bool:
+    cause = verdict.caused_by, verdict.instance_key
+    return bool(cause[0]) and any(v.fails and (v.check, v.instance_key) == cause for v in verdicts)
 
 
 def by_instance(findings: Iterable[Finding]) -> list[list[Finding]]:

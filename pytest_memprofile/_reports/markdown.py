@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import Report, TestRecord
 from pytest_memprofile._printable import log_line, printable
+from pytest_memprofile._reports.differences import DIFFERENCES, differences
 from pytest_memprofile._reports.digest import (
     ADVICE,
     ADVISED_COMMAND,
@@ -23,7 +24,8 @@ from pytest_memprofile._reports.digest import (
 
 # A comment holds 65,536 characters and a job summary 1 MiB. The parts' shares, in bytes, add
 # up to less than the first, so that one text suits both.
-_DEVICES, _PROBLEMS, _IN_FULL, _IN_BRIEF, _TABLE, _REMARKS = 1000, 3000, 22000, 9000, 20000, 3000
+_DEVICES, _PROBLEMS, _IN_FULL, _IN_BRIEF, _TABLE, _REMARKS = 1000, 3000, 22000, 7000, 13000, 3000
+_DIFFERENCES, _GAINS = 5000, 4000
 _MAX_IN_FULL = 10
 _MAX_NAME, _MAX_LINE, _MAX_LINES = 200, 400, 60
 
@@ -43,15 +45,44 @@ def render_markdown(report: Report) -> str:
     problems = [f"- {_MARKS['error']} {_code(problem, _MAX_LINE)}" for problem in report.problems]
     parts = [
         f"## {_MARKS[digest.level]} {digest.title}",
+        _differences(digest),
         f"{digest.tally}.",
         f"Measured on {devices}." if devices else "",
         _bounded(problems, _PROBLEMS, "problem"),
         *_findings(digest.notable),
+        _bounded(list(map(_gain, digest.gains)), _GAINS, "gain"),
         f"{ADVICE} `{ADVISED_COMMAND}`." if digest.needs_baselines else "",
         _table(digest),
         _remarks(digest),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _differences(digest: Digest) -> str:
+    """What each instance gained and lost against its baseline."""
+    changed = differences(digest.tests)
+    if not changed:
+        compared = any(record.baselines for record in digest.tests)
+        return "No instance's memory differs from its baseline." if compared else ""
+    columns = [name for name in DIFFERENCES if any(name in each.cells for each in changed)]
+    rows = [
+        _cells(
+            [
+                _mark(each.record, each.profile),
+                *map(_cell, (each.record.id, each.profile.key)),
+                *(each.cells.get(name, "").replace(" ", "&nbsp;") for name in columns),
+                _cell(each.largest) if each.largest else "",
+            ]
+        )
+        for each in changed
+    ]
+    header = _cells(["", "test", "instance", *columns, "largest change"])
+    rule = _cells(["-"] * 3 + ["-:"] * len(columns) + ["-"])
+    return f"{header}\n{rule}\n{_bounded(rows, _DIFFERENCES, 'instance')}"
+
+
+def _gain(gain: Finding) -> str:
+    return f"{_in_full([gain])}\n"
 
 
 def _findings(findings: list[Finding]) -> list[str]:
@@ -97,12 +128,19 @@ def _table(digest: Digest) -> str:
 
 
 def _row(record: TestRecord, profile: Profile, columns: list[str], *, with_device: bool) -> str:
-    levels = (f.level for f in findings_of(record) if f.verdict.instance_key == profile.key)
     names = [record.id, profile.key, *([profile.device] if with_device else [])]
-    # A table splits its rows at bare pipes, even inside a code span.
-    quoted = [_code(name).replace("|", "\\|") for name in names]
     sizes = [size_cell(COLUMNS[name](profile)).replace(" ", "&nbsp;") for name in columns]
-    return _cells([_MARKS[next(levels, "not_measured")], *quoted, *sizes])
+    return _cells([_mark(record, profile), *map(_cell, names), *sizes])
+
+
+def _mark(record: TestRecord, profile: Profile) -> str:
+    levels = (f.level for f in findings_of(record) if f.verdict.instance_key == profile.key)
+    return _MARKS[next(levels, "not_measured")]
+
+
+def _cell(text: str) -> str:
+    # A table splits its rows at bare pipes, even inside a code span.
+    return _code(text).replace("|", "\\|")
 
 
 def _cells(cells: list[str]) -> str:

@@ -12,6 +12,7 @@ from pytest_memprofile._reports.digest import (
     by_instance,
     columns_in_use,
     engine_figures,
+    one_for_each_cause,
     plural,
     size_cell,
     verdict_lines,
@@ -37,7 +38,7 @@ _FAINT = {"light": True}
 
 def failure_text(verdicts: Iterable[Verdict]) -> str:
     """Every failing verdict in full, worst first."""
-    verdicts = list(verdicts)
+    verdicts = one_for_each_cause(list(verdicts))
     several = len({verdict.instance_key for verdict in verdicts}) > 1
     failing = [verdict for verdict in verdicts if verdict.fails]
     failing.sort(key=lambda verdict: (WORST_FIRST.index(verdict.status), verdict.needs_baseline))
@@ -60,6 +61,7 @@ def summary_lines(
         _table(digest, width, limit, verbose),
         _unmeasured(digest, limit, verbose),
         _notes(digest, limit),
+        _gains(digest, limit),
         _findings(digest, limit, evidence or report.report_only, verbose),
         _result(digest, limit),
     ]
@@ -140,6 +142,14 @@ def _findings(digest: Digest, limit: int, evidence: bool, verbose: bool) -> Iter
             for line in verdict_lines(finding.verdict)[: None if in_full else 1]:
                 yield f"  {line}", {}
     yield from _rest(digest.notable, limit, "finding")
+
+
+def _gains(digest: Digest, limit: int) -> Iterator[Line]:
+    for gain in digest.gains[:limit]:
+        yield f"GAIN {gain.record.id}, {gain.verdict.instance_key}", _COLOURS["pass"]
+        for line in verdict_lines(gain.verdict):
+            yield f"  {line}", {}
+    yield from _rest(digest.gains, limit, "gain")
 
 
 def _result(digest: Digest, limit: int) -> Iterator[Line]:

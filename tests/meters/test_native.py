@@ -196,7 +196,7 @@ def test_an_interrupt_while_a_line_is_named_reaches_the_test(cpu, monkeypatch):
 
     with contextlib.closing(cpu.account()) as account, charged(account):
         account.trace(1)
-        monkeypatch.setitem(SiteTable.number_of_caller.__globals__, "is_plumbing", interrupt)
+        monkeypatch.setitem(SiteTable.number_of_caller.__globals__, "can_be_a_site", interrupt)
         with pytest.raises(KeyboardInterrupt):
             [cpu.allocate(1) for _ in range(10)]
 

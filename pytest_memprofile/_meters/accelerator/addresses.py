@@ -10,6 +10,7 @@ from pytest_memprofile._meters.accelerator.holdings import Owner
 from pytest_memprofile._meters.accelerator.peaks import Levels
 from pytest_memprofile._meters.accelerator.segments import Reserved, Segments, Totals
 from pytest_memprofile._meters.protocol import Block
+from pytest_memprofile._meters.sites import Site
 
 NEGLIGIBLE = MiB  # a doubt about fewer bytes is worth neither a snapshot nor a note
 
@@ -91,13 +92,26 @@ class Addresses:
         self._set_totals(listed, reserved, ran, whole)
         if ran and not gap.allocated:
             self._explain_peak(ran, serial, events, before)
+            self._note_largest(ran, events)
         return foreign_frees
 
     def _add(self, listed: _Listed, serial: int, owner: Owner | None) -> None:
         address, size = listed["address"], listed["requested_size"]
         traced = owner and owner.trace_from is not None and size >= owner.trace_from
-        line = history.line_of(listed) if traced else None
-        self._entries[address] = _Entry(owner, Block(address, size, self._index, serial, line))
+        block = self._block(address, size, serial, history.site_of(listed) if traced else None)
+        self._entries[address] = _Entry(owner, block)
+
+    def _block(self, address: int, size: int, serial: int, site: Site | None) -> Block:
+        return Block(address, size, self._index, serial, site.line if site else None, site=site)
+
+    def _note_largest(self, ran: Owner, events: list[history.Event]) -> None:
+        if ran.trace_from is None:
+            return
+        largest = ran.on[self._index].largest_blocks
+        for event in events:
+            is_traced = event["action"] == "alloc" and event["size"] >= ran.trace_from
+            if is_traced and (site := history.site_of(event)):
+                largest[site] = max(largest.get(site, 0), event["size"])
 
     def _set_totals(
         self,
@@ -180,7 +194,7 @@ class Addresses:
         ]
         holding.peak_explained = holding.now.requested + fall
         holding.peak_blocks = earlier + [
-            Block(address, event["size"], self._index, serial, history.line_of(event))
+            self._block(address, event["size"], serial, history.site_of(event))
             for address, event in last_event.items()
             if event["action"] == "alloc" and event["size"] >= ran.trace_from
         ]

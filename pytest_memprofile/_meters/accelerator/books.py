@@ -29,7 +29,7 @@ class Books:
     def __init__(
         self, backend: Backend, lock: threading.RLock, note: Callable[[str], None]
     ) -> None:
-        self.peaks = SharedPeaks(backend, lock, before_reset=self.read)
+        self.peaks = SharedPeaks(backend, lock, before_reset=self.read, before_use=self._catch_start)
         self.running: Owner | None = None
         self.initialiser: Owner | None = None  # in whose turn the runtime started
         self.readings: list[Reading] = []  # by device; empty until the runtime has started
@@ -128,6 +128,14 @@ class Books:
         (self._tracing.discard if min_size is None else self._tracing.add)(owner)
         if self._backend.is_initialised():  # recording would initialise it
             self._history.restart(bool(self._tracing))
+
+    def _catch_start(self) -> None:
+        """An engine starts the runtime, looks at its memory and makes its buffers, all in one turn.
+
+        The history has to be on by then, or those buffers would have no line.
+        """
+        if self._tracing and not self.readings:
+            self.read()
 
     def _start(self) -> None:
         count = self._backend.device_count()

@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Callable, Collection
+from operator import itemgetter
 from typing import Any
 
 from pytest_memprofile._meters.accelerator.backend import Backend
-from pytest_memprofile._meters.sites import describe_line, is_plumbing
+from pytest_memprofile._meters.sites import Site, site_among
 
 EVENTS_KEPT = 20_000  # between two snapshots; it bounds their cost
 
 Event = dict[str, Any]
+_FRAME = itemgetter("filename", "line", "name")
 
 
 class History:
@@ -46,13 +48,9 @@ class History:
         ]
 
 
-def line_of(record: dict[str, Any]) -> str | None:
-    """The innermost line of the user's or the engine's Python that made a block or an event."""
-    for frame in record.get("frames", ()):
-        filename = frame["filename"]
-        if filename.endswith((".py", ">")) and not is_plumbing(filename):
-            return describe_line(filename, frame["line"], frame["name"])
-    return None
+def site_of(record: dict[str, Any]) -> Site | None:
+    """Where the user's or the engine's Python made a block or an event."""
+    return site_among(map(_FRAME, record.get("frames", ())))
 
 
 def find_peak(events: list[Event], foreign: Collection[int]) -> tuple[int, int] | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from pytest_memprofile._meters.accelerator.peaks import Levels, Reading
 from pytest_memprofile._meters.protocol import Block
+from pytest_memprofile._meters.sites import Site
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Holding:
     peak_to_explain: int = 0  # requested, since its blocks were last taken
     peak_explained: int = 0
     peak_blocks: list[Block] = field(default_factory=list)
+    largest_blocks: dict[Site, int] = field(default_factory=dict)  # since they were last taken
 
     def follow(self, before: Reading, after: Reading) -> None:
         """Take all that the allocator did between two readings as this owner's doing."""

@@ -13,6 +13,7 @@ from pytest_memprofile._meters.accelerator.books import Books
 from pytest_memprofile._meters.accelerator.holdings import Holding, Owner
 from pytest_memprofile._meters.accelerator.outside import OutsideTorch
 from pytest_memprofile._meters.protocol import Account, Block, Usage
+from pytest_memprofile._meters.sites import Site
 
 _MOST_NOTES = 16
 
@@ -252,6 +253,12 @@ class AcceleratorAccount:
             if self._owner.trace_from is not None:
                 self._books.list_blocks()
             return self._owner.on[self._index].take_peak_blocks()
+
+    def take_largest_blocks(self) -> dict[Site, int]:
+        with self._meter.lock:
+            holding = self._listed()
+            largest, holding.largest_blocks = holding.largest_blocks, {}
+            return largest
 
     def close(self) -> None:
         self._meter.forget(self._owner)

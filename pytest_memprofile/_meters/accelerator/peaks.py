@@ -37,12 +37,16 @@ class Reading(NamedTuple):
 
 class SharedPeaks:
     def __init__(
-        self, backend: Backend, lock: threading.RLock, before_reset: Callable[[], None]
+        self,
+        backend: Backend,
+        lock: threading.RLock,
+        before_reset: Callable[[], None],
+        before_use: Callable[[], None],
     ) -> None:
         self.real_statistics: Callable[[int], Statistics] = getattr(*backend.statistics_readers[0])
         self._real_reset: Callable[[int], None] = getattr(*backend.peak_resetters[0])
         self._lock = lock
-        self._before_reset = before_reset
+        self._before_reset, self._before_use = before_reset, before_use
         self._taken: dict[int, Statistics] = {}  # by device: the peaks that our resets took away
         for bindings, wrapper in (
             (backend.statistics_readers, self._read_for_others),
@@ -75,6 +79,7 @@ class SharedPeaks:
 
     def _read_for_others(self, real: Callable[[int], Statistics], index: int) -> Statistics:
         with self._lock:
+            self._before_use()
             statistics = real(index)
             _raise_peaks(statistics, self._taken.get(index))
             return statistics
@@ -89,6 +94,7 @@ class SharedPeaks:
         # torch_npu lets go of the GIL while it holds the allocator's lock. A thread that then read
         # the statistics would wait for that lock with the GIL, and neither could go on.
         with self._lock:
+            self._before_use()
             empty_cache()
 
 

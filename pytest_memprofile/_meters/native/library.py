@@ -63,6 +63,7 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "mp_host_bytes": (c_int64, c_bool),
     "mp_blocks": (c_int64, c_void_p, c_void_p, c_int64),
     "mp_take_peak_blocks": (c_int64, c_void_p, c_void_p, c_int64),
+    "mp_take_largest_blocks": (c_int64, c_void_p, c_void_p, c_int64),
     "mp_set_asleep": (c_bool, c_int, c_bool),
 }
 
@@ -122,14 +123,16 @@ def scope(*, on_host: bool = False, pool: int = -1, untouched: int = -1) -> Iter
 
 
 def list_blocks(lister: Callable[..., int], account: int | None) -> list[Block]:
-    """Call `mp_blocks` or `mp_take_peak_blocks` with a buffer that is large enough."""
+    """Call a function that lists blocks, with a buffer that is large enough."""
     room = 256
     while True:
         buffer = (_Block * room)()
         count = lister(account, buffer, room)
         if count <= room:
-            return [
-                Block(b.address, b.size, b.device, b.serial, _sites.site(b.site), b.asleep)
-                for b in buffer[:count]
-            ]
+            return [_block(listed) for listed in buffer[:count]]
         room = 2 * count
+
+
+def _block(b: _Block) -> Block:
+    site = _sites.site(b.site)
+    return Block(b.address, b.size, b.device, b.serial, site.line if site else None, b.asleep, site)

@@ -76,6 +76,7 @@ struct State {
   std::pmr::unsynchronized_pool_resource nodes;
   std::pmr::unordered_map<void*, Block> blocks{&nodes};
   std::unordered_map<Account*, PeakRecord> peaks;
+  std::unordered_map<Account*, std::unordered_map<int32_t, Block>> largest;  // by site
   int64_t serial = 0;
   Account process;
   int64_t heap_bytes = 0, mapped_bytes = 0, backed_bytes = 0;
@@ -218,7 +219,10 @@ struct Meter final : c10::Allocator {
     if (name_site) {
       int32_t site = call_python(name_site);  // takes the GIL, so not under our lock
       Lock lock(state.mutex);
-      state.blocks.at(address).site = site;
+      Block& block = state.blocks.at(address);
+      block.site = site;
+      Block& largest = state.largest[block.account][site];
+      if (block.size > largest.size) largest = block;
     }
     return {address, address, &release, c10::Device(c10::DeviceType::CPU)};
   }
@@ -374,6 +378,15 @@ int64_t mp_take_peak_blocks(Account* account, Block* out, int64_t room) {
       found.push_back(block);
   std::erase_if(found, [&](const Block& block) { return block.device != account->own_device; });
   if (static_cast<int64_t>(found.size()) <= room) state.peaks.erase(record);
+  return copy_out(found, out, room);
+}
+
+// Lists the largest block that each site has made for the account, and forgets them if they fit.
+int64_t mp_take_largest_blocks(Account* account, Block* out, int64_t room) {
+  Lock lock(state.mutex);
+  std::vector<Block> found;
+  for (auto& [site, block] : state.largest[account]) found.push_back(block);
+  if (static_cast<int64_t>(found.size()) <= room) state.largest.erase(account);
   return copy_out(found, out, room);
 }
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_memprofile._data.profile import Phase
-from pytest_memprofile._data.sizes import format_change, format_size
+from pytest_memprofile._data.profile import Phase, PhaseName
+from pytest_memprofile._data.sections import Sections, held_after, held_at_peak
+from pytest_memprofile._data.sizes import MiB, format_change, format_size
 from pytest_memprofile._reports.html.markup import Content, Html, tag
 
 _WIDTH, _HEIGHT = 460, 160
@@ -57,6 +58,40 @@ def phases_chart(phases: Sequence[Phase], budget: int | None) -> Html:
         y = scale.y(budget)
         marks.append(tag("line", "limit", x1=_LEFT, x2=_RIGHT, y1=y, y2=y))
     return _svg("memory over the phases", [marks, labels])
+
+
+def run_chart(phases: Sequence[PhaseName], head: Sections, base: Sections | None) -> Html:
+    """Tensors at each phase's peak and end, as a line for this run and one for its baseline."""
+    now = _course(phases, head)
+    before = None if base is None else _course(phases, base)
+    scale = _Scale([*now, *(before or ())])
+    step = (_RIGHT - _LEFT) / (len(now) - 1)
+
+    def points(sizes: list[int]) -> str:
+        return " ".join(f"{_LEFT + i * step:.1f},{scale.y(n):.1f}" for i, n in enumerate(sizes))
+
+    floor = f"{_RIGHT:.1f},{scale.y(0):.1f} {_LEFT:.1f},{scale.y(0):.1f}"
+    marks: list[Content] = [
+        scale.grid(signed=False),
+        tag("polygon", "peak", points=f"{points(now)} {floor}"),
+        tag("polyline", "course", points=points(now)),
+        tag("polyline", "limit", points=points(before)) if before else None,
+    ]
+    for at, phase in zip(range(1, len(now), 2), phases, strict=True):
+        x, change = _LEFT + at * step, now[at] - before[at] if before else 0
+        label = format_size(now[at]) if abs(change) < MiB else format_change(change)
+        y = scale.y(max(now[at], before[at] if before else 0)) - 5
+        marks.append(tag("text", "", phase.replace("_", " "), x=x, y=_BOTTOM + 16))
+        marks.append(tag("text", "value risen" if change >= MiB else "value", label, x=x, y=y))
+    return _svg("memory over the run", marks)
+
+
+def _course(phases: Sequence[PhaseName], sections: Sections) -> list[int]:
+    # A watched module has its weights from the start.
+    course = [0 if "load" in phases else sum(held_after(sections, "load").values())]
+    for phase in phases:
+        course += (sum(held(sections, phase).values()) for held in (held_at_peak, held_after))
+    return course
 
 
 def growth_chart(

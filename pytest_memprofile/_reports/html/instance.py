@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from pytest_memprofile._data.figures import Figures
 from pytest_memprofile._data.profile import Kept, Profile, Stack
+from pytest_memprofile._data.sections import IN_ORDER, sections_of, whole_peak
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._reports.digest import (
     LEVEL_NAMES,
@@ -11,9 +12,10 @@ from pytest_memprofile._reports.digest import (
     engine_figures,
     message_lines,
 )
-from pytest_memprofile._reports.html.charts import growth_chart, phases_chart
+from pytest_memprofile._reports.html.charts import growth_chart, phases_chart, run_chart
 from pytest_memprofile._reports.html.devices import breakdown
 from pytest_memprofile._reports.html.markup import Content, Html, tag
+from pytest_memprofile._reports.html.places import place_bars
 
 _STACK_CHARTS = 3
 
@@ -60,7 +62,9 @@ def _remarks(profile: Profile) -> Iterator[str]:
 
 
 def _charts(profile: Profile, baseline: Figures | None, failing: set[str]) -> Iterator[Html]:
-    if profile.phases:
+    if profile.phases and profile.places is not None:
+        yield from _by_place(profile, baseline)
+    elif profile.phases:
         keys = {"peak": "peak", "stays": "held at the end"}
         if profile.budget_bytes:
             keys["limit"] = "budget"
@@ -81,6 +85,20 @@ def _charts(profile: Profile, baseline: Figures | None, failing: set[str]) -> It
                     alarming="request_leak" in failing,
                 )
                 yield _figure(f"{side} memory between requests", {}, chart)
+
+
+def _by_place(profile: Profile, baseline: Figures | None) -> Iterator[Html]:
+    head, base = sections_of(profile), baseline.places if baseline else None
+    phases = [name for name in IN_ORDER if profile.phase(name)]
+    if not phases:
+        return
+    keys = {"stays": "this run", **({} if base is None else {"limit": "baseline"})}
+    aside = ", KV cache aside" if profile.kv_cache_bytes else ""
+    yield _figure(f"Over the run{aside}", keys, run_chart(phases, head, base))
+    highest = max(phases, key=lambda name: sum(whole_peak(head, name).values()))
+    keys = {"stays": "this run", **({} if base is None else {"grown": "above the baseline"})}
+    bars = place_bars(profile, highest, head, base)
+    yield _figure(f"The peak of {highest.replace('_', ' ')}, by place", keys, bars)
 
 
 def _stack_chart(stack: Stack, baseline: Figures | None, failed: bool) -> Html:

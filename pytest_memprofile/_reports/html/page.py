@@ -12,6 +12,7 @@ from pytest_memprofile._reports.digest import (
     Digest,
     Finding,
     Level,
+    by_cause,
     findings_of,
     message_lines,
     plural,
@@ -72,7 +73,8 @@ def _header(digest: Digest) -> Html:
 
 def _card(record: TestRecord, *, short: bool, near_top: bool) -> Html:
     findings = findings_of(record)
-    notable = [finding for finding in findings if finding.notable]
+    notable = [finding for finding in by_cause(findings) if finding.notable]
+    gains = [finding for finding in findings if finding.is_gain and not notable]
     level: Level = findings[0].level if findings else "not_measured"
     if not notable and record.outcome in ("failed", "error"):
         level = "warn"
@@ -85,13 +87,14 @@ def _card(record: TestRecord, *, short: bool, near_top: bool) -> Html:
         (tag("span", "chip", check) for check in dict.fromkeys(f.verdict.check for f in notable)),
         tag("span", "muted", record.outcome, None if peak is None else f" · {format_size(peak)}"),
     )
-    body = tag("div", "body", map(_finding, notable), _measurements(record, findings))
+    body = tag("div", "body", map(_finding, notable + gains), _measurements(record, findings))
     return tag("details", "test", summary, body, open=short or (near_top and bool(notable)))
 
 
 def _finding(finding: Finding) -> Html:
     headline, *evidence = message_lines(finding.verdict)
-    about = (f"{finding.verdict.check} {LEVEL_NAMES[finding.level]}", finding.verdict.instance_key)
+    result = "gained" if finding.is_gain else LEVEL_NAMES[finding.level]
+    about = (f"{finding.verdict.check} {result}", finding.verdict.instance_key)
     return tag(
         "div",
         f"finding {finding.level}",

@@ -1,0 +1,50 @@
+"""Where memory was allocated, and how the bytes of a place changed."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# A place's name reads "pkg/file.py: Class.method: target = callee". It has no line number.
+PART_SEPARATOR = ": "
+VIA = " via "  # between a caller's name and that of the helper that allocated for it
+
+# Bytes that have no line.
+OTHER = "other"
+ADOPTED = "what the module held when the watch began"
+OUTSIDE_TORCH = "memory outside torch"
+GRAPHS = "captured graphs"
+
+Sizes = dict[str, int]  # bytes, by the name of a place
+Kind = Literal["new", "grown", "alive for longer", "shrunk", "gone", "net"]
+
+
+@dataclass(frozen=True)
+class Line:
+    path: str
+    number: int
+    function: str
+    repository_path: str | None = None  # from the root of the repository that the tests ran in
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.number} in {self.function}"
+
+
+@dataclass(frozen=True)
+class Place:
+    """A statement that allocates, as this run found it."""
+
+    name: str
+    line: Line
+    caller: Line | None = None  # where the statement is all of a helper
+    tensor: str | None = None  # these two are known only of memory that stays
+    holder: str | None = None
+
+
+@dataclass(frozen=True)
+class Change:
+    """One place's part in the difference between a figure and its baseline."""
+
+    name: str
+    kind: Kind
+    change_bytes: int
+    line: Line | None = None  # the one to look at
+    detail: str | None = None

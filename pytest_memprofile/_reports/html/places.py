@@ -1,0 +1,47 @@
+"""A peak as one bar for each place."""
+
+from pytest_memprofile._data.places import OTHER
+from pytest_memprofile._data.profile import PhaseName, Profile
+from pytest_memprofile._data.sections import Sections, largest_unnamed, whole_peak
+from pytest_memprofile._data.sizes import MiB, format_change, format_size
+from pytest_memprofile._reports.html.markup import Html, tag
+
+_ROWS = 6
+
+
+def place_bars(profile: Profile, phase: PhaseName, head: Sections, base: Sections | None) -> Html:
+    """The places that rose are listed however small they are, and then the largest."""
+    sizes = whole_peak(head, phase)
+    rises = {}
+    if base is not None:
+        before, unnamed = whole_peak(base, phase), largest_unnamed(base)
+        known = (name for name in sizes if name in before or sizes[name] > unnamed)
+        rises = {name: sizes[name] - before.get(name, 0) for name in known if name != OTHER}
+        rises = {name: rise for name, rise in rises.items() if rise >= MiB}
+        # A place that was only renamed takes over as much as another gave up.
+        given_up = [size for name, size in before.items() if name not in sizes]
+        rises = {n: rise for n, rise in rises.items() if n in before or rise not in given_up}
+    named = (name for name, size in sizes.items() if name != OTHER and size > 0)
+    shown = sorted(named, key=lambda name: (-rises.get(name, 0), -sizes[name], name))[:_ROWS]
+    rows = [(name, sizes[name]) for name in shown]
+    if (rest := sum(sizes.values()) - sum(size for _, size in rows)) > 0:
+        rows.append((OTHER, rest))
+    longest = max((size for _, size in rows), default=1)
+
+    def row(name: str, size: int) -> Html:
+        place, rise = (profile.places or {}).get(name), min(rises.get(name, 0), size)
+        change = tag("b", "risen", f"{format_change(rise)} ") if rise else None
+        parts = (
+            tag("i", kind, style=f"width:{100 * part / longest:.2f}%")
+            for kind, part in (("stays", size - rise), ("grown", rise))
+            if part
+        )
+        return tag(
+            "li",
+            "",
+            tag("code", "", str(place.line) if place else name, title=name),
+            tag("span", "", change, format_size(size) if size > rise else None),
+            tag("div", "held", parts),
+        )
+
+    return tag("ul", "places", (row(name, size) for name, size in rows))
