@@ -6,15 +6,16 @@ one section only, and every figure is a sum of sections. The KV cache is left ou
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import get_args
 
 from pytest_memprofile._data.places import ADOPTED, GRAPHS, OTHER, OUTSIDE_TORCH, Sizes
-from pytest_memprofile._data.profile import Phase, PhaseName, Profile
+from pytest_memprofile._data.profile import SERVING, START_UP_PEAKS, Phase, PhaseName, Profile
 from pytest_memprofile._data.sizes import KiB
 
 Sections = dict[str, Sizes]
 
-START_UP: tuple[PhaseName, ...] = ("init", "load", "profile_run", "kv_cache", "warm_up")
-IN_ORDER: tuple[PhaseName, ...] = (*START_UP, "requests")
+START_UP: tuple[PhaseName, ...] = tuple(n for n in get_args(PhaseName) if n not in SERVING)
+IN_ORDER: tuple[PhaseName, ...] = (*START_UP, "requests")  # which stands for all of serving
 BESIDE_TENSORS = "beside tensors"
 LARGEST_BLOCK = "largest block"  # tells a temporary that lives longer from a new or a larger one
 
@@ -46,21 +47,26 @@ def added(*terms: Sizes, less: Iterable[Sizes] = ()) -> Sizes:
 
 def sections_of(profile: Profile) -> Sections:
     sections: Sections = {}
-    held: Sizes = {}
+    held: Sizes = {}  # as the last phase ended, KV cache and all
+    cache: Sizes = {}
     if profile.phase("load") is None:
         held = sections[kept_by("load")] = {ADOPTED: profile.weights_bytes}
-    for name in IN_ORDER:
-        if not (phases := [phase for phase in profile.phases if phase.name == name]):
-            continue
-        highest, last = max(phases, key=lambda phase: phase.peak_bytes), phases[-1]
+
+    def less_cache(sizes: Sizes, phase: Phase) -> Sizes:
+        absent = sum(cache.values()) - profile.kv_cache_in(phase)
+        return added(sizes, {OTHER: absent}, less=[cache])
+
+    before = held
+    for name, highest, last in _by_name(profile):
         at_peak = _whole(highest.at_peak, highest.peak_bytes, held)
         at_end = _whole(last.at_end, last.held_bytes, held)
-        kept, peak = added(at_end, less=[held]), added(at_peak, less=[held])
         if name == "kv_cache":
-            cache = _largest_part(kept, profile.kv_cache_bytes or 0)
-            kept, peak = added(kept, less=[cache]), added(peak, less=[cache])
-        sections[kept_by(name)], sections[peak_of(name)] = kept, peak
-        held = at_end
+            cache = _largest_part(added(at_end, less=[held]), profile.kv_cache_in(last))
+        held, after = at_end, less_cache(at_end, last)
+        sections[peak_of(name)] = added(less_cache(at_peak, highest), less=[before])
+        if name != "requests" or last.at_end is not None:
+            sections[kept_by(name)] = added(after, less=[before])
+        before = after
     sections[BESIDE_TENSORS] = added(
         {OUTSIDE_TORCH: profile.outside_torch_bytes, GRAPHS: profile.graph_bytes}
     )
@@ -74,6 +80,19 @@ def sections_of(profile: Profile) -> Sections:
             places = ({kept.place.name: kept.total_bytes} for kept in stack.kept if kept.place)
             sections[growth_of(stack.path, stack.phase)] = added(*places)
     return {section: sizes for section, sizes in sections.items() if sizes}
+
+
+def _by_name(profile: Profile) -> Iterator[tuple[PhaseName, Phase, Phase]]:
+    """For each name, the phase that peaked highest and the one whose end counts."""
+    start_up = [phase for phase in profile.phases if phase.name not in SERVING]
+    names = [name for name in START_UP if profile.phase(name)]
+    for name in names:
+        own = [phase for phase in start_up if phase.name == name]
+        last = start_up[-1] if name == names[-1] else own[-1]  # phases of warm-up take turns
+        yield name, max(own, key=lambda phase: phase.peak_bytes), last
+    if serving := [phase for phase in profile.phases if phase.name in SERVING]:
+        highest = max(serving, key=lambda phase: phase.peak_bytes - profile.kv_cache_in(phase))
+        yield "requests", highest, profile.phase("requests") or serving[-1]
 
 
 def _whole(named: Sizes | None, total: int, before: Sizes) -> Sizes:
@@ -112,13 +131,13 @@ def held_at_peak(sections: Sections, phase: PhaseName) -> Sizes:
 def whole_peak(sections: Sections, phase: PhaseName) -> Sizes:
     """With what is held beside tensors, as the figures of the peaks are."""
     beside = dict(sections.get(BESIDE_TENSORS, {}))
-    if phase not in ("warm_up", "requests"):
+    if IN_ORDER.index(phase) <= IN_ORDER.index("kv_cache"):
         beside.pop(GRAPHS, None)
     return added(held_at_peak(sections, phase), beside)
 
 
 def highest_in_start_up(sections: Sections) -> PhaseName:
-    return max(START_UP[2:], key=lambda phase: sum(whole_peak(sections, phase).values()))
+    return max(START_UP_PEAKS, key=lambda phase: sum(whole_peak(sections, phase).values()))
 
 
 def places_in(sections: Sections, figure: str) -> Sizes:
@@ -128,7 +147,7 @@ def places_in(sections: Sections, figure: str) -> Sizes:
     if figure == "requests_peak_bytes":
         return whole_peak(sections, "requests")
     if figure == "buffers_bytes":
-        return added(held_after(sections, "warm_up"), less=[sections.get(kept_by("load"), {})])
+        return added(held_after(sections, START_UP[-1]), less=[sections.get(kept_by("load"), {})])
     section = {
         "weights_bytes": kept_by("load"),
         "load_overshoot_bytes": peak_of("load"),
@@ -141,7 +160,7 @@ def places_in(sections: Sections, figure: str) -> Sizes:
 
 def abridged(sections: Sections) -> Sections:
     """Short enough to review: the largest places, with the rest of each section as one."""
-    unjudged = {"init", "kv_cache", "warm_up"} - {highest_in_start_up(sections)}
+    unjudged = set(START_UP) - {"load", "profile_run", highest_in_start_up(sections)}
     candidates = sorted(
         (-abs(size), section, name)
         for section, name, size in _named(sections)

@@ -1,20 +1,29 @@
 """Follows an account's peak through one phase."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from pytest_memprofile._data.profile import Kept, Phase, PhaseName
+from pytest_memprofile._data.profile import SERVING, Kept, Phase, PhaseName
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._meters.protocol import Account, Block
 from pytest_memprofile._probe.holders import Roots
+from pytest_memprofile._probe.places import PlaceLog
 from pytest_memprofile._probe.retention import explain_blocks, group_blocks
 
 _WORTH_EXPLAINING = 4 * MiB
 
 
 class OpenPhase:
-    def __init__(self, name: PhaseName, account: Account, *, since_last: bool = False) -> None:
+    def __init__(
+        self,
+        name: PhaseName,
+        account: Account,
+        *,
+        since_last: bool = False,
+        places: PlaceLog | None = None,
+    ) -> None:
         """With `since_last`, the peak includes all since the phase before it ended."""
-        self.name, self._account = name, account
+        self.name, self._account, self._places = name, account, places
         if not since_last:
             account.take_peak()
             account.take_peak_blocks()
@@ -23,12 +32,39 @@ class OpenPhase:
         self._at_peak: list[Block] = []
         self._explained: tuple[Kept, ...] | None = None
         self._ended = False
+        self._all_at_peak: list[Block] | None = None
+        self._by_place = Phase(name, 0, 0, 0)
 
     def so_far(self, base_bytes: int) -> Phase:
         self._catch_up()
         largest = group_blocks(self._at_peak) if self._explained is None else self._explained
         start = self._start + (0 if self.name in ("init", "load") else base_bytes)
-        return Phase(self.name, start, self._peak + base_bytes, self._end + base_bytes, largest)
+        return replace(
+            self._by_place,
+            start_bytes=start,
+            peak_bytes=self._peak + base_bytes,
+            end_bytes=self._end + base_bytes,
+            largest=largest,
+        )
+
+    def note_places(self, roots: Roots) -> None:
+        """Call it when the phase's work is over, and the instance is still whole."""
+        if (places := self._places) is None:
+            return
+        self._catch_up()
+        if self.name in SERVING:
+            at_end, loose = places.after_requests(roots)
+        else:
+            at_end, loose = places.after_start_up_phase(), 0
+        blocks = self._account.take_largest_blocks()
+        largest = {} if self.name in ("init", "load", "kv_cache") else places.largest_blocks(blocks)
+        self._by_place = replace(
+            self._by_place,
+            at_peak=places.total(self._all_at_peak) if self._all_at_peak else None,
+            at_end=at_end,
+            loose_bytes=loose,
+            largest_blocks=largest | self._by_place.largest_blocks,
+        )
 
     def end(self) -> None:
         self._catch_up()
@@ -53,6 +89,9 @@ class OpenPhase:
             return
         peak, blocks = self._account.take_peak(), self._account.take_peak_blocks()
         self._end = self._account.reader()()
+        # Of equal peaks the meter keeps the last, and so must we, whenever we happen to ask.
+        if peak > self._peak or (peak == self._peak and blocks):
+            self._all_at_peak = blocks
         if peak > self._peak:
             self._peak, self._explained = peak, None
             self._at_peak = [b for b in blocks if not 0 < b.serial <= self._first_serial]
