@@ -1,7 +1,5 @@
 """`peak`, `kv_floor`, `load_peak` and `fragmentation`: figures against their stored values."""
 
-from dataclasses import replace
-
 from pytest_memprofile._checks.case import (
     COUNTED_LESS,
     JUDGED_EARLIER,
@@ -16,7 +14,7 @@ from pytest_memprofile._checks.case import (
 from pytest_memprofile._checks.changes import change_lines, changes_in
 from pytest_memprofile._checks.evidence import CYCLE, PHASES, context_changes, largest_in
 from pytest_memprofile._checks.limits import allowance, token_allowance
-from pytest_memprofile._data.figures import PARTS, THREADS, startup_peak_phase
+from pytest_memprofile._data.figures import THREADS, startup_peak_phase
 from pytest_memprofile._data.profile import PhaseName
 from pytest_memprofile._data.sizes import MiB, format_change, format_size
 
@@ -46,7 +44,7 @@ def peak(case: Case) -> Finding:
     aside = ", KV cache aside," if profile.kv_cache_bytes else ""
     held = {name: (f"the peak {PHASES[phase]}{aside} is", phase) for name, phase in peaks.items()}
     if case.baseline and case.by_place:
-        stored = (name for name in PARTS if getattr(case.baseline, name) is not None)
+        stored = (name for name in _PARTS if getattr(case.baseline, name) is not None)
         held |= {name: _PARTS[name][1:] for name in stored}
     findings = {
         name: _hold_peak(case, name, subject, phase)

@@ -24,7 +24,7 @@ DEFAULTS = {
     "sleep": (Tolerance(4 * MiB, 0.05), Tolerance(150 * MiB, 0.05)),
     "stray_device": (Tolerance(), Tolerance()),
 }
-# What `peak`, `kv_floor` and `load_peak` allow an entry of format 1. Its share includes the weights.
+# What `peak`, `kv_floor` and `load_peak` allow an entry of format 1. The share is of weights too.
 _FORMAT_1 = (Tolerance(1 * MiB, 0.02), Tolerance(64 * MiB, 0.02))
 
 # For each stored figure: the check that holds it, and the figure that a share is of.

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from pytest_memprofile._data.profile import SERVING, Phase, Profile
+from pytest_memprofile._data.profile import SERVING, START_UP_PEAKS, Phase, Profile
+from pytest_memprofile._data.sections import Sections, sections_of
 
 # Keys of `context` that the gate itself reads.
 COUNTING = "counting"  # absent from the first release's entries, which counted less
@@ -21,13 +22,20 @@ class Figures:
     """
 
     weights_bytes: int = 0
+    buffers_bytes: int | None = None
     load_overshoot_bytes: int | None = None
+    startup_activation_bytes: int | None = None
     startup_peak_bytes: int | None = None
+    requests_activation_bytes: int | None = None
+    requests_kept_bytes: int | None = None
     requests_peak_bytes: int | None = None
     budget_bytes: int | None = None
     kv_cache_bytes: int | None = None
+    kv_cache_tokens: int | None = None
     fragmentation_bytes: int | None = None
     growth_bytes_per_layer: dict[str, dict[str, int]] = field(default_factory=dict)  # phase, path
+    # None in an entry of format 1. They explain the figures, and alone make no difference.
+    places: Sections | None = field(default=None, compare=False)
     context: dict[str, str] = field(default_factory=dict)
 
     def growth(self, phase: str, path: str) -> int | None:
@@ -40,23 +48,24 @@ class Figures:
     def start_up(self) -> "Figures":
         """The figures that all tests of a shared instance have in common."""
         growth = {p: stacks for p, stacks in self.growth_bytes_per_layer.items() if p != "requests"}
-        return replace(self, requests_peak_bytes=None, growth_bytes_per_layer=growth, context={})
+        return replace(
+            self,
+            requests_activation_bytes=None,
+            requests_kept_bytes=None,
+            requests_peak_bytes=None,
+            growth_bytes_per_layer=growth,
+            context={},
+        )
 
 
 def peak_less_kv_cache(profile: Profile, phase: Phase) -> int:
     is_early = phase.name in ("init", "load", "profile_run", "graph_estimate")
-    cache = phase.kv_cache_bytes
-    if cache is None:
-        cache = 0 if is_early else profile.kv_cache_bytes or 0
     graphs = 0 if is_early or phase.name == "kv_cache" else profile.graph_bytes
-    return phase.peak_bytes - cache + graphs + profile.outside_torch_bytes
+    return phase.peak_bytes - profile.kv_cache_in(phase) + graphs + profile.outside_torch_bytes
 
 
 def startup_peak_phase(profile: Profile) -> Phase | None:
-    # What loading needs above the weights has a figure of its own.
-    # The graphs' trial and the sampler's warm-up would hide a rise in all the rest.
-    names = ("profile_run", "kv_cache", "graph_capture", "warm_up")
-    phases = [phase for phase in profile.phases if phase.name in names]
+    phases = [phase for phase in profile.phases if phase.name in START_UP_PEAKS]
     return max(phases, key=lambda phase: peak_less_kv_cache(profile, phase), default=None)
 
 
@@ -78,14 +87,39 @@ def figures_of(profile: Profile) -> Figures:
         growth.setdefault(stack.phase, {})[stack.path] = stack.growth_bytes_per_layer
         if (mean := stack.mean_growth_bytes_per_layer) not in (None, stack.growth_bytes_per_layer):
             growth[stack.phase][stack.path + MEAN] = mean or 0
-    return Figures(
+    figures = Figures(
         weights_bytes=profile.weights_bytes,
         load_overshoot_bytes=load.peak_bytes - load.end_bytes if load else None,
         startup_peak_bytes=startup_peak,
         requests_peak_bytes=peak_less_kv_cache(profile, requests) if requests else None,
         budget_bytes=profile.budget_bytes,
         kv_cache_bytes=profile.kv_cache_bytes,
+        kv_cache_tokens=profile.kv_cache_tokens,
         fragmentation_bytes=profile.fragmentation_bytes,
         growth_bytes_per_layer=growth,
         context=profile.context,
+    )
+    return figures if profile.places is None else _with_parts(figures, profile)
+
+
+def _with_parts(figures: Figures, profile: Profile) -> Figures:
+    """The parts of the peaks, so that a fall in one cannot hide a rise in another."""
+    start_up = [phase for phase in profile.phases if phase.name not in SERVING]
+    idle = profile.weights_bytes
+    if start_up:
+        idle = start_up[-1].held_bytes - profile.kv_cache_in(start_up[-1])
+    run, requests = profile.phase("profile_run"), profile.phase("requests")
+    # From the end of start-up, since what is there when a test begins depends on earlier tests.
+    activation = kept = None
+    if serving := serving_peak_phase(profile):
+        activation = serving.peak_bytes - profile.kv_cache_in(serving) - idle
+    if requests and requests.at_end is not None:
+        kept = requests.held_bytes - profile.kv_cache_in(requests) - idle
+    return replace(
+        figures,
+        buffers_bytes=idle - profile.weights_bytes if len(start_up) > 1 else None,
+        startup_activation_bytes=run.peak_bytes - run.start_bytes if run else None,
+        requests_activation_bytes=activation,
+        requests_kept_bytes=kept,
+        places=sections_of(profile),
     )

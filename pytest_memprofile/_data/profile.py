@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from pytest_memprofile._data.places import Place, Sizes
 from pytest_memprofile._data.sizes import GiB
 
 Mode = Literal["hardware", "virtual", "dry_run"]
@@ -21,6 +22,9 @@ PhaseName = Literal[
     "weight_update",
 ]
 SERVING: tuple[PhaseName, ...] = ("requests", "sleep", "weight_update")  # the rest is start-up
+# The phases whose peak may be start-up's. What loading needs above the weights has a figure of its
+# own. The graphs' trial and the sampler's warm-up would hide a rise in all the rest.
+START_UP_PEAKS: tuple[PhaseName, ...] = ("profile_run", "kv_cache", "graph_capture", "warm_up")
 Shape = Literal["flat", "step", "steady", "sawtooth"]
 
 GARBAGE = "a reference cycle that waits for the garbage collector"  # as a holder
@@ -59,6 +63,7 @@ class Kept:
     line: str | None = None
     holder: str | None = None
     bound: str | None = None  # the limit that its holder keeps to, such as "maxlen=64"
+    place: Place | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,15 @@ class Phase:
     # The part of its bytes that is KV cache, where some of the cache was asleep or not yet mapped.
     kv_cache_bytes: int | None = None
     repeats: "Requests | None" = None  # what was held before each sleep, or each weight update
+    # All of the instance's larger places, or None where they are not known.
+    at_peak: Sizes | None = None
+    at_end: Sizes | None = None
+    loose_bytes: int = 0  # the part of its end that is results or garbage, and not in `at_end`
+    largest_blocks: Sizes = field(default_factory=dict)  # that each place made, freed or not
+
+    @property
+    def held_bytes(self) -> int:
+        return self.end_bytes - self.loose_bytes
 
 
 @dataclass(frozen=True)
@@ -194,6 +208,7 @@ class Profile:
     fragmentation_bytes: int | None = None  # None without a caching allocator
 
     phases: tuple[Phase, ...] = ()
+    places: dict[str, Place] | None = None  # by name; None in a report of format 1
     stacks: tuple[Stack, ...] = ()
     compiled_stacks: tuple[str, ...] = ()  # found, but inside a graph
     concurrent_stacks: tuple[str, ...] = ()  # ran, but never without another thread's layers
@@ -212,6 +227,12 @@ class Profile:
     def key(self) -> str:
         """Names this instance and rank among those of its test."""
         return instance_key(self.name, self.rank)
+
+    def kv_cache_in(self, phase: Phase) -> int:
+        if phase.kv_cache_bytes is not None:
+            return phase.kv_cache_bytes
+        is_early = phase.name in ("init", "load", "profile_run", "graph_estimate")
+        return 0 if is_early else self.kv_cache_bytes or 0
 
     def phase(self, name: PhaseName) -> Phase | None:
         return next((phase for phase in self.phases if phase.name == name), None)

@@ -56,9 +56,9 @@ def package_path(filename: str) -> str:
         file = Path(filename).absolute()
         start = file.parent
         for folder in file.parents:
-            if any(os.path.exists(folder / name) for name in _PROJECT_FILES):
+            if any(os.path.lexists(folder / name) for name in _PROJECT_FILES):
                 break
-            if os.path.exists(folder / "__init__.py"):
+            if os.path.lexists(folder / "__init__.py"):
                 start = folder.parent
         inside = file.relative_to(start).as_posix()
     return _HASH.sub("*", inside)  # a model's own code is kept in a folder for each revision
@@ -67,7 +67,7 @@ def package_path(filename: str) -> str:
 @functools.cache
 def _repository_path(filename: str) -> str | None:
     here, file = Path.cwd(), Path(os.path.realpath(filename))
-    checkouts = (folder for folder in (here, *here.parents) if os.path.exists(folder / ".git"))
+    checkouts = (folder for folder in (here, *here.parents) if os.path.lexists(folder / ".git"))
     root = next(checkouts, os.environ.get("GITHUB_WORKSPACE"))
     if not root or f"-packages{os.sep}" in filename or not file.is_relative_to(root):
         return None

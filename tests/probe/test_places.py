@@ -6,11 +6,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._meters.sites import Frame, Site, site_among
 from pytest_memprofile._probe.place_names import package_path, place_of
-from tests.meters.rigs import only_on_cuda
 from tests.project import Project
 
 # Each tensor of 1024 × 2048 halves is 4 MiB. The weights are never read, so they cost no time.
@@ -74,7 +74,12 @@ FAULTS = {
         "wide =",
         "new",
     ),
-    "dtype": ("scale = torch.empty(SHAPE, dtype=torch.half", "scale = torch.empty(SHAPE, dtype=torch.float", "self.scale", "grown"),
+    "dtype": (
+        "scale = torch.empty(SHAPE, dtype=torch.half",
+        "scale = torch.empty(SHAPE, dtype=torch.float",
+        "self.scale",
+        "grown",
+    ),
     # Made after the peak, which it does not raise.
     "lazy": (
         RETURN,
@@ -86,7 +91,8 @@ FAULTS = {
 }
 HELPER = MODEL[MODEL.index("def make_table") : MODEL.index("class Model")]
 HARMLESS = {
-    "comments": "# A comment.\n\n" + MODEL.replace("        hidden =", "        # Why.\n        hidden ="),
+    "comments": "# A comment.\n\n"
+    + MODEL.replace("        hidden =", "        # Why.\n        hidden ="),
     "moved": f"{MODEL.replace(HELPER, '')}\n\n{HELPER}",
     "renamed": MODEL.replace("make_table", "table_on").replace("gate(", "apply_gate("),
 }
@@ -96,7 +102,8 @@ CHANGED = {
     "renamed_too": HARMLESS["renamed"].replace(*FAULTS["copy"][:2]),
     "gain": MODEL.replace(TABLE, ""),
 }
-DEVICES = [("cpu", "virtual:2GiB"), pytest.param(("cuda", "virtual:cuda"), marks=only_on_cuda)]
+needs_cuda_build = pytest.mark.skipif(not torch.version.cuda, reason="torch is not a CUDA build")
+DEVICES = [("cpu", "virtual:2GiB"), pytest.param(("cuda", "virtual:cuda"), marks=needs_cuda_build)]
 
 
 def checkout(folder, sources, device):
@@ -163,7 +170,11 @@ def test_harmless_edits_raise_no_alarm_and_change_no_baseline(runs, tmp_path):
 
     stored = base.baselines()["test_it.json"]
     (tmp_path / "test_it.json").write_bytes(stored)
-    before, updated, afresh = json.loads(stored)["tests"], entries(tmp_path), entries(tmp_path / "a")
+    before, updated, afresh = (
+        json.loads(stored)["tests"],
+        entries(tmp_path),
+        entries(tmp_path / "a"),
+    )
     for case in HARMLESS:
         key = f"test_it[{case}]"
         assert updated[key] == before[key]
@@ -176,7 +187,7 @@ def test_a_gain_comes_with_the_command_that_locks_it_in(runs):
     assert run.outcomes()["test_it[gain]"] == "passed"
     shown = run.output.partition("GAIN test_it.py::test_it[gain], model\n")[2]
     assert re.search(r"down by 4 MiB.*\n +-4 MiB +gone +models/gain.py: .*self.table", shown)
-    assert "pytest 'test_it.py::test_it[gain]' --memprofile-update" in shown
+    assert "pytest 'test_it.py::test_it[gain]' --update-baselines" in shown
 
 
 def test_the_annotation_is_on_the_allocating_line(runs):

@@ -29,7 +29,9 @@ class Books:
     def __init__(
         self, backend: Backend, lock: threading.RLock, note: Callable[[str], None]
     ) -> None:
-        self.peaks = SharedPeaks(backend, lock, before_reset=self.read, before_use=self._catch_start)
+        self.peaks = SharedPeaks(
+            backend, lock, before_reset=self.read, before_use=self._catch_start
+        )
         self.running: Owner | None = None
         self.initialiser: Owner | None = None  # in whose turn the runtime started
         self.readings: list[Reading] = []  # by device; empty until the runtime has started
