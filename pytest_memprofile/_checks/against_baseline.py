@@ -26,7 +26,7 @@ _SCRATCH_A_THREAD = 2 * MiB
 _PARTS: dict[str, tuple[str, str, PhaseName]] = {
     "weights_bytes": ("weights", "the weights take", "load"),
     "buffers_bytes": ("buffers", "the buffers that start-up keeps take", "init"),
-    "startup_activation_bytes": ("profiled", "activation in the profile run is", "profile_run"),
+    "startup_activation_bytes": ("profiling", "activation in the profile run is", "profile_run"),
     "requests_activation_bytes": ("requests", "activation during requests is", "requests"),
     "requests_kept_bytes": ("retained", "what requests leave in the instance takes", "requests"),
 }
@@ -70,7 +70,9 @@ def peak(case: Case) -> Finding:
 def _hold_peak(case: Case, figure: str, subject: str, phase: PhaseName) -> Finding:
     evidence = list(largest_in(case.profile, phase))
     if case.by_place:
-        evidence = [*_parts_changed(case, but=figure), *(e for e in evidence if e in CYCLE)]
+        # The changes take the place of the largest allocations.
+        remarks = (line for line in evidence if line in CYCLE or line[0] == "when")
+        evidence = [*_parts_changed(case, but=figure), *remarks]
     else:
         evidence = [*_change(case, "weights", "weights_bytes"), *evidence]
     found = _ceiling(case, subject, figure, evidence)

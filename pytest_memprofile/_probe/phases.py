@@ -52,10 +52,11 @@ class OpenPhase:
         if (places := self._places) is None:
             return
         self._catch_up()
-        if self.name in SERVING:
+        at_end, loose = None, 0
+        if self.name == "requests":
             at_end, loose = places.after_requests(roots)
-        else:
-            at_end, loose = places.after_start_up_phase(), 0
+        elif self.name not in SERVING:
+            at_end = places.after_start_up_phase()
         blocks = self._account.take_largest_blocks()
         largest = {} if self.name in ("init", "load", "kv_cache") else places.largest_blocks(blocks)
         self._by_place = replace(

@@ -1,5 +1,6 @@
 """A failure names the line that costs memory, in a model with 800 MiB of weights."""
 
+import importlib.util
 import json
 import re
 import subprocess
@@ -103,7 +104,12 @@ CHANGED = {
     "gain": MODEL.replace(TABLE, ""),
 }
 needs_cuda_build = pytest.mark.skipif(not torch.version.cuda, reason="torch is not a CUDA build")
-DEVICES = [("cpu", "virtual:2GiB"), pytest.param(("cuda", "virtual:cuda"), marks=needs_cuda_build)]
+needs_npu = pytest.mark.skipif(not importlib.util.find_spec("torch_npu"), reason="no torch_npu")
+DEVICES = [
+    ("cpu", "virtual:2GiB"),
+    pytest.param(("cuda", "virtual:cuda"), marks=needs_cuda_build),
+    pytest.param(("npu", "virtual:910b3"), marks=[pytest.mark.ascend, needs_npu]),
+]
 
 
 def checkout(folder, sources, device):

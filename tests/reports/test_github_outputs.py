@@ -18,10 +18,12 @@ def test_markdown_gives_the_result_then_the_worst_then_the_figures():
     )
     page = rendered_markdown(render(run, "markdown"))
 
-    order = ["Memory gate failed", "virtual device", "t.py::worse", "cause", "t.py::bad"]
-    order += ["memprofile merge", "t.py::fine", "Not measured"]
-    assert sorted(order, key=page.text.index) == order
-    assert page.tags.count("tr") == 4
+    opening, _, rest = page.text.partition("virtual device")
+    order = ["Memory gate failed", "largest change", "t.py::worse", "t.py::bad"]
+    assert sorted(order, key=opening.index) == order
+    order = ["t.py::worse", "cause", "t.py::bad", "memprofile merge", "t.py::fine", "Not measured"]
+    assert sorted(order, key=rest.index) == order
+    assert page.tags.count("tr") == 3 + 4
 
 
 def test_markdown_of_a_clean_run_gives_no_advice():
