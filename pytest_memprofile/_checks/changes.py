@@ -1,15 +1,15 @@
 """Explains the difference between a figure and its baseline, place by place."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_memprofile._checks.case import Case, Evidence
-from pytest_memprofile._data.places import OTHER, PART_SEPARATOR, VIA, Change, Kind, Place, Sizes
+from pytest_memprofile._data.matching import NEGLIGIBLE, match
+from pytest_memprofile._data.places import VIA, Change, Kind, Place, Sizes
 from pytest_memprofile._data.profile import Profile
-from pytest_memprofile._data.sections import LARGEST_BLOCK, Sections, largest_unnamed, places_in
-from pytest_memprofile._data.sizes import KiB, format_change, format_size
+from pytest_memprofile._data.sections import LARGEST_BLOCK, Sections, places_in
+from pytest_memprofile._data.sizes import format_change, format_size
 
 _RISES_SHOWN, _FALLS_SHOWN = 6, 3
-_NEGLIGIBLE = 64 * KiB
 _REST = "in smaller places, or with no line"
 
 
@@ -29,58 +29,18 @@ def changes_between(
     """Largest first, in the direction of the difference. They add up to it."""
     stored: Sections = (case.baseline.places if case.baseline else None) or {}
     largest = (case.figures.places or {}).get(LARGEST_BLOCK, {})
-    before, old_names = _under_new_names(before, after)
-    after = _without_those_in_other(before, after, largest_unnamed(stored))
     changes = []
-    for name in before.keys() | after.keys():
-        size = after.get(name, 0) - before.get(name, 0)
-        if name != OTHER and abs(size) >= min(_NEGLIGIBLE, abs(difference) // 4 + 1):
-            kind = _kind(old_names.get(name, name), size, name in after, stored, largest.get(name))
-            changes.append(_change(name, kind, size, places.get(name), stored, largest.get(name)))
+    for each in match(before, after, stored, places):
+        size, block = each.after - each.before, largest.get(each.name)
+        if abs(size) >= min(NEGLIGIBLE, abs(difference) // 4 + 1):
+            kind = _kind(each.old_name, size, bool(each.after), stored, block)
+            changes.append(_change(each.name, kind, size, places.get(each.name), stored, block))
     sign = -1 if difference < 0 else 1
     changes.sort(key=lambda c: (sign * c.change_bytes < 0, -abs(c.change_bytes), c.name))
     shown = [change for change in changes if sign * change.change_bytes > 0][:_RISES_SHOWN]
     shown += [change for change in changes if sign * change.change_bytes < 0][:_FALLS_SHOWN]
     rest = difference - sum(change.change_bytes for change in shown)
     return (*shown, Change(_REST, "net", rest)) if rest else tuple(shown)
-
-
-def _under_new_names(before: Sizes, after: Sizes) -> tuple[Sizes, dict[str, str]]:
-    """Follow the places whose function was renamed or moved, or whose statement was edited."""
-    gone = [name for name in sorted(before) if name not in after and name != OTHER]
-    new = [name for name in sorted(after) if name not in before and name != OTHER]
-    rules: tuple[Callable[[str, int], object], ...] = (
-        lambda name, size: (_parts(name)[2], size),
-        lambda name, size: (_parts(name)[:2], _parts(name)[2].partition(" = ")[0].split()[:1]),
-        lambda name, size: (_parts(name)[0], _parts(name)[2]),
-        lambda name, size: size,
-    )
-    renamed: dict[str, str] = {}
-    for mark in rules:
-        for old in (name for name in gone if name not in renamed):
-            same = (name for name in new if mark(name, after[name]) == mark(old, before[old]))
-            if match := next(same, None):
-                renamed[old] = match
-                new.remove(match)
-    old_names = {name: old for old, name in renamed.items()}
-    return {renamed.get(name, name): size for name, size in before.items()}, old_names
-
-
-def _parts(name: str) -> list[str]:
-    """The file, the function and the statement."""
-    return [*name.partition(VIA)[0].split(PART_SEPARATOR, 2), "", ""][:3]
-
-
-def _without_those_in_other(before: Sizes, after: Sizes, largest_unnamed: int) -> Sizes:
-    """A small place that the baseline does not name may have been there all along."""
-    limit = min(largest_unnamed, abs(before.get(OTHER, 0)))
-    small = {n: s for n, s in after.items() if n not in before and n != OTHER and abs(s) <= limit}
-    rise = sum(small.values()) + after.get(OTHER, 0) - before.get(OTHER, 0)
-    # It is new if it alone accounts for what they all gained.
-    matches = [name for name, size in small.items() if abs(size - rise) < _NEGLIGIBLE]
-    if len(matches) == 1:
-        del small[matches[0]]
-    return {name: size for name, size in after.items() if name not in small}
 
 
 def _kind(name: str, size: int, is_there: bool, stored: Sections, block: int | None) -> Kind:

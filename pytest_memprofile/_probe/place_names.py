@@ -115,9 +115,10 @@ def _only_returns(node: ast.AST) -> bool:
 
 
 def _label(statement: ast.stmt) -> str:
-    """What it assigns and what it calls. Arguments are left out: they are what a change edits."""
+    """What it assigns and its outermost call. Arguments are left out, since changes edit them."""
     value = getattr(statement, "value", None)
-    called = _dotted(value.func) if isinstance(value, ast.Call) else ""
+    calls = (node for node in (ast.walk(value) if value else ()) if isinstance(node, ast.Call))
+    called = next((_dotted(call.func) for call in calls), "")
     if isinstance(statement, ast.Assign):
         return f"{_dotted(statement.targets[0])} = {called or '...'}"
     if isinstance(statement, (ast.AnnAssign, ast.AugAssign)):

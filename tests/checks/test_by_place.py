@@ -70,6 +70,12 @@ def test_a_new_buffer_is_found_among_places_that_the_baseline_groups(size):
     assert f"costs the room of {size // TOKEN:,} KV tokens" in found["peak"].message
 
 
+def test_an_edited_statement_has_grown_and_is_not_new():
+    edited = "mlp.py: forward: h = up().float"
+    changes = failures(placed(work={edited: ACTIVATION + 8 * MiB}))["peak"].changes
+    assert [(c.name, c.kind, c.change_bytes) for c in changes] == [(edited, "grown", 8 * MiB)]
+
+
 def test_checks_with_one_cause_read_as_one_finding():
     found = failures(with_buffer(16 * MiB))
     assert {check: v.caused_by for check, v in found.items()} == {"peak": None, "kv_floor": "peak"}

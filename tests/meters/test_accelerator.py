@@ -41,6 +41,17 @@ def test_nothing_but_bind_initialises_the_device(stand_in):
     assert account.device == SPEC.virtual_device(1)
 
 
+def test_buffers_made_in_the_turn_that_starts_the_runtime_have_lines(stand_in):
+    with charged(stand_in.meter.open_account()) as account:
+        account.trace(1)
+        stand_in.select(0)
+        stand_in.api.init()
+        stand_in.api.memory_stats()  # as an engine does, before it builds its runner
+        kept = stand_in.allocate(5)
+        account.bind()
+    assert [(block.size, bool(block.line)) for block in account.blocks()] == [(kept.nbytes, True)]
+
+
 @pytest.mark.parametrize("foreign", [0, 2 * MiB])
 def test_a_lone_worker_takes_few_snapshots_and_asks_no_driver(stand_in, monkeypatch, foreign):
     strangers = stand_in.allocate(foreign)

@@ -150,6 +150,17 @@ def test_lists_what_was_alive_at_the_peak(rig):
         assert account.take_peak_blocks() == []
 
 
+def test_knows_each_sites_largest_block_after_it_is_freed(rig):
+    with contextlib.closing(rig.account()) as account, charged(account):
+        account.trace(1000)
+        for size in (2048, 9216, 1024):
+            rig.allocate(size)
+        rig.allocate(512)
+        [(site, size)] = account.take_largest_blocks().items()
+        assert (site.caller.filename, size) == (__file__, 9216)
+        assert account.take_largest_blocks() == {}
+
+
 def test_memory_on_another_device_is_kept_apart(rig):
     if rig.count < 2:
         pytest.skip("one device")

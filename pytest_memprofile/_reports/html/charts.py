@@ -81,7 +81,9 @@ def run_chart(phases: Sequence[PhaseName], head: Sections, base: Sections | None
         x, change = _LEFT + at * step, now[at] - before[at] if before else 0
         label = format_size(now[at]) if abs(change) < MiB else format_change(change)
         y = scale.y(max(now[at], before[at] if before else 0)) - 5
-        marks.append(tag("text", "", phase.replace("_", " "), x=x, y=_BOTTOM + 16))
+        # Many names take turns on two rows.
+        row = _BOTTOM + (16 if len(phases) <= 6 else 10 + 10 * (at // 2 % 2))
+        marks.append(tag("text", "", phase.replace("_", " "), x=x, y=row))
         marks.append(tag("text", "value risen" if change >= MiB else "value", label, x=x, y=y))
     return _svg("memory over the run", marks)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from pytest_memprofile._data.figures import Figures
 from pytest_memprofile._data.profile import Kept, Profile, Stack
-from pytest_memprofile._data.sections import IN_ORDER, sections_of, whole_peak
+from pytest_memprofile._data.sections import IN_ORDER, highest_in_start_up, sections_of, whole_peak
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._reports.digest import (
     LEVEL_NAMES,
@@ -95,7 +95,11 @@ def _by_place(profile: Profile, baseline: Figures | None) -> Iterator[Html]:
     keys = {"stays": "this run", **({} if base is None else {"limit": "baseline"})}
     aside = ", KV cache aside" if profile.kv_cache_bytes else ""
     yield _figure(f"Over the run{aside}", keys, run_chart(phases, head, base))
-    highest = max(phases, key=lambda name: sum(whole_peak(head, name).values()))
+    # A baseline names the places of these peaks only.
+    judged = [name for name in phases if name in (highest_in_start_up(head), "requests")]
+    if not judged:
+        return
+    highest = max(judged, key=lambda name: sum(whole_peak(head, name).values()))
     keys = {"stays": "this run", **({} if base is None else {"grown": "above the baseline"})}
     bars = place_bars(profile, highest, head, base)
     yield _figure(f"The peak of {highest.replace('_', ' ')}, by place", keys, bars)

@@ -1,8 +1,9 @@
 """A peak as one bar for each place."""
 
+from pytest_memprofile._data.matching import match
 from pytest_memprofile._data.places import OTHER
 from pytest_memprofile._data.profile import PhaseName, Profile
-from pytest_memprofile._data.sections import Sections, largest_unnamed, whole_peak
+from pytest_memprofile._data.sections import Sections, whole_peak
 from pytest_memprofile._data.sizes import MiB, format_change, format_size
 from pytest_memprofile._reports.html.markup import Html, tag
 
@@ -14,13 +15,8 @@ def place_bars(profile: Profile, phase: PhaseName, head: Sections, base: Section
     sizes = whole_peak(head, phase)
     rises = {}
     if base is not None:
-        before, unnamed = whole_peak(base, phase), largest_unnamed(base)
-        known = (name for name in sizes if name in before or sizes[name] > unnamed)
-        rises = {name: sizes[name] - before.get(name, 0) for name in known if name != OTHER}
-        rises = {name: rise for name, rise in rises.items() if rise >= MiB}
-        # A place that was only renamed takes over as much as another gave up.
-        given_up = [size for name, size in before.items() if name not in sizes]
-        rises = {n: rise for n, rise in rises.items() if n in before or rise not in given_up}
+        matches = match(whole_peak(base, phase), sizes, base, profile.places or {})
+        rises = {m.name: m.after - m.before for m in matches if m.after - m.before >= MiB}
     named = (name for name, size in sizes.items() if name != OTHER and size > 0)
     shown = sorted(named, key=lambda name: (-rises.get(name, 0), -sizes[name], name))[:_ROWS]
     rows = [(name, sizes[name]) for name in shown]

@@ -1,0 +1,76 @@
+"""Matches a run's places with its baseline's, which may have other names and leaves some out."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+from pytest_memprofile._data.places import OTHER, PART_SEPARATOR, VIA, Sizes
+from pytest_memprofile._data.sections import Sections, largest_unnamed
+from pytest_memprofile._data.sizes import KiB
+
+NEGLIGIBLE = 64 * KiB
+
+
+@dataclass(frozen=True)
+class Match:
+    name: str
+    old_name: str
+    before: int
+    after: int
+
+
+def match(before: Sizes, after: Sizes, stored: Sections, present: Container[str]) -> list[Match]:
+    """`stored` is the whole baseline, and `present` has every place of the run."""
+    old_names = _old_names(before, after, stored, present)
+    renamed = set(old_names.values())
+    before = {n: size for n, size in before.items() if n not in renamed} | {
+        name: before[old] for name, old in old_names.items()
+    }
+    unknown = _perhaps_in_other(before, after, largest_unnamed(stored))
+    return [
+        Match(name, old_names.get(name, name), before.get(name, 0), after.get(name, 0))
+        for name in sorted((before.keys() | after.keys()) - unknown - {OTHER})
+    ]
+
+
+def _old_names(
+    before: Sizes, after: Sizes, stored: Sections, present: Container[str]
+) -> dict[str, str]:
+    """Of the places whose function was renamed or moved, or whose statement was edited."""
+    gone = {n: _parts(n) for n in sorted(before) if n not in after and n != OTHER}
+    new = {n: _parts(n) for n in sorted(after) if n not in before and n != OTHER}
+
+    def was_edited(old: str, name: str) -> bool:
+        return old not in present and not any(name in sizes for sizes in stored.values())
+
+    rules: tuple[Callable[[str, str], bool], ...] = (
+        lambda old, name: before[old] == after[name] and gone[old][2:] == new[name][2:],
+        lambda old, name: gone[old][:3] == new[name][:3] and was_edited(old, name),
+        lambda old, name: (
+            (gone[old][0], gone[old][2:]) == (new[name][0], new[name][2:]) and was_edited(old, name)
+        ),
+        lambda old, name: before[old] == after[name],  # whatever they are, they explain nothing
+    )
+    old_names = {}
+    for is_same in rules:
+        for old in list(gone):
+            if name := next((name for name in new if is_same(old, name)), None):
+                old_names[name] = old
+                del gone[old], new[name]
+    return old_names
+
+
+def _parts(name: str) -> tuple[str, str, str, str]:
+    """The file, the function, what the statement assigns, and what it calls."""
+    file, function, statement = [*name.partition(VIA)[0].split(PART_SEPARATOR, 2), "", ""][:3]
+    target, _, called = statement.partition(" = " if " = " in statement else " ")
+    return file, function, target, called
+
+
+def _perhaps_in_other(before: Sizes, after: Sizes, largest_unnamed: int) -> set[str]:
+    """A small place that the baseline does not name may have been there all along."""
+    limit = min(largest_unnamed, abs(before.get(OTHER, 0)))
+    small = {n: s for n, s in after.items() if n not in before and n != OTHER and abs(s) <= limit}
+    rise = sum(small.values()) + after.get(OTHER, 0) - before.get(OTHER, 0)
+    # It is new if it alone accounts for what they all gained.
+    new = {name for name, size in small.items() if abs(size - rise) < NEGLIGIBLE}
+    return small.keys() - new if len(new) == 1 else set(small)
