@@ -69,7 +69,7 @@ def _threads(meter: Meter) -> str:
 
 def _lines(meter: Meter) -> str:
     # The meter passes over this package's frames, so the allocation needs a file of its own.
-    allocate = eval(compile("lambda make: make()", "<proof>", "eval"))
+    allocate = eval(compile("lambda make: make()", "proof.py", "eval"))
     with _account(meter) as account, _account(meter) as other:
         account.trace(_LARGER)
         with _charging(account):
@@ -77,7 +77,7 @@ def _lines(meter: Meter) -> str:
         with _charging(other):  # a history that outlived its turn would hand the block over
             _allocate(meter, _SMALL)
         found = [(block.address, block.size, block.line) for block in account.blocks()]
-        wanted = [(kept.data_ptr(), _LARGER, "<proof>:1 in <lambda>")]
+        wanted = [(kept.data_ptr(), _LARGER, "proof.py:1 in <lambda>")]
         if found != wanted:
             raise _failure(f"listed the allocations {found} in place of {wanted}")
     return "an allocation is found by its address, with the line that made it"
