@@ -92,7 +92,11 @@ def _statements(filename: str) -> tuple[_Statement, ...]:
 def _inside(node: ast.AST, scope: str, seen: Counter[tuple[str, str]]) -> Iterator[_Statement]:
     for child in ast.iter_child_nodes(node):
         if isinstance(child, (*_FUNCTIONS, ast.ClassDef)):
-            yield from _inside(child, f"{scope}.{child.name}".lstrip("."), seen)
+            name = f"{scope}.{child.name}".lstrip(".")
+            # A compiled function runs its whole graph on its first line.
+            first = min(each.lineno for each in (child, *child.decorator_list))
+            yield _Statement(first, child.lineno, name, "", False)
+            yield from _inside(child, name, seen)
         elif isinstance(child, ast.stmt):
             label = _label(child)
             seen[scope, label] += 1

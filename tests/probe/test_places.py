@@ -248,7 +248,7 @@ def test_a_file_has_one_name_installed_or_in_any_checkout(tmp_path):
 
 def test_like_statements_are_told_apart_and_a_lost_source_still_has_a_name(tmp_path):
     file = Project(tmp_path).write("m.py", "def f(x):\n    x = g(\n  x)\n    x = g(x)\n")
-    names = [place_of(Site(Frame(str(file), line, "f"))).name for line in (2, 3, 4)]
-    assert names == ["m.py: f: x = g", "m.py: f: x = g", "m.py: f: x = g #2"]
+    names = [place_of(Site(Frame(str(file), line, "f"))).name for line in (1, 2, 3, 4)]
+    assert names == ["m.py: f", "m.py: f: x = g", "m.py: f: x = g", "m.py: f: x = g #2"]
     lost = Frame(str(tmp_path / "lost.py"), 3, "torch_dynamo_resume_in_forward_at_12")
     assert place_of(Site(lost)).name == "lost.py: forward"
