@@ -64,7 +64,8 @@ def _change(
     if place.caller:
         helper = f"{VIA}{name.partition(VIA)[2]}"
         is_old_helper = any(n.endswith(helper) for sizes in stored.values() for n in sizes)
-        if kind == "new" and is_old_helper:  # so it is the call that is new
+        # The helper is not at fault for a new call, nor for how long its result is kept.
+        if kind == "alive for longer" or (kind == "new" and is_old_helper):
             line = place.caller
             details.append(f"through {place.line}")
         else:
