@@ -25,6 +25,7 @@ from pytest_memprofile._probe.containers import KnownCache, addresses_only_in
 from pytest_memprofile._probe.holders import Roots, Walk, collector_paused
 from pytest_memprofile._probe.host_memory import HostShare
 from pytest_memprofile._probe.phases import OpenPhase
+from pytest_memprofile._probe.places import PlaceLog
 from pytest_memprofile._probe.requests import OnDevice, RequestLog
 from pytest_memprofile._probe.retention import explain_blocks, group_blocks, held_only_by
 from pytest_memprofile._probe.tensors import describe_inputs, storages_in, storages_of
@@ -49,6 +50,7 @@ class Recorder:
         self._shares_a_lock = not spec.is_generic  # with the engine: a vendor allocator's
         self.account = self.meter.open_account()
         self._tracing = Tracing(self.account)
+        self._places = PlaceLog(self.account)
         self._errors: dict[str, None] = {}
         fail = self._errors.setdefault  # not a method of ours, which the model would keep alive
         self.layers = layers.LayerLog(self.account, self._tracing, fail)
@@ -215,7 +217,7 @@ class Recorder:
         self._interrupted = self._so_far(self._open) if self._open else None
         if name in _AFTER_SIZING:
             self._interrupted_blocks = set(self.account.blocks())
-        self._interlude = OpenPhase(name, self.account)
+        self._interlude = OpenPhase(name, self.account, places=self._places)
         self._tracing.want(self._interlude, _LARGE)
 
     def _end_interlude(self, asleep_bytes: int, kv_cache_bytes: int | None) -> None:
@@ -223,6 +225,7 @@ class Recorder:
         if ended is None:
             return
         ended.end()
+        ended.note_places({})
         self._tracing.want(ended, None)
         phase = replace(self._so_far(ended, asleep_bytes), kv_cache_bytes=kv_cache_bytes)
         if ended.name in SERVING:
@@ -334,6 +337,8 @@ class Recorder:
             if self._open:
                 self._open.end()
                 self._sample_device(self._open.name)
+            if not self._settled:
+                self._note_places()
             self._tracing.want(self, None)
             self.closed = self._active = True
 
@@ -386,7 +391,9 @@ class Recorder:
                 self.context[THREADS] = str(torch.get_num_threads())
             if name in _AFTER_SIZING:
                 self._named = set(self.account.blocks())
-            self._open = OpenPhase(name, self.account, since_last=self.has_threads)
+            self._open = OpenPhase(
+                name, self.account, since_last=self.has_threads, places=self._places
+            )
             self.layers.begin(name)
             if name != "init" or self.spec.kind == "virtual":
                 self._tracing.want(self, 1 if name in ("init", "load") else _LARGE)
@@ -397,6 +404,7 @@ class Recorder:
             assert ended is not None
             self.layers.end_passes()
             ended.end()
+            ended.note_places({})
             phase = self._so_far(ended)
             if ended.name in _AFTER_SIZING:
                 phase, self._named = self._with_kept(phase, set()), set()
@@ -404,6 +412,12 @@ class Recorder:
             self._sample_device(ended.name)
             self._startup_fragmentation = self._fragmentation
             self._last_of_startup = self.account.serial()
+
+    def _note_places(self) -> None:
+        with self.measuring("could not find what the instance holds"):
+            if self._open:
+                self._open.note_places(self.roots())
+            self._places.describe(self.roots())
 
     def _sample_device(self, phase: PhaseName) -> None:
         outside = self.account.usage().outside_torch - self.outside_torch_in_graphs
@@ -431,6 +445,9 @@ class Recorder:
                 self.layers.track(self.layers.models)
 
     def _settle(self, *, final: bool) -> None:
+        is_starting = self._open and not self._requests
+        if not (self.closed or self._settled or self._interlude or is_starting):
+            self._note_places()
         if self._logs() and not self._settled:
             self._settled = True
             for log in self._logs():
@@ -521,6 +538,7 @@ class Recorder:
             outside_torch_bytes=self._outside_torch,
             fragmentation_bytes=self._fragmentation,
             phases=tuple(phases),
+            places=dict(self._places.known),
             stacks=self.layers.stacks(),
             compiled_stacks=self.layers.compiled,
             requests=self._requests.summary(base) if self._requests else None,
