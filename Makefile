@@ -13,7 +13,7 @@ NEWEST := .venv-ascend-newest/bin
 # Without CANN, torch cannot import torch_npu. A gated run brings its own.
 OUTSIDE_GATE := TORCH_DEVICE_BACKEND_AUTOLOAD=0
 ASCEND_TESTS := -m ascend tests/ascend tests/engines tests/meters tests/gallery \
-	--ignore tests/ascend/kinds
+	tests/probe/test_places.py --ignore tests/ascend/kinds
 SUITE_NEEDS := pytest-asyncio pytest-mock sentence-transformers
 KINDS := $(NEWEST)/pytest -m ascend tests/ascend/kinds --memprofile-dry-run \
 	--memprofile-device virtual:910b3x4 --memprofile-baselines reports/kinds
@@ -40,7 +40,9 @@ demo-ascend: venv-ascend-newest
 	$(DEMO_ASCEND) --update-baselines
 	@printf '\n== With the two original bugs put back, they fail ==\n'
 	$(DEMO_ASCEND) --with-bugs --tb=line --show-capture=no --memprofile-json reports/ascend.json \
-		--memprofile-html reports/ascend.html; test $$? -eq 1
+		--memprofile-html reports/ascend.html | tee reports/ascend.txt
+	@grep -q 'layer_growth: visual.blocks keeps' reports/ascend.txt
+	@grep -q 'neighbour: second charged itself' reports/ascend.txt
 	@printf '\nThe gate passed the healthy engines and failed the bugs. Open reports/ascend.html.\n'
 
 demo-dry-run: venv

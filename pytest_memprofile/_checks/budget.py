@@ -150,7 +150,9 @@ def neighbour(case: Case) -> Finding:
         return Finding("warn", text, sizing.charged_bytes, allowed)
     if excess <= slack:
         return Finding("pass", summary, sizing.charged_bytes, allowed)
-    if others <= slack or excess > others + max(slack, case.tolerance.of(others)):
+    # A reading of the whole device has this process's own context in it too.
+    on_device = others + case.profile.driver_bytes
+    if others <= slack or excess > on_device + max(slack, case.tolerance.of(others)):
         text = f"{summary}; others' {format_size(others)} does not explain the difference"
         return Finding("pass", text, sizing.charged_bytes)
     headline = f"{case.profile.name} charged itself {format_size(excess)} of its neighbours' memory"

@@ -8,11 +8,13 @@ from dataclasses import replace
 
 from pytest_memprofile._checks import judge
 from pytest_memprofile._checks.unanswered import with_unanswered
+from pytest_memprofile._cli.across_devices import error_table
 from pytest_memprofile._cli.inputs import read_all
 from pytest_memprofile._cli.outputs import add_output_options, show
 from pytest_memprofile._data.figures import Figures, figures_of
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import Report, TestRecord, Verdict
+from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._reports.digest import Digest
 from pytest_memprofile._stored_files import within_memory
 
@@ -29,12 +31,22 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     )
     parser.add_argument("base", metavar="BASE", help="the JSON report to compare with, or a folder")
     parser.add_argument("head", metavar="HEAD", help="the JSON report to judge, or a folder")
+    parser.add_argument(
+        "--across-devices",
+        action="store_true",
+        help="judge nothing, and print the error of a virtual BASE against HEAD, from hardware",
+    )
     add_output_options(parser)
     parser.set_defaults(run=run)
 
 
 @within_memory("working on the reports")
 def run(args: argparse.Namespace) -> int:
+    if args.across_devices:
+        if args.json or args.html or args.markdown:
+            raise MemprofileError("--across-devices writes no report; redirect what it prints")
+        print(*error_table(read_all([args.base]), read_all([args.head])), sep="\n")
+        return 0
     result = compare(read_all([args.base]), read_all([args.head], output=args.json))
     show(result, args)
     return 1 if Digest(result).failed else 0

@@ -100,3 +100,16 @@ def test_a_failure_that_the_profiles_do_not_hold_is_kept(diff):
     result = diff([ran()], [replace(ran(), verdicts=(late,))])
     assert result.status == 1
     assert "still holds 1 GiB" in result.out
+
+
+def test_across_devices_prints_each_figures_error_and_judges_nothing(diff):
+    real = replace(engine(activation=200 * MiB), device_info=NPU)
+    result = diff([ran(engine(activation=150 * MiB))], [ran(real)], "--across-devices")
+    assert result.status == 0
+    (row,) = (line for line in result.out.splitlines() if "activation" in line)
+    assert row.split()[1:5] == ["150", "MiB", "200", "MiB"]
+    assert row.endswith("-25.0%")
+
+
+def test_across_devices_needs_a_test_in_common(diff):
+    assert diff([ran()], [ran(test="t.py::test_b")], "--across-devices").status == 2

@@ -74,7 +74,10 @@ def recorded(module_project):
     write_suite(module_project, FIXTURES.format(fault=None) + "\n".join(TESTS.values()))
     ran = [write_variant(module_project, f"test_{seed}", seed) for seed in range(VARIANTS)]
     assert module_project.update(*OPTIONS).status == 0
-    files = {name: json.loads(data)["tests"] for name, data in module_project.baselines().items()}
+    files = {  # each variant has its own copy of the model, whose places are named after it
+        name: json.loads(data.replace(name.replace(".json", ".py").encode(), b"model.py"))["tests"]
+        for name, data in module_project.baselines().items()
+    }
     variants = [(files.get(f"test_{seed}.json", {}), tests) for seed, tests in enumerate(ran)]
     return files["test_suite.json"], variants
 
@@ -130,7 +133,8 @@ def test_entries_as_the_first_release_stored_them_pass_in_any_selection(project,
     for test, devices in whole.items():
         for instances in devices.values():
             figures = instances.pop("Model")
-            del figures["context"]
+            for name in ("context", "places", "buffers_bytes"):
+                figures.pop(name, None)
             figures["growth_bytes_per_layer"].pop("warm_up", None)
             figures["startup_peak_bytes"] = figures["weights_bytes"]
             instances[{"test_large": "Model-2", "test_own": "Model-3"}.get(test, "Model")] = figures

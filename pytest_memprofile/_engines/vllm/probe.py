@@ -55,7 +55,7 @@ class WorkerProbe:
         self._start_lock = StartLock()
         self._others_before = 0
         self._first_snapshot = FirstSnapshot()
-        self._unscaled: int | None = None
+        self._scaled_away = 0
         self.recorder = recorder = Recorder(spec, claim, "vllm")
         recorder.facts.update(
             rank=worker.rank,
@@ -90,7 +90,7 @@ class WorkerProbe:
         sleeping = self._sleeping
         wrappers: dict[str, Around] = {
             **{name: partial(self._phase, p) for name, p in releases.PHASE_METHODS.items()},
-            releases.KV_BUDGET_SCALING: self._note_unscaled,
+            **dict.fromkeys(releases.KV_BUDGET_SCALINGS, self._scale_kv_budget),
             "extend_kv_cache": self._extend_kv_cache,
             "execute_model": self._step,
             "sample_tokens": self._sample_tokens,
@@ -184,9 +184,10 @@ class WorkerProbe:
         budget = math.ceil(self.recorder.account.device.total_bytes * fraction)
         self.recorder.facts.update(fraction=fraction, budget_bytes=budget)
 
-    def _note_unscaled(self, method: Method, args: Any, kwargs: Any) -> Any:
-        self._unscaled = int(next(iter((*args, *kwargs.values()))))
-        return method(*args, **kwargs)
+    def _scale_kv_budget(self, method: Method, args: Any, kwargs: Any) -> Any:
+        scaled = method(*args, **kwargs)
+        self._scaled_away += int(next(iter((*args, *kwargs.values()))) - scaled)
+        return scaled
 
     def _last_phase(self) -> Phase:
         return self.recorder.ask("peek").profile.phases[-1]
@@ -204,7 +205,7 @@ class WorkerProbe:
             available = getattr(worker, "available_kv_cache_memory_bytes", None)
         if available is None or facts["stated_kv_cache_bytes"] is not None:
             return
-        left = round((self._unscaled or available) / releases.kv_cache_share(worker))
+        left = round((available + self._scaled_away) / releases.kv_cache_share(worker))
         usage = self.recorder.account.usage()
         # The allocator's idle cache is the engine's own too, whatever its arithmetic calls it.
         outside = usage.on_device - usage.requested - facts["driver_bytes"]

@@ -26,8 +26,12 @@ WEIGHT_UPDATES = {
     "update_weights": False,
     "finish_weight_update": False,
 }
-# vllm-ascend shrinks the KV cache's budget here, to fit its own layout. That charges nobody.
-KV_BUDGET_SCALING = "_scale_kv_cache_memory_for_multi_group"
+# vllm-ascend shrinks the KV cache's budget in these, to fit its own layout. That charges nobody.
+KV_BUDGET_SCALINGS = (
+    "_scale_kv_cache_memory_for_multi_group",
+    "_apply_kv_offload_decode_memory_constraints",
+    "_apply_kvpp_memory_budget",
+)
 # Shown beside our figures. Each worker keeps some of them.
 ENGINE_FIGURES = {
     "requested": "requested_memory",
