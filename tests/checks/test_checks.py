@@ -110,6 +110,12 @@ def test_neighbour_only_warns_if_a_stranger_moved_during_start_up():
     assert statuses(engine(sizing=Sizing(OWN + GiB, OWN, 0, GiB)))["neighbour"] == "warn"
 
 
+@pytest.mark.parametrize(("context", "status"), [(GiB, "fail"), (0, "pass")])
+def test_a_reading_of_the_whole_device_has_the_engines_own_context_in_it(context, status):
+    sizing = Sizing(OWN + 3 * GiB, OWN, 2 * GiB, 2 * GiB)
+    assert statuses(engine(sizing=sizing, driver_bytes=context))["neighbour"] == status
+
+
 def test_an_excess_that_nobody_else_holds_is_not_a_neighbours():
     assert statuses(engine(sizing=Sizing(OWN + GiB, OWN, 0, 0)))["neighbour"] == "pass"
 

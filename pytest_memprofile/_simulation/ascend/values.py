@@ -129,7 +129,8 @@ class _Operator:
         if (DRY_RUN or caller) and stream.work_waits():
             return result
         if self._name in _ALLOCATES_ONLY:
-            if DRY_RUN and not caller and not result.is_meta and is_dense(result):
+            may_stay_unwritten = DRY_RUN or not stream.results_are_read()
+            if may_stay_unwritten and not caller and not result.is_meta and is_dense(result):
                 zero(result)
         elif state.kernels_launched != launched:
             unread = self._is_arithmetic and not stream.results_are_read()
@@ -172,7 +173,7 @@ class _Operator:
         try:
             stream.enqueue(work)
         except (RuntimeError, IndexError, TypeError) as error:
-            if not small_only:
+            if not small_only and stream.results_are_read():
                 raise self._not_computed(error) from error
             self._zero_results(inputs, results, kwargs)  # it was given meaningless values
         return result
