@@ -18,7 +18,9 @@ _NEEDS_CANN = re.compile(r"cann_|flash_attn_npu|memfabric|memcache|mooncake|batc
 
 
 def install(dry_run: bool) -> None:
-    for_dry_run = (_configure, _forward_pass, *_MULTIMODAL) if dry_run else ()
+    for_dry_run = (
+        (_configure, _forward_pass, _accept_one, _accept_one_in_v2, *_MULTIMODAL) if dry_run else ()
+    )
     for patch in (_dummy_passes, *for_dry_run):
         patch.apply_on_import()
 
@@ -75,6 +77,20 @@ def _forward_pass(override: Function, *args: Any, **kwargs: Any) -> Iterator[Non
 
     with override(*args, **kwargs), results_unread():
         yield
+
+
+@wrapping("vllm_ascend.sample.rejection_sampler", "rejection_sample", "<0.35")
+def _accept_one(sample: Function, *args: Any, **kwargs: Any) -> Any:
+    """A dry run leaves out the kernels that read logits, and a step with no token never ends."""
+    tokens = sample(*args, **kwargs)
+    tokens[:, 0].clamp_(min=0)
+    return tokens
+
+
+@wrapping("vllm_ascend.worker.v2.spec_decode.rejection_sampler_utils", "rejection_sample")
+def _accept_one_in_v2(sample: Function, *args: Any, **kwargs: Any) -> Any:
+    tokens, counts = sample(*args, **kwargs)
+    return tokens, counts.clamp_(min=1)
 
 
 def _on_shapes(function: Function, /, *args: Any, **kwargs: Any) -> Any:
