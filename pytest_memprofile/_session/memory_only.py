@@ -10,7 +10,8 @@ from pytest_memprofile._errors import MemprofileError, NoWeights
 
 SKIPPED = "memprofile cannot simulate this test"
 
-_ENGINE_PACKAGES = {"vllm", "vllm_ascend", "torch_npu"}
+# An error that came through one of these was raised by a model or its engine.
+_ENGINE_PACKAGES = ("vllm", "vllm_ascend", "torch_npu", "torch.nn")
 # How the clients of a server say that it has died or hung.
 _LOST_SERVER = {
     *("ConnectionError", "ClientConnectionError", "TransportError", "APIConnectionError"),
@@ -35,13 +36,16 @@ def _is_engines(error: BaseException) -> bool:
         return not isinstance(error, NoWeights)
     if isinstance(error, pytest.fail.Exception) and str(error).startswith("Timeout"):
         return True  # from pytest-timeout
-    if _LOST_SERVER & {kind.__name__ for kind in type(error).__mro__}:
+    if (_LOST_SERVER | {"OutOfMemoryError"}) & {kind.__name__ for kind in type(error).__mro__}:
         return True
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames}
+    modules = {f"{frame.f_globals.get('__name__')}." for frame in frames}
     # An instance in its own process sends its traceback as text.
     sent = str(error) if type(error).__name__ == "ChildTraceback" else ""
-    return any(name in packages or f"/{name}/" in sent for name in _ENGINE_PACKAGES)
+    return any(
+        f"/{name.replace('.', '/')}/" in sent or any(m.startswith(f"{name}.") for m in modules)
+        for name in _ENGINE_PACKAGES
+    )
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -24,6 +24,13 @@ SUITE = """
     def test_dies(memprofile):
         memprofile.start(model, process="separate").run(lambda _: os._exit(3))
 
+    def test_model_raises(memprofile):
+        memprofile.start(model)(torch.ones(3))
+
+    def test_out_of_memory(memprofile):
+        with memprofile.watch(model()):
+            torch.empty(2**40)
+
     def test_starts_nothing():
         assert False
 
@@ -47,7 +54,13 @@ def test_a_tests_own_failure_does_not_count_and_it_is_recorded(recorded, module_
     assert test in json.loads(module_project.baselines()["test_it.json"])["tests"]
 
 
-@pytest.mark.parametrize("test", ["test_does_not_start", "test_dies", "test_starts_nothing"])
+@pytest.mark.parametrize(
+    "test",
+    [
+        f"test_{name}"
+        for name in ("does_not_start", "dies", "model_raises", "out_of_memory", "starts_nothing")
+    ],
+)
 def test_an_engine_that_does_not_start_or_dies_still_fails(recorded, test):
     assert f"FAILED test_it.py::{test}" in recorded.output
 

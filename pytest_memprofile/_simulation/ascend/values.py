@@ -37,6 +37,7 @@ DRY_RUN = os.environ["MEMPROFILE_NPU_DRY_RUN"] == "1"
 
 _KEY = "PrivateUse1"
 _MOVES_NO_VALUES = {"_local_scalar_dense", "is_pinned", "_pin_memory", "record_stream", "set_"}
+_MOVES_NO_VALUES |= {"_copy_from_and_resize"}  # of its own: it calls `copy_`
 _ALLOCATES_ONLY = {"empty", "empty_strided", "empty_like", "new_empty", "empty_with_format"}
 _ZEROS = {"zero_", "zeros", "zeros_like", "new_zeros"}
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "matmul", "linear"}
@@ -45,6 +46,8 @@ _INDEXED = {
     *("index", "index_select", "gather", "take", "index_put_", "_index_put_impl_"),
     *("scatter_", "scatter_add_", "index_copy_", "index_fill_", "index_add_", "put_"),
 }
+# These have no gradient, and torch_npu also runs them at autograd's key, which would pass us by.
+_RUN_BY_AUTOGRAD = {"one_hot", "argsort", "__ior__", "fill_diagonal_"}
 # A kernel would tell torch_npu the size of their results.
 _SIZED_BY_VALUES = {
     *("nonzero", "masked_select", "_unique", "_unique2", "unique_dim", "unique_consecutive"),
@@ -94,6 +97,9 @@ def _cover(qualified: str) -> None:
         _libraries[namespace] = torch.library.Library(namespace, "IMPL")
     kernel = _Operator(operator, name).run
     _libraries[namespace].impl(overload, kernel, _KEY, with_keyset=True, allow_override=True)
+    if name in _RUN_BY_AUTOGRAD:
+        onward = torch.library.fallthrough_kernel
+        _libraries[namespace].impl(overload, onward, f"Autograd{_KEY}", allow_override=True)
 
 
 class _Operator:

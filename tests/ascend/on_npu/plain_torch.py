@@ -57,6 +57,20 @@ def test_a_model_computes_what_it_does_on_the_cpu_and_so_do_its_gradients():
     assert_close(model.linear1.weight.grad.cpu(), gradient, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x: torch.nn.functional.one_hot(x.long(), 5),
+        lambda x: x.argsort(stable=True),
+        lambda x: x.clone().fill_diagonal_(9),
+        torch.linalg.inv,  # which torch_npu itself leaves to the CPU
+    ],
+)
+def test_operators_that_torch_npu_routes_another_way_have_their_values(work):
+    x = torch.tensor([[4.0, 1], [2, 3]])
+    assert_close(work(x.npu()).cpu(), work(x))
+
+
 def test_a_seed_repeats_and_leaves_the_cpus_generator_alone():
     def draw():
         generator = torch.Generator("npu").manual_seed(3)
