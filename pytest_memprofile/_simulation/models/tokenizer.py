@@ -56,6 +56,7 @@ def knows_placeholders(config: Mapping[str, Any]) -> bool:
 def write_tokenizer(config: Mapping[str, Any], folder: Path) -> None:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+    config = {**_default_placeholder_ids(config), **config}
     text_config = {**config, **(config.get("text_config") or {})}
     names = {key: name for key, name in _placeholder_names(config).items() if config.get(key)}
     fixed = {config[key]: name for key, name in names.items()}
@@ -87,6 +88,16 @@ def write_tokenizer(config: Mapping[str, Any], folder: Path) -> None:
 def _placeholder_names(config: Mapping[str, Any]) -> dict[str, str]:
     kind = str(config.get("model_type"))
     return next((names for family, names in _PLACEHOLDERS.items() if kind.startswith(family)), {})
+
+
+def _default_placeholder_ids(config: Mapping[str, Any]) -> dict[str, int | None]:
+    from transformers import CONFIG_MAPPING
+
+    kind = str(config.get("model_type"))
+    if not (names := _placeholder_names(config)) or kind not in CONFIG_MAPPING:
+        return {}
+    defaults = CONFIG_MAPPING[kind]()
+    return {key: getattr(defaults, key, None) for key in names}
 
 
 def _chat_template(by_role: Mapping[str, str]) -> str:
