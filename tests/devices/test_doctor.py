@@ -1,5 +1,7 @@
 import argparse
+import os
 from importlib import metadata
+from unittest import mock
 
 import pytest
 
@@ -7,6 +9,13 @@ from pytest_memprofile._cli import doctor
 from pytest_memprofile._meters import cpu
 
 pytestmark = pytest.mark.usefixtures("machine")
+
+
+@pytest.fixture(autouse=True)
+def restored_environment():
+    """The command puts its whole process on the device."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture
