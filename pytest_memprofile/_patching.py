@@ -15,6 +15,7 @@ import wrapt
 
 from pytest_memprofile._errors import MemprofileError
 
+Function = Callable[..., Any]
 Replace = Callable[[Any], Any]  # from what is there now to what goes in its place
 
 # Every patch that the imported modules declare, so that a test can look for each target.

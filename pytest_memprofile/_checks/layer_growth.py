@@ -63,7 +63,8 @@ def _judge(case: Case, stack: Stack) -> Finding:
     before = stored.growth(stack.phase, stack.path) if stored else None
     headline = f"{stack.path} keeps {format_size(growth)} more after every layer"
     typical = _hold(case, stack, headline, growth, before)
-    if typical.needs_baseline and case.baseline_counted_less and case.profile.indirect_work:
+    was_unseen = case.profile.indirect_work or (stack.compiled and before is None)
+    if typical.needs_baseline and case.baseline_counted_less and was_unseen:
         return only_a_warning(typical, COUNTED_LESS)
     if typical.status == "fail" or (growth := stack.mean_growth_bytes_per_layer or 0) == 0:
         return typical

@@ -108,6 +108,7 @@ class Stack:
     # The figure above is the typical layer's, which stays put if only a few layers change.
     mean_growth_bytes_per_layer: int | None = None
     growth_by_layer: dict[str, int] = field(default_factory=dict)  # of those that kept anything
+    compiled: bool = False  # read at each layer's attention, inside a compiled graph
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,10 @@ class Site(NamedTuple):
         return describe_line(*self.frame)
 
 
+# By the name of a compiler's generated code, and its line: the frames that were traced for it.
+generated_from: dict[str, dict[int, list[Frame]]] = {}
+
+
 def is_plumbing(filename: str) -> bool:
     """Whether code in this file allocates only on its caller's behalf."""
     if filename.startswith((_OURS, _TORCH, "<frozen")) or filename.endswith("contextlib.py"):
@@ -59,7 +63,7 @@ def can_be_a_site(filename: str) -> bool:
 def site_among(frames: Iterable[tuple[str, int, str]]) -> Site | None:
     """The frames come innermost first."""
     first = None
-    for filename, line, function in frames:
+    for filename, line, function in _as_written(frames) if generated_from else frames:
         if not can_be_a_site(filename) or function == "__torch_function__":
             continue
         if first is None:
@@ -67,6 +71,14 @@ def site_among(frames: Iterable[tuple[str, int, str]]) -> Site | None:
         elif (filename, line) != first[:2]:  # before 3.12, a comprehension has a frame
             return Site(first, Frame(filename, line, function))
     return first and Site(first)
+
+
+def _as_written(frames: Iterable[tuple[str, int, str]]) -> Iterable[tuple[str, int, str]]:
+    for frame in frames:
+        if frame[0] in generated_from:
+            yield from generated_from[frame[0]].get(frame[1], ())
+        else:
+            yield frame
 
 
 @functools.lru_cache(maxsize=4096)

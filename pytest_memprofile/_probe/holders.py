@@ -17,7 +17,7 @@ from pytest_memprofile._meters.sites import is_plumbing
 
 Roots = Mapping[str, object]
 
-_NEARBY_OBJECTS = 200_000
+NEARBY_OBJECTS = 200_000
 _DOORS_TO_EVERYTHING = (types.ModuleType, type, types.FrameType)
 _LEAVES = {int, float, bool, type(None), types.CodeType}
 _CONTAINERS = (dict, list, deque, set)
@@ -50,7 +50,7 @@ class Walk:
         parents, queue, seen, longest = self._parents, self._queue, self._seen, self._longest
         closed = (types.FrameType, types.ModuleType) if self._everywhere else _DOORS_TO_EVERYTHING
         foreign = (_OUR_PACKAGE,) if self._everywhere else _SHARED_BY_ALL
-        while queue and (self._everywhere or len(parents) < _NEARBY_OBJECTS):
+        while queue and (self._everywhere or len(parents) < NEARBY_OBJECTS):
             current = queue.popleft()
             yield current
             if longest and _is_longer(current, longest):
@@ -154,6 +154,14 @@ def loaded_modules() -> dict[str, object]:
         name: module
         for name, module in list(sys.modules.items())
         if name != "sys" and not name.startswith(_OUR_PACKAGE)
+    }
+
+
+def modules_of(files: Container[object]) -> dict[str, object]:
+    return {
+        name: module
+        for name, module in loaded_modules().items()
+        if (attributes_of(module) or {}).get("__file__") in files
     }
 
 

@@ -21,6 +21,7 @@ class LayerInspection:
 
     def __init__(self, account: Account, tracing: Tracing) -> None:
         self._account, self._tracing = account, tracing
+        self._before: set[Block] | None = None
         self._left: set[Block] = set()
         self._spans: list[tuple[int, int, str]] = []
         self.layers_since = 0
@@ -28,22 +29,28 @@ class LayerInspection:
     def run(
         self, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        before = set(self._account.blocks())
         parts = () if compiles_its_inside(layer) else layer.named_children()
         undo = [
             around_forward(part, partial(self._span, name))
             for name, part in parts
             if not compiles_its_inside(part)
         ]
-        self._tracing.want(self, 1)
+        self.begin()
         try:
-            result = forward(*args, **kwargs)
-            self._left = set(self._account.blocks()) - before
-            return result
+            return forward(*args, **kwargs)
         finally:
-            self._tracing.want(self, None)
+            self.end()
             for take_off in undo:
                 take_off()
+
+    def begin(self) -> None:
+        self._before = set(self._account.blocks())
+        self._tracing.want(self, 1)
+
+    def end(self) -> None:
+        if self._before is not None:
+            self._left, self._before = set(self._account.blocks()) - self._before, None
+            self._tracing.want(self, None)
 
     def kept(
         self, models: Mapping[str, nn.Module], args: Any, kwargs: Any, output: Any

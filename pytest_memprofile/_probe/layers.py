@@ -25,6 +25,7 @@ from pytest_memprofile._probe.tracing import Tracing
 _INSPECTIONS_A_STACK = 4  # only some layers may keep anything
 _INSPECTIONS_A_PHASE = 32
 _MOST_LAYERS_A_PASS = 4096
+_GRAPH = "the compiled graph, for a later use or for its result"
 
 _Caller = tuple[int, int]  # a thread, and its asyncio task
 
@@ -54,6 +55,8 @@ class LayerLog:
         self.kept: dict[tuple[PhaseName, str], tuple[Kept, ...]] = {}
         self.inspected: list[str] = []  # a path for each inspection in this phase
         self._trackers: weakref.WeakSet[_Tracker] = weakref.WeakSet()
+        self._compiled_parts: weakref.WeakKeyDictionary[nn.Module, tuple[_CompiledTracker, str]]
+        self._compiled_parts = weakref.WeakKeyDictionary()
         self._models: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
 
     @property
@@ -64,12 +67,28 @@ class LayerLog:
         self._models.update(models)
         layouts = [each for name, model in models.items() for each in find_stacks(model, name)]
         self.compiled = tuple(layout.path for layout in layouts if layout.compiled)
-        self._trackers.update(_Tracker(layout, self) for layout in layouts if not layout.compiled)
+        for layout in reversed(layouts):  # so that a stack wins over those inside its layers
+            if not layout.compiled:
+                self._trackers.add(_Tracker(layout, self))
+                continue
+            self._trackers.add(tracker := _CompiledTracker(layout, self))
+            for name, layer in layout.layers.items():
+                self._compiled_parts.update(dict.fromkeys(layer.modules(), (tracker, name)))
+
+    def reach(self, part: object, operator: str) -> None:
+        """A compiled graph is about to call an operator for this part of one of its layers."""
+        if isinstance(part, nn.Module) and (found := self._compiled_parts.get(part)):
+            tracker, name = found
+            try:
+                tracker.reach(name, operator)
+            except Exception as error:
+                self.fail(f"could not measure the layer {name}: {summarise(error)}")
 
     def untrack(self) -> None:
         for tracker in list(self._trackers):
             tracker.remove()
         self._trackers.clear()
+        self._compiled_parts.clear()
 
     def begin(self, phase: PhaseName) -> None:
         self.phase, self.read = phase, self.account.reader()
@@ -95,6 +114,11 @@ class LayerLog:
             replace(stack, kept=self.kept.get(key, ())) if stack.growth_by_layer else stack
             for key, stack in list(self.worst.items())
         )
+
+    def unseen(self) -> tuple[str, ...]:
+        """The compiled stacks whose layers gave no sign of running."""
+        seen = {path for _, path in list(self.worst)}
+        return tuple(path for path in self.compiled if path not in seen)
 
     def concurrent(self) -> tuple[str, ...]:
         return tuple(sorted({path for _, path in self.overlapped.copy() - self.worst.keys()}))
@@ -128,9 +152,10 @@ class _Tracker:
         self._last_net: list[int] = []
         layers = {id(layer): (name, layer) for name, layer in reversed(layout.layers.items())}
         self._length = len(layers)
+        self._compiled = layout.compiled
         self._undo: list[Undo] = [
             around_forward(layer, partial(self._layer, name, layer))
-            for name, layer in layers.values()
+            for name, layer in (() if layout.compiled else layers.values())
         ]
         if layout.caller is not None:
             self._undo.append(around_forward(layout.caller, self._caller))
@@ -288,7 +313,68 @@ class _Tracker:
             raised=raised[1] if raised else None,
             mean_growth_bytes_per_layer=mean,
             growth_by_layer=by_layer,
+            compiled=self._compiled,
         )
+
+
+class _CompiledTracker(_Tracker):
+    """A stack inside a compiled graph, read at the same point of each layer.
+
+    The point is the first operator that the stack calls. Layers of another kind hold other
+    tensors at theirs, so they count with the layer before them.
+    """
+
+    def __init__(self, layout: Layout, log: LayerLog) -> None:
+        super().__init__(layout, log)
+        self._operator: str | None = None
+        self._last_layer = ""
+        self._inspected: LayerInspection | None = None
+
+    def reach(self, name: str, operator: str) -> None:
+        self._operator = self._operator or operator
+        thread, log = _caller(), self._log
+        current = self._passes.get(thread)
+        if operator != self._operator or (current and name == self._last_layer):
+            return
+        if current is None or name in current.names:
+            self._end(thread)
+            mark = log.solo.begin_pass(thread[0], self._path, log.read)
+            may_inspect = mark is not None and log.may_inspect(self._path)
+            current = self._passes[thread] = _Pass(log, may_inspect, mark, start=log.read())
+            self._last_layer = name
+        held = log.read()
+        current.rises += bool(current.net and held > current.net[-1])
+        current.names.append(self._last_layer)  # most of a layer comes after its attention
+        current.held.append(held)
+        current.net.append(held)
+        self._last_layer = name
+        self._inspect(current)
+
+    def _inspect(self, current: _Pass) -> None:
+        if inspection := current.inspection:
+            inspection.end()
+            inspection.layers_since += 1
+            if inspection.layers_since > 2:
+                self._conclude(current, (), {}, None)
+                self._inspected = inspection
+        elif current.may_inspect and current.rises > 1:
+            self._log.inspected.append(self._path)
+            current.inspection = LayerInspection(self._log.account, self._log.tracing)
+            current.inspection.begin()
+
+    def _end(self, thread: _Caller, raised: tuple[str, str] | None = None) -> None:
+        log, ended = self._log, self._passes.get(thread)
+        if ended and ended.inspection:
+            ended.inspection.end()
+            self._inspected = ended.inspection
+        if inspection := self._inspected:
+            # Inside the graph, its holder is the graph. Now it has been given to its real one.
+            inside = log.kept.get((log.phase, self._path), ())
+            log.kept[log.phase, self._path] = inspection.kept(log.models, (), {}, None) or tuple(
+                replace(kept, holder=kept.holder and _GRAPH) for kept in inside
+            )
+            self._inspected = None
+        super()._end(thread, raised)
 
 
 def _caller() -> _Caller:

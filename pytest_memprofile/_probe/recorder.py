@@ -540,7 +540,7 @@ class Recorder:
             phases=tuple(phases),
             places=dict(self._places.known),
             stacks=self.layers.stacks(),
-            compiled_stacks=self.layers.compiled,
+            compiled_stacks=self.layers.unseen(),
             requests=self._requests.summary(base) if self._requests else None,
             teardown=self._teardown,
             strays=None if self._strays is None else tuple(self._strays.values()),

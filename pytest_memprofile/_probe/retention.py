@@ -4,6 +4,7 @@ import gc
 import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+from itertools import islice
 from typing import Any, cast
 
 import torch
@@ -12,7 +13,14 @@ from pytest_memprofile._data.profile import GARBAGE, Kept
 from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._meters.protocol import Block
 from pytest_memprofile._probe.bounds import Bound, bounds_in
-from pytest_memprofile._probe.holders import Roots, Walk, collector_paused, loaded_modules
+from pytest_memprofile._probe.holders import (
+    NEARBY_OBJECTS,
+    Roots,
+    Walk,
+    collector_paused,
+    loaded_modules,
+    modules_of,
+)
 from pytest_memprofile._probe.place_names import place_of
 from pytest_memprofile._probe.tensors import address_of, describe, saved_by_autograd
 
@@ -133,6 +141,11 @@ def _find(blocks: Collection[Block], roots: Roots, chains: _Chains) -> _Found:
     found: _Found = {}
     with collector_paused():
         _search(Walk(roots, everywhere=False), wanted, found, chains)
+        if sum(wanted.values()) >= enough:  # a global cache is usually in the module that fills it
+            walk = Walk(
+                modules_of({b.site.frame.filename for b in blocks if b.site}), everywhere=True
+            )
+            _search(walk, wanted, found, chains, NEARBY_OBJECTS)
         if sum(wanted.values()) >= enough:
             _search(Walk({**roots, **loaded_modules()}, everywhere=True), wanted, found, chains)
         if sum(wanted.values()) >= enough:
@@ -141,16 +154,18 @@ def _find(blocks: Collection[Block], roots: Roots, chains: _Chains) -> _Found:
     return found
 
 
-def _search(walk: Walk, wanted: dict[int, int], found: _Found, chains: _Chains) -> None:
+def _search(
+    walk: Walk, wanted: dict[int, int], found: _Found, chains: _Chains, most: int | None = None
+) -> None:
     visited: set[Any] = set()
-    for tensor in _tensors(walk):
-        if not wanted:
-            return
+    for tensor in _tensors(islice(walk, most)):
         if (address := address_of(tensor)) in wanted:
             chains[address] = walk.chain_to(tensor)
         for saved in saved_by_autograd(tensor, visited):
             _claim(saved, lambda t=tensor: f"{AUTOGRAD} of {walk.path_to(t)}", wanted, found)  # type: ignore[misc]
         _claim(tensor, lambda t=tensor: walk.path_to(t), wanted, found)  # type: ignore[misc]
+        if not wanted:
+            return
 
 
 def _claim(

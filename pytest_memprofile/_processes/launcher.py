@@ -47,10 +47,12 @@ def main(descriptor: int, imports: list[str]) -> None:
 
 
 def _import_ahead(imports: list[str]) -> None:
+    gc.disable()  # imports make little garbage, and looking for it takes a fifth of their time
     for name in imports:
         with contextlib.suppress(Exception):  # the instance meets the error again, and reports it
             importlib.import_module(name)
     gc.freeze()  # or each fork's first collection would copy every page
+    gc.enable()
 
 
 def _keep(control: int, channel: int, last_words: int, stdout: int, stderr: int) -> None:

@@ -15,7 +15,7 @@ from pytest_memprofile._data.names import short_model_name
 from pytest_memprofile._data.profile import Phase, PhaseName, Sizing
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._devices.spec import spec_from_environment
-from pytest_memprofile._engines.vllm import caches, releases
+from pytest_memprofile._engines.vllm import caches, compiled_layers, graph_lines, releases
 from pytest_memprofile._engines.vllm.first_snapshot import FirstSnapshot
 from pytest_memprofile._engines.vllm.parts import WORKER, Parts
 from pytest_memprofile._engines.vllm.sleeping import Sleeping
@@ -163,6 +163,9 @@ class WorkerProbe:
             draft = releases.draft_model(worker)
             drafts = {"draft": draft} if isinstance(draft, nn.Module) else {}
             recorder.track({"": worker.get_model(), **drafts})
+            if recorder.layers.compiled:
+                compiled_layers.mark_layers()
+                graph_lines.install()
             if recorder.spec.kind == "virtual":
                 device_type, usage = recorder.meter.tensor_device_type, recorder.account.usage()
                 require_weights(worker.get_model(), device_type, usage.requested)

@@ -8,7 +8,13 @@ from types import ModuleType
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._patching import before_import, provide_module, when_imported, wrapping
+from pytest_memprofile._patching import (
+    Function,
+    before_import,
+    provide_module,
+    when_imported,
+    wrapping,
+)
 from pytest_memprofile._simulation import refusals
 from pytest_memprofile._simulation.ascend import library
 from pytest_memprofile._simulation.ascend.chips import chip_of
@@ -90,7 +96,7 @@ def _before_torch_npu() -> None:
 
 
 @wrapping("torch_npu._C", "_npu_init")
-def _supply_values(initialise: library.Function) -> None:
+def _supply_values(initialise: Function) -> None:
     """A process that never uses the device does not pay for a wrapper on every operator."""
     from pytest_memprofile._simulation.ascend import values
 

@@ -4,8 +4,8 @@ import ctypes
 from pathlib import Path
 from typing import Any
 
-from pytest_memprofile._patching import replacing, wrapping
-from pytest_memprofile._simulation.ascend.library import Function, driver
+from pytest_memprofile._patching import Function, replacing, wrapping
+from pytest_memprofile._simulation.ascend.library import driver
 
 _ALL_KEYS = "_ZN3c1016CachingAllocator26AcceleratorAllocatorConfig14getMutableKeysB5cxx11Ev"
 _CUDA_KEYS = "_ZZN3c104cuda20CUDACachingAllocator19CUDAAllocatorConfig7getKeysB5cxx11EvE4keys"

@@ -8,8 +8,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from pytest_memprofile._devices.spec import active_spec
-from pytest_memprofile._patching import provide_module
-from pytest_memprofile._simulation.ascend.library import Function
+from pytest_memprofile._patching import Function, provide_module
 from pytest_memprofile._simulation.refusals import refuse
 
 if TYPE_CHECKING:

@@ -3,12 +3,9 @@
 import ctypes
 import functools
 import os
-from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
 
-Function = Callable[..., Any]
 WorkRunner = ctypes.CFUNCTYPE(c_int, c_int64)
 
 DRIVER = "libascendcl.so"

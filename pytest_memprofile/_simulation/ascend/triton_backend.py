@@ -12,10 +12,9 @@ import triton.backends
 import triton.language.extra
 
 from pytest_memprofile._devices.spec import active_spec
-from pytest_memprofile._patching import provide_module, replacing, wrapping
+from pytest_memprofile._patching import Function, provide_module, replacing, wrapping
 from pytest_memprofile._simulation.ascend import triton_extensions as extensions
 from pytest_memprofile._simulation.ascend.chips import chip_of
-from pytest_memprofile._simulation.ascend.library import Function
 
 _STOCK_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook")
 

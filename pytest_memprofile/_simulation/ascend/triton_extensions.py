@@ -10,8 +10,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from pytest_memprofile._patching import wrapping
-from pytest_memprofile._simulation.ascend.library import Function
+from pytest_memprofile._patching import Function, wrapping
 
 _INTERPRETER = "triton.runtime.interpreter"
 

@@ -7,11 +7,16 @@ from types import ModuleType
 from typing import Any
 
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._engines.vllm.ascend import checkout, engines, forking
-from pytest_memprofile._patching import before_import, provide_module, when_imported, wrapping
+from pytest_memprofile._engines.vllm.ascend import checkout, engines, forking, like_graphs
+from pytest_memprofile._patching import (
+    Function,
+    before_import,
+    provide_module,
+    when_imported,
+    wrapping,
+)
 from pytest_memprofile._simulation.ascend import fla_npu
 from pytest_memprofile._simulation.ascend.chips import chip_of
-from pytest_memprofile._simulation.ascend.library import Function
 
 # vLLM's wheel has these. Ascend's images build vLLM without them.
 _CUDA_EXTENSIONS = (
@@ -42,6 +47,7 @@ def _install_once(family: str, dry_run: bool) -> None:
     _supply_values.apply()
     fla_npu.install()
     engines.install(dry_run)
+    like_graphs.install()
     if dry_run:
         forking.install()
 

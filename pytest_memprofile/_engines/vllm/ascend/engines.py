@@ -9,8 +9,7 @@ from typing import Any
 
 from pytest_memprofile._engines.vllm.weightless import load_no_weights
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._patching import wrapping
-from pytest_memprofile._simulation.ascend.library import Function
+from pytest_memprofile._patching import Function, wrapping
 from pytest_memprofile._simulation.refusals import refuse
 
 _DUMMY_PASSES = ("determine_available_memory", "compile_or_warm_up_model")

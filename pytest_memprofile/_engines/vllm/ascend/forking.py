@@ -3,25 +3,27 @@
 Forking is vLLM's own default. A process that has started the NPU cannot be forked, so it spawns.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
 import sys
 from typing import Any
 
-from pytest_memprofile._patching import wrapping
-from pytest_memprofile._simulation.ascend.library import Function
+from pytest_memprofile._patching import Function, wrapping
 
 
 def install() -> None:
-    os.register_at_fork(after_in_child=_use_one_thread)
-    for patch in (_fork_workers, _inspect_in_fork):
+    os.register_at_fork(after_in_child=_prepare_child)
+    for patch in (_fork_workers, _fork_in_place_of_spawn, _inspect_in_fork):
         patch.apply_on_import()
 
 
-def _use_one_thread() -> None:
+def _prepare_child() -> None:
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # OpenMP's pool does not survive a fork
+        if _can_fork():
+            gc.freeze()  # none of it is on the device, and each collection would take seconds
 
 
 def _can_fork() -> bool:
@@ -32,6 +34,14 @@ def _can_fork() -> bool:
 @wrapping("vllm.utils.system_utils", "get_mp_context")
 def _fork_workers(get_context: Function) -> Any:
     return multiprocessing.get_context("fork") if _can_fork() else get_context()
+
+
+@wrapping("multiprocessing.context", "SpawnProcess._Popen")
+def _fork_in_place_of_spawn(spawn: Function, process: Any) -> Any:
+    """Tests spawn in case they have started the NPU."""
+    if "vllm_ascend" in sys.modules and _can_fork():
+        return multiprocessing.context.ForkProcess._Popen(process)
+    return spawn(process)
 
 
 @wrapping("vllm.model_executor.models.registry", "_run_in_subprocess")
