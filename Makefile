@@ -22,7 +22,7 @@ DEMO_ASCEND := $(NEWEST)/pytest examples/ascend --memprofile --memprofile-dry-ru
 
 .PHONY: venv venv-ascend-newest demo demo-ascend demo-dry-run test test-slow test-ascend \
 	test-ascend-newest test-ascend-short gate-kinds test-newest test-releases test-install gallery \
-	soak bench bench-ascend census truth lint lock
+	soak bench bench-ascend census replay truth lint lock
 
 venv: .venv/installed
 
@@ -103,6 +103,9 @@ bench: venv
 census: | $(UV)
 	tests/ascend/install-newest .venv-ascend-newest $(SUITE_NEEDS)
 	$(NEWEST)/python -m benchmarks.census "$(or $(SOURCE),$(error name the source of vllm-ascend with SOURCE=path))" $(ARGS)
+
+replay: venv-ascend-newest
+	$(NEWEST)/python -m benchmarks.replay $(ARGS)
 
 bench-ascend: venv-ascend-newest
 	$(NEWEST)/python -m benchmarks.ascend_cost

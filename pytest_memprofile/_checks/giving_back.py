@@ -1,7 +1,9 @@
 """`teardown`, `sleep` and `stray_device`: memory held where or when none should be."""
 
 from pytest_memprofile._checks.case import Case, Finding, message, not_measured
-from pytest_memprofile._checks.evidence import PHASES, kept_lines
+from pytest_memprofile._checks.evidence import PHASES, context_changes, kept_lines
+from pytest_memprofile._checks.limits import allowance
+from pytest_memprofile._data.profile import Sleep
 from pytest_memprofile._data.sizes import format_size
 
 
@@ -44,7 +46,8 @@ def sleep(case: Case) -> Finding:
     floor = due - case.tolerance.of(profile.weights_bytes)
     freed = f"sleep at level {slept.level} gave back {format_size(slept.freed_bytes)}"
     if slept.freed_bytes >= floor:
-        return Finding("pass", f"{freed} of {format_size(due)}", slept.freed_bytes, floor)
+        passed = Finding("pass", f"{freed} of {format_size(due)}", slept.freed_bytes, floor)
+        return _too_much_left(case, slept) or passed
     evidence = [
         ("due", f"weights {format_size(profile.weights_bytes)} + KV cache {format_size(cache)}"),
         *kept_lines("awake", slept.kept),
@@ -52,6 +55,26 @@ def sleep(case: Case) -> Finding:
     ]
     text = message(f"{freed}, {format_size(due - slept.freed_bytes)} too little", evidence)
     return Finding("fail", text, slept.freed_bytes, floor)
+
+
+def _too_much_left(case: Case, slept: Sleep) -> Finding | None:
+    stored, left = case.baseline, slept.left_bytes
+    if stored is None or (before := stored.sleep_left_bytes) is None or left is None:
+        return None
+    allowed = before + allowance("sleep_left_bytes", stored, case.profile, case.policy)
+    if left <= allowed:
+        return None
+    headline = (
+        f"asleep, {case.profile.name} still holds {format_size(left)}, up by "
+        f"{format_size(left - before)} (baseline {format_size(before)}, "
+        f"allowed {format_size(allowed)})"
+    )
+    evidence = [
+        *kept_lines("awake", slept.kept),
+        *context_changes(case),
+        ("fix", "release graphs, workspaces and communicators before the sleep"),
+    ]
+    return Finding("fail", message(headline, evidence), left, allowed, needs_baseline=True)
 
 
 def stray_device(case: Case) -> Finding:

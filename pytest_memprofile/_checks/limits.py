@@ -40,6 +40,7 @@ _HELD_BY = {
     "budget_bytes": ("kv_floor", "budget_bytes"),
     "kv_cache_bytes": ("kv_floor", "budget_bytes"),
     "fragmentation_bytes": ("fragmentation", "fragmentation_bytes"),
+    "sleep_left_bytes": ("sleep", "sleep_left_bytes"),
 }
 
 
@@ -58,7 +59,7 @@ def allowance(figure: str, stored: Figures, profile: Profile, policy: Policy) ->
     if check == "kv_floor":
         cache = stored.kv_cache_bytes or 0
         reference = (stored.budget_bytes or cache) - cache
-    if check in policy.tolerances or check == "fragmentation":
+    if check in policy.tolerances or check in ("fragmentation", "sleep"):
         return tolerance(check, profile, policy).of(reference)
     if stored.places is None or profile.places is None:
         return _FORMAT_1[profile.device_info.mode == "hardware"].of(reference)

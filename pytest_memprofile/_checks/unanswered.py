@@ -22,6 +22,7 @@ _FIGURES = {
     "budget_bytes": ("fraction", "a budget", "the instance was given no fraction"),
     "kv_cache_bytes": ("kv_floor", "a KV cache", "the instance made none"),
     "fragmentation_bytes": ("fragmentation", "fragmentation", "the allocator reported none"),
+    "sleep_left_bytes": ("sleep", "a sleep's remainder", "the test did not put it to sleep"),
 }
 
 
@@ -32,6 +33,13 @@ def with_unanswered(
     policy: Policy,
 ) -> list[Verdict]:
     """Add a failure for each stored figure and stack that has no measurement."""
+    missing: dict[str, tuple[Profile, list[tuple[str, str]]]] = {}
+    for profile in profiles:
+        if profile.key in baselines and not profile.raised and not profile.errors:
+            found = list(_unanswered(profile, baselines[profile.key]))
+            # Data-parallel replicas share an entry, and any of them may have got the requests.
+            if profile.key not in missing or len(found) < len(missing[profile.key][1]):
+                missing[profile.key] = profile, found
     failures = [
         Verdict(
             check=check,
@@ -41,9 +49,8 @@ def with_unanswered(
             message=text,
             needs_baseline=True,
         )
-        for profile in profiles
-        if profile.key in baselines and not profile.raised and not profile.errors
-        for check, text in _unanswered(profile, baselines[profile.key])
+        for profile, found in missing.values()
+        for check, text in found
         if check not in policy.disabled
     ]
     return overruled(verdicts, failures)

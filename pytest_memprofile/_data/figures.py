@@ -33,6 +33,7 @@ class Figures:
     kv_cache_bytes: int | None = None
     kv_cache_tokens: int | None = None
     fragmentation_bytes: int | None = None
+    sleep_left_bytes: int | None = None
     growth_bytes_per_layer: dict[str, dict[str, int]] = field(default_factory=dict)  # phase, path
     # None in an entry of format 1. They explain the figures, and alone make no difference.
     places: Sections | None = field(default=None, compare=False)
@@ -53,6 +54,7 @@ class Figures:
             requests_activation_bytes=None,
             requests_kept_bytes=None,
             requests_peak_bytes=None,
+            sleep_left_bytes=None,
             growth_bytes_per_layer=growth,
             context={},
         )
@@ -96,6 +98,7 @@ def figures_of(profile: Profile) -> Figures:
         kv_cache_bytes=profile.kv_cache_bytes,
         kv_cache_tokens=profile.kv_cache_tokens,
         fragmentation_bytes=profile.fragmentation_bytes,
+        sleep_left_bytes=profile.sleep.left_bytes if profile.sleep else None,
         growth_bytes_per_layer=growth,
         context=profile.context,
     )

@@ -157,6 +157,7 @@ class Sleep:
     level: int
     freed_bytes: int
     kept: tuple[Kept, ...] = ()
+    left_bytes: int | None = None  # all that it still took of the device
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,8 @@ def test_qwen3_is_profiled_and_sleeps(gate):
     stacks = {(s["path"], s["phase"], s["layers"]) for s in instance["stacks"]}
     assert ("model.layers", "profile_run", 6) in stacks
     sizing = instance["sizing"]
-    assert sizing["charged_bytes"] == pytest.approx(sizing["own_bytes"], abs=2 * MiB)
+    idle_cache = sizing["own_bytes"] - sizing["charged_bytes"]  # which the engine leaves out
+    assert -2 * MiB <= idle_cache <= instance["fragmentation_bytes"]
 
 
 @pytest.mark.parametrize("inference_mode", [True, False])

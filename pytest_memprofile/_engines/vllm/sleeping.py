@@ -29,13 +29,14 @@ class Sleeping:
         was_awake = not self.asleep
         with recorder.interlude("sleep", repeats=was_awake):
             self._note_awake()
-            before = used()
+            before, own = used(), recorder.account.usage().on_device
             result = method(*args, **kwargs)
             with recorder.measuring("could not measure the sleep"):
                 freed = before - used()
                 self._note_asleep(_POOLS)
                 if was_awake:  # else some of what is due has been given back already
-                    self._note_sleep(Sleep(args[0] if args else kwargs.get("level", 1), freed))
+                    level = args[0] if args else kwargs.get("level", 1)
+                    self._note_sleep(Sleep(level, freed, left_bytes=max(own - freed, 0)))
         return result
 
     def discard(self, method: Method, args: Any, kwargs: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Whether the gate would have stopped vllm-ascend's own past memory bugs."""

@@ -1,0 +1,95 @@
+"""Puts vllm-ascend's past memory bugs back, one at a time, and gates each in a dry run.
+
+The release as it is records the baselines, and must pass against them. Exits with 1 if it does
+not, or if a bug is missed for no known reason.
+"""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+
+from benchmarks.replay.bugs import BUGS, Bug
+from pytest_memprofile._data.report import Report, TestRecord
+from tests.ascend.checkout import check_out
+from tests.project import ROOT
+
+RESULTS = ROOT / "reports/replay"
+_SECONDS_A_TEST = 600
+
+
+def gate(
+    name: str, tests: list[str], *flags: str, checkout: Path | None = None
+) -> list[TestRecord]:
+    report = RESULTS / f"{name}.json"
+    report.unlink(missing_ok=True)
+    command = [
+        *(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short", *flags),
+        *(f"{Path(__file__).with_name('test_engines.py')}::{test}" for test in tests),
+        *("--memprofile", "--memprofile-dry-run", "--memprofile-device=virtual:a3x2"),
+        *(f"--memprofile-baselines={RESULTS / 'baselines'}", f"--memprofile-json={report}"),
+    ]
+    path = os.pathsep.join(map(str, filter(None, (checkout, os.environ.get("PYTHONPATH")))))
+    with (RESULTS / f"{name}.log").open("w") as log:
+        subprocess.run(
+            command,
+            cwd=ROOT,
+            env=os.environ | {"PYTHONPATH": path},
+            stdout=log,
+            stderr=log,
+            timeout=_SECONDS_A_TEST * len(tests),
+        )
+    return list(msgspec.json.decode(report.read_bytes(), type=Report).tests)
+
+
+def judge(bug: Bug, record: TestRecord, written: set[str]) -> tuple[list[str], bool]:
+    """The checks that caught it, and whether they named its line."""
+    failures = [verdict for verdict in record.verdicts if verdict.status == "fail"]
+    named = re.findall(r"(\S+\.py:\d+) in (\S+)", "\n".join(v.message for v in failures))
+    is_named = any(line in written or function == bug.governs for line, function in named)
+    return list(dict.fromkeys(verdict.check for verdict in failures)), is_named
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.replay", description=__doc__)
+    parser.add_argument("numbers", type=int, nargs="*", help="of the bugs; by default, all")
+    parser.add_argument("--recorded", action="store_true", help="use the last run's baselines")
+    args = parser.parse_args()
+    if unknown := set(args.numbers) - {bug.number for bug in BUGS}:
+        parser.error(f"there is no bug {min(unknown)}; benchmarks/replay/bugs.py lists them")
+    bugs = [bug for bug in BUGS if bug.number in args.numbers or not args.numbers]
+    tests = list(dict.fromkeys(bug.test for bug in bugs))
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    if not args.recorded:
+        gate("record", tests, "--memprofile-update")
+    passed = {r.id.partition("::")[2] for r in gate("healthy", tests) if r.outcome == "passed"}
+
+    caught = named = unexplained = 0
+    print("| fix | the bug | healthy twin | with the bug | its line |\n" + "| --- " * 5 + "|")
+    for bug in bugs:
+        checkout = RESULTS / "checkout"
+        written = check_out(checkout, *bug.edits)
+        records = gate(str(bug.number), [bug.test], checkout=checkout)
+        shutil.rmtree(checkout)
+        checks, is_named = judge(bug, records[0], written) if records else ([], False)
+        if bug.test not in passed or not records or not (checks or records[0].body_passed):
+            checks, is_named, result = [], False, "did not run; see its log"
+        elif checks:
+            result = f"caught by {', '.join(f'`{check}`' for check in checks)}"
+        else:
+            result = f"missed: {bug.limit or 'the cause is not known'}"
+        caught, named = caught + bool(checks), named + is_named
+        unexplained += not checks and not (bug.limit and result.startswith("missed"))
+        twin, line = "passes" if bug.test in passed else "fails", "named" if is_named else ""
+        print(f"| {bug.number} | {bug.what} | {twin} | {result} | {line} |", flush=True)
+    print(f"\n{caught} of {len(bugs)} caught, and {named} of those by their line. Logs: {RESULTS}")
+    return int(bool(unexplained))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,174 @@
+"""Each bug, put back into today's vllm-ascend. A number is that of the pull request that fixed it.
+
+Where the code has been rewritten since, the edit makes the same mistake in its successor.
+"""
+
+from dataclasses import dataclass
+
+from tests.ascend.checkout import Edit
+
+
+@dataclass(frozen=True)
+class Bug:
+    number: int
+    what: str
+    test: str  # in test_engines.py
+    edits: tuple[Edit, ...]
+    governs: str | None = None  # the function that allocates, if the edit only decides for it
+    limit: str | None = None  # why the virtual NPU may be unable to show it
+
+
+WORKER, MLA, GRAPH = "worker/worker.py", "attention/mla_v1.py", "compilation/updatable_graph.py"
+CONTEXT = "ascend_forward_context.py"
+
+BUGS = (
+    Bug(
+        7427,
+        "a second instance is charged the first one's memory",
+        "test_two_instances",
+        (
+            Edit(
+                WORKER,
+                "= self.requested_memory",
+                "{} - self.init_snapshot.non_torch_memory",
+                "def determine_available_memory",
+            ),
+        ),
+    ),
+    Bug(
+        7107,
+        "each rank opens a context on device 0",
+        "test_experts_in_parallel",
+        (Edit(WORKER, "adapt_patch()", "{}\ntorch.npu.current_stream()"),),
+    ),
+    Bug(
+        14250,
+        "MTP's buffer is made with speculation off",
+        "test_deepseek_v4",
+        (
+            Edit(
+                "models/deepseek_v4/model.py",
+                "and spec_config is not None",
+                "",
+                "self._mtp_hidden_buffer: ",
+            ),
+            Edit(
+                "models/deepseek_v4/model.py",
+                "and speculator_uses_target_hidden_states(spec_config)",
+                "",
+                "self._mtp_hidden_buffer: ",
+            ),
+        ),
+        governs="DeepseekV4Model.__init__",
+    ),
+    Bug(
+        8111,
+        "each captured graph keeps its attention workspace",
+        "test_mla_with_graphs",
+        (Edit(GRAPH, "weak_ref_tensors(self.capture_resources)", "dict(self.capture_resources)"),),
+        governs="AscendMLAImpl._forward_decode",
+        limit="only CANN knows a workspace's size, and the stand-in driver gives 0",
+    ),
+    Bug(
+        3743,
+        "graphs hold their parameters' tensors strongly",
+        "test_mla_with_graphs",
+        (Edit(GRAPH, "weak_ref_tensors(kwargs)", "dict(kwargs)"),),
+        governs="AscendMLAImpl._forward_decode",
+    ),
+    Bug(
+        4779,
+        "each layer builds a mask of its own",
+        "test_mla_with_graphs",
+        (
+            Edit(
+                MLA,
+                "if attn_metadata is None:",
+                "if attn_metadata and attn_metadata.num_prefills and not hasattr(self, 'mask'):\n"
+                "    self.mask = hidden_states.new_ones(512, 512).triu(1)\n{}",
+                "def forward_mqa",
+            ),
+        ),
+    ),
+    Bug(
+        2319,
+        "an unused square mask is made at long context",
+        "test_mla_with_graphs",
+        (
+            Edit(
+                MLA,
+                "attn_mask=self.attn_mask_builder.get_splitfuse_attn_mask(),",
+                "attn_mask=torch.ones((common_attn_metadata.max_seq_len,) * 2, "
+                "dtype=torch.bfloat16, device=self.device) if self.num_prefills else None,",
+                "num_prefills=self.num_prefills,",
+            ),
+        ),
+    ),
+    Bug(
+        3132,
+        "hidden states are kept past each MoE layer",
+        "test_experts_in_parallel",
+        (
+            Edit(
+                "ops/fused_moe/routed_experts.py",
+                "prepare_output = moe_comm_method.prepare(",
+                "self.before_dispatch = hidden_states\n{}",
+            ),
+        ),
+        governs="AscendRMSNorm.forward_oot",
+    ),
+    Bug(
+        3720,
+        "the MC2 buffer has no bound",
+        "test_experts_in_parallel",
+        (Edit(CONTEXT, "_MC2_TOKENS_PER_RANK_LIMIT = ", "{}2**30  # "),),
+        governs="TokenDispatcherWithMC2.token_dispatch",
+        limit="the buffer stays below the sampler's peak, and HCCL's share is a stated figure",
+    ),
+    Bug(
+        6610,
+        "the indexer's KV pages are as large as MLA's, and mostly unused",
+        "test_sparse_attention",
+        (
+            Edit(
+                "core/kv_cache_interface.py",
+                "return self.real_page_size_bytes",
+                "{} * 576 // self.head_size",
+                "class AscendSFAIndexerCacheSpec",
+            ),
+        ),
+        governs="_allocate_int8_cache_tensor",
+    ),
+    Bug(
+        3760,
+        "a hybrid model's layers do not share their KV buffer",
+        "test_hybrid",
+        (
+            Edit(
+                "worker/v2/attn_utils.py",
+                "backing[start : start + span]",
+                "backing.new_zeros(span)",
+                "def _slice_layer",
+            ),
+        ),
+    ),
+    Bug(
+        5855,
+        "images of many sizes fragment the allocator",
+        "test_images_of_many_sizes",
+        (
+            Edit(
+                "platform.py",
+                'os.environ["PYTORCH_NPU_ALLOC_CONF"] = npu_alloc_configs',
+                "pass",
+                "def _set_pytorch_npu_alloc_env",
+            ),
+        ),
+    ),
+    Bug(
+        9585,
+        "sleep leaves graphs and HCCL's buffers behind",
+        "test_sleep",
+        (Edit(WORKER, "if cleanup_enabled:", "if False:", "def sleep"),),
+    ),
+)
