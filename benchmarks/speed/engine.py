@@ -4,13 +4,13 @@ import gc
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from huggingface_hub import snapshot_download
 
 from benchmarks.speed.inside_pytest import GATED, run_as_test
-from benchmarks.speed.rows import Row, paired_ratio
+from benchmarks.speed.rows import Row, on_against_off
 from pytest_memprofile._data.messages import HUB_VARIABLE
 from pytest_memprofile._environment import changed_environment
 
@@ -32,16 +32,8 @@ def _gated(memprofile: Any) -> Iterator[Row]:
     second = statistics.median(later)
     yield Row("a second separate vLLM start against a cold one", second / cold, at_most=0.25)
     yield Row("vLLM's generation, probe on against off", _generation(memprofile), at_most=1.03)
-    start_up = _on_against_off(_start_up, pairs=10)
+    start_up = on_against_off(_start_up, pairs=10)
     yield Row("vLLM's start-up after imports, probe on against off", start_up, at_most=1.03)
-
-
-def _on_against_off(seconds: Callable[[bool], float], *, pairs: int) -> float:
-    times: dict[bool, list[float]] = {True: [], False: []}
-    for pair in range(pairs):
-        for probed in (True, False)[:: -1 if pair % 2 else 1]:
-            times[probed].append(seconds(probed))
-    return paired_ratio(times[True], times[False])
 
 
 def _separate_start(memprofile: Any) -> float:
@@ -63,7 +55,7 @@ def _generation(memprofile: Any) -> float:
         return time.perf_counter() - began
 
     with memprofile.vllm(_MODEL, **_SETTINGS) as llm:
-        return _on_against_off(generate, pairs=31)
+        return on_against_off(generate, pairs=31)
 
 
 def _start_up(probed: bool) -> float:

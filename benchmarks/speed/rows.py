@@ -3,7 +3,7 @@
 import importlib
 import os
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 
@@ -28,6 +28,14 @@ class Row:
 def paired_ratio(these: Sequence[float], those: Sequence[float]) -> float:
     """Each pair was timed back to back, so a drift in the machine's speed cancels."""
     return statistics.median(this / that for this, that in zip(these, those, strict=True))
+
+
+def on_against_off(seconds: Callable[[bool], float], *, pairs: int) -> float:
+    times: dict[bool, list[float]] = {True: [], False: []}
+    for pair in range(pairs):
+        for probed in (True, False)[:: -1 if pair % 2 else 1]:
+            times[probed].append(seconds(probed))
+    return paired_ratio(times[True], times[False])
 
 
 def rows_of(part: str) -> list[Row]:

@@ -133,6 +133,27 @@ def test_a_baseline_holds_legitimate_growth_and_the_marker_still_limits_it():
     assert statuses(profile, figures_of(profile), max_layer_growth=MiB)["layer_growth"] == "fail"
 
 
+def test_what_a_sleeping_engine_keeps_is_held_to_its_baseline():
+    def asleep(left):
+        return engine("virtual", sleep=Sleep(1, WEIGHTS + CACHE, left_bytes=left * MiB))
+
+    baseline = figures_of(asleep(400))
+    assert statuses(asleep(419), baseline)["sleep"] == "pass"
+    more = verdicts(asleep(421), baseline)["sleep"]
+    assert (more.status, more.needs_baseline) == ("fail", True)
+    assert "still holds 421 MiB, up by 21 MiB" in more.message
+    assert statuses(asleep(900), replace(baseline, sleep_left_bytes=None))["sleep"] == "pass"
+
+
+def test_compiled_growth_only_warns_against_a_baseline_that_could_not_see_it():
+    profile = engine(context={"counting": "2"}, **growing(MiB, compiled=True))
+    first_release = figures_of(engine(stacks=(), context={}))
+    assert statuses(profile, first_release)["layer_growth"] == "warn"
+    assert (
+        statuses(profile, replace(first_release, context=profile.context))["layer_growth"] == "fail"
+    )
+
+
 def test_compiled_layers_are_not_measured():
     verdict = verdicts(engine(stacks=(), compiled_stacks=("model.layers",)))["layer_growth"]
     assert verdict.status == "not_measured"

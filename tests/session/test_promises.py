@@ -12,8 +12,8 @@ from pytest_memprofile._checks.unanswered import with_unanswered
 from pytest_memprofile._cli import main
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.policy import Policy
-from pytest_memprofile._data.profile import Stack
-from tests.checks.profiles import engine
+from pytest_memprofile._data.profile import Sleep, Stack
+from tests.checks.profiles import CACHE, WEIGHTS, engine
 from tests.session.suites import write_suite
 
 
@@ -28,7 +28,7 @@ def removals(profile):
         yield replace(profile, stacks=tuple(s for s in profile.stacks if s is not stack))
     for names in (["load"], ["requests"], ["load", "profile_run", "kv_cache"]):
         yield replace(profile, phases=tuple(p for p in profile.phases if p.name not in names))
-    for figure in ("budget_bytes", "kv_cache_bytes", "fragmentation_bytes"):
+    for figure in ("budget_bytes", "kv_cache_bytes", "fragmentation_bytes", "sleep"):
         yield replace(profile, **{figure: None})
 
 
@@ -43,13 +43,25 @@ def test_removing_any_figure_or_stack_fails(seed):
         for path, phase in chance.sample(places, chance.randint(1, len(places)))
     )
     mode = chance.choice(["virtual", "hardware"])
-    profile = engine(mode, stacks=stacks, fragmentation_bytes=chance.randrange(2**30))
+    slept = Sleep(1, WEIGHTS + CACHE, left_bytes=chance.randrange(2**30))
+    profile = engine(mode, stacks=stacks, fragmentation_bytes=chance.randrange(2**30), sleep=slept)
     baseline, gone = figures_of(profile), set()
     assert failures(profile, baseline) == []
     for less in removals(profile):
         assert any("was not measured" in v.message for v in failures(less, baseline))
         gone |= {name for name in SIZES if getattr(figures_of(less), name) is None}
     assert gone == set(SIZES) - {"weights_bytes"}  # which every profile has
+
+
+def test_one_replica_may_answer_for_the_requests_of_all():
+    busy = engine()
+    idle = replace(busy, phases=tuple(p for p in busy.phases if p.name != "requests"))
+
+    def missing(*replicas):
+        return with_unanswered([], replicas, {busy.key: figures_of(busy)}, Policy())
+
+    assert missing(idle, busy) == missing(busy, idle) == []
+    assert [verdict.check for verdict in missing(idle, idle)] == ["peak"]
 
 
 def test_a_check_that_is_turned_off_promises_nothing():
