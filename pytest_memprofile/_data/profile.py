@@ -221,6 +221,7 @@ class Profile:
     strays: tuple[Stray, ...] | None = None  # None where only one device is visible
 
     raised: str | None = None  # what ended its start-up
+    died: str | None = None  # what a vLLM worker raised while it served
     errors: tuple[str, ...] = ()  # measurements that could not be made
     notes: tuple[str, ...] = ()  # how a figure was come by, where that is not the usual way
     context: dict[str, str] = field(default_factory=dict)  # library versions and input sizes

@@ -40,7 +40,7 @@ class _Built:
         recorder.prove_meter()
         if engine.fraction is not None:
             budget = math.ceil(engine.fraction * recorder.account.device.total_bytes)
-            recorder.facts.update(fraction=engine.fraction, budget_bytes=budget)
+            recorder.facts.fraction, recorder.facts.budget_bytes = engine.fraction, budget
         if recorder.meter.device_used_bytes(recorder.account.device.index):
             gc.collect()  # an earlier instance's garbage would take up room
         recorder.on_change = link.connect(recorder)

@@ -5,7 +5,7 @@ import gc
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 import torch
@@ -13,7 +13,16 @@ from torch import nn
 
 from pytest_memprofile._data.figures import COUNTING, THREADS
 from pytest_memprofile._data.messages import Claim, Command, Reading
-from pytest_memprofile._data.profile import SERVING, Phase, PhaseName, Profile, Stray, Teardown
+from pytest_memprofile._data.profile import (
+    SERVING,
+    Phase,
+    PhaseName,
+    Profile,
+    Sizing,
+    Sleep,
+    Stray,
+    Teardown,
+)
 from pytest_memprofile._data.sizes import KiB, MiB
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._meters import open_meter
@@ -41,6 +50,26 @@ _REPEATS_BEFORE_A_LOOK = 4
 _proved: set[DeviceSpec] = set()
 
 
+@dataclass(slots=True)
+class EngineFacts:
+    """The fields of a Profile that only the engine's adapter knows."""
+
+    rank: int = 0
+    observed: bool = False
+    fraction: float | None = None
+    budget_bytes: int | None = None
+    kv_cache_bytes: int | None = None
+    kv_cache_blocks: int | None = None
+    kv_cache_tokens: int | None = None
+    stated_kv_cache_bytes: int | None = None
+    driver_bytes: int = 0
+    graph_bytes: int = 0
+    sizing: Sizing | None = None
+    sleep: Sleep | None = None
+    raised: str | None = None
+    died: str | None = None
+
+
 class Recorder:
     def __init__(
         self, spec: DeviceSpec, claim: Claim, engine: Literal["vllm", "factory", "watch"]
@@ -55,8 +84,7 @@ class Recorder:
         fail = self._errors.setdefault  # not a method of ours, which the model would keep alive
         self.layers = layers.LayerLog(self.account, self._tracing, fail)
 
-        # What the engine's adapter knows better: any of Profile's fields.
-        self.facts: dict[str, Any] = {}
+        self.facts = EngineFacts()
         self.context: dict[str, str] = {COUNTING: "2"}
         self.on_change: Callable[[bool], None] = lambda urgent: None
         self.roots: Callable[[], Roots] = lambda: self.layers.models
@@ -172,7 +200,7 @@ class Recorder:
             with self.charged():
                 yield
         except BaseException as error:
-            self.facts["raised"] = layers.summarise(error)
+            self.facts.raised = layers.summarise(error)
             raise
         finally:
             with self.measuring(f"could not measure the phase {name}"):
@@ -264,13 +292,13 @@ class Recorder:
     def add_kv_cache_outside_torch(self, size: int) -> None:
         """From now on the phases' bytes include it, as they would a cache in torch's allocator."""
         with self._lock:
-            in_torch = self.facts.get("kv_cache_bytes") or 0
+            in_torch = self.facts.kv_cache_bytes or 0
             made = next(at for at, phase in enumerate(self._startup) if phase.name == "kv_cache")
             self._startup[made:] = [
                 replace(phase, kv_cache_bytes=in_torch) for phase in self._startup[made:]
             ]
             self._kv_cache_outside_torch, self.mapped_kv_cache = size, lambda: size
-            self.facts["kv_cache_bytes"] = in_torch + size
+            self.facts.kv_cache_bytes = in_torch + size
 
     @property
     def open_phase(self) -> PhaseName | None:
@@ -456,7 +484,7 @@ class Recorder:
                 self.layers.end_passes()
                 self._open.explain_what_stayed(self.roots)
                 self._sample_device("requests")
-        if final and self.closed and self._engine != "watch" and "raised" not in self.facts:
+        if final and self.closed and self._engine != "watch" and not self.facts.raised:
             self._collect()
             if self.is_let_go():
                 left = self.account.usage().requested
@@ -494,7 +522,7 @@ class Recorder:
             self.layers.begin("requests")
         if not self.closed:
             self._interludes, self._repeats, self._host = {}, {}, HostShare(self.meter)
-            self.facts.pop("sleep", None)
+            self.facts.sleep = None
             self.context.pop("input", None)
             self._fragmentation, self.indirect_work = self._startup_fragmentation, False
         self._active = self._settled = self._has_input = False
@@ -522,7 +550,7 @@ class Recorder:
         idle = phases[-1].end_bytes if phases else base
         peak = max((phase.peak_bytes for phase in judged), default=idle)
         device = self.account.device
-        profile = Profile(
+        return Profile(
             name=self.claim.name,
             pid=os.getpid(),
             device=device.label,
@@ -532,7 +560,7 @@ class Recorder:
             indirect_work=self.indirect_work,
             unregistered_bytes=self._unregistered,
             concurrent_stacks=self.layers.concurrent(),
-            peak_bytes=peak + self._outside_torch + self.facts.get("graph_bytes", 0),
+            peak_bytes=peak + self._outside_torch + self.facts.graph_bytes,
             weights_bytes=load.end_bytes - load.start_bytes if load else base,
             activation_bytes=work.peak_bytes - work.start_bytes if work else 0,
             outside_torch_bytes=self._outside_torch,
@@ -547,8 +575,8 @@ class Recorder:
             errors=tuple(self._errors),
             notes=tuple(self._notes),
             context=dict(self.context),
+            **{fact.name: getattr(self.facts, fact.name) for fact in fields(EngineFacts)},
         )
-        return replace(profile, **self.facts)
 
 
 def _peak(phase: Phase) -> int:

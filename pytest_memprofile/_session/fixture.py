@@ -49,7 +49,16 @@ class Memprofile:
         env: Mapping[str, str] | None = None,
         **arguments: Any,
     ) -> Instance:
-        """Start `vllm.LLM(model, **arguments)`."""
+        """Start `vllm.LLM(model, **arguments)`.
+
+        Args:
+            model: A model's id or folder.
+            name: What reports and baselines call the instance. By default, the model's name.
+            process: "same" for pytest's process, or "separate" for one of its own.
+            timeout: The seconds that start-up, and each later call, may take.
+            env: Environment variables for the instance.
+            **arguments: Passed to `vllm.LLM`. The instance is held to `gpu_memory_utilization`.
+        """
         allowed = {**os.environ, **(env or {})}.get("VLLM_PLUGINS")
         if complaint := shut_out_by_vllm_plugins(self._gate.spec, allowed):
             raise MemprofileError(complaint)
@@ -72,7 +81,18 @@ class Memprofile:
         env: Mapping[str, str] | None = None,
         **kwargs: Any,
     ) -> Instance:
-        """Start whatever `factory(*args, **kwargs)` builds, within `fraction` of the device."""
+        """Start whatever `factory(*args, **kwargs)` builds, within `fraction` of the device.
+
+        Args:
+            factory: Builds the model or engine. All that it allocates is the instance's.
+            *args: Passed to `factory`.
+            name: What reports and baselines call the instance. By default, the factory's name.
+            fraction: The share of the device that the instance may hold, above 0 and at most 1.
+            process: "same" for pytest's process, or "separate" for one of its own.
+            timeout: The seconds that start-up, and each later call, may take.
+            env: Environment variables for the instance.
+            **kwargs: Passed to `factory`.
+        """
         if not callable(factory):
             raise MemprofileError(f"memprofile.start takes a function to call, not {factory!r}")
         if fraction is not None and not (isinstance(fraction, (int, float)) and 0 < fraction <= 1):
@@ -83,7 +103,12 @@ class Memprofile:
 
     @contextlib.contextmanager
     def watch(self, module: Any, *, name: str | None = None) -> Iterator[Instance]:
-        """Measure an `nn.Module`, and all else that this block allocates."""
+        """Measure an `nn.Module`, and all else that this block allocates.
+
+        Args:
+            module: A model that already exists. Each call of it is a request.
+            name: What reports and baselines call the instance. By default, its class's name.
+        """
         module = real(module)
         default = type(module).__name__
         with self._start(WatchEngine(module), name, default, "same", None, None) as instance:

@@ -50,7 +50,12 @@ class Instance:
         return sorted((r.profile for r in readings if r), key=lambda profile: profile.rank)
 
     def run(self, function: Callable[..., T], /, *args: Any) -> T:
-        """Call `function(the_object, *args)` where the object lives."""
+        """Call `function(the_object, *args)` where the object lives.
+
+        Args:
+            function: What it allocates is the instance's. Its result is returned.
+            *args: Passed to it, after the object.
+        """
         result: T = self._channel.send(_running(function), _run, function, args)
         return result
 

@@ -22,7 +22,7 @@ _LOST_SERVER = {
 def is_tests_own(error: BaseException, profiles: Iterable[Profile]) -> bool:
     """Whether the test's engines started and served, and only the test disliked the result."""
     profiles = list(profiles)
-    if not profiles or any(profile.raised or profile.errors for profile in profiles):
+    if not profiles or any(p.raised or p.died or p.errors for p in profiles):
         return False
     return not any(map(_is_engines, _causes(error)))
 

@@ -22,7 +22,8 @@ from pytest_memprofile._engines.vllm.sleeping import Sleeping
 from pytest_memprofile._engines.vllm.start_lock import StartLock
 from pytest_memprofile._engines.vllm.weights import require_weights
 from pytest_memprofile._probe.interception import Around, around_method
-from pytest_memprofile._probe.recorder import Recorder
+from pytest_memprofile._probe.layers import summarise
+from pytest_memprofile._probe.recorder import EngineFacts, Recorder
 from pytest_memprofile._probe.versions import library_versions
 from pytest_memprofile._processes import link
 
@@ -56,8 +57,9 @@ class WorkerProbe:
         self._others_before = 0
         self._first_snapshot = FirstSnapshot()
         self._scaled_away = 0
+        self._has_graphs = False
         self.recorder = recorder = Recorder(spec, claim, "vllm")
-        recorder.facts.update(
+        recorder.facts = EngineFacts(
             rank=worker.rank,
             observed=not claimed,
             fraction=releases.memory_fraction(config),
@@ -128,7 +130,7 @@ class WorkerProbe:
             recorder.on_change(True)
             # An extensible cache is sized from the device's free memory after warm-up.
             is_last = name == "warm_up" and not self._is_extensible(self._worker())
-            if is_last or "raised" in recorder.facts:
+            if is_last or recorder.facts.raised:
                 self._start_lock.release()
 
     def _init_device(self, method: Method, args: Any, kwargs: Any) -> Any:
@@ -153,11 +155,11 @@ class WorkerProbe:
         if name == "profile_run":
             self._note_budget(worker)  # the default changes if the cache cannot be extensible
             self._note_sizing(worker, result)
-        elif "raised" in facts:
+        elif facts.raised:
             return
         elif name == "init":
             self._note_budget(worker)
-            facts["driver_bytes"] = recorder.account.usage().outside_torch
+            facts.driver_bytes = recorder.account.usage().outside_torch
             self._others_before = self._others()
         elif name == "load":
             draft = releases.draft_model(worker)
@@ -185,7 +187,7 @@ class WorkerProbe:
     def _note_budget(self, worker: Any) -> None:
         fraction = releases.memory_fraction(worker.vllm_config)
         budget = math.ceil(self.recorder.account.device.total_bytes * fraction)
-        self.recorder.facts.update(fraction=fraction, budget_bytes=budget)
+        self.recorder.facts.fraction, self.recorder.facts.budget_bytes = fraction, budget
 
     def _scale_kv_budget(self, method: Method, args: Any, kwargs: Any) -> Any:
         scaled = method(*args, **kwargs)
@@ -206,15 +208,19 @@ class WorkerProbe:
             self.recorder.context["graph estimate"] = format_size(estimate)
         if available is None:  # it raised, perhaps on seeing its own result
             available = getattr(worker, "available_kv_cache_memory_bytes", None)
-        if available is None or facts["stated_kv_cache_bytes"] is not None:
+        if (
+            available is None
+            or facts.budget_bytes is None
+            or facts.stated_kv_cache_bytes is not None
+        ):
             return
         left = round((available + self._scaled_away) / releases.kv_cache_share(worker))
         usage = self.recorder.account.usage()
         # The allocator's idle cache is the engine's own too, whatever its arithmetic calls it.
-        outside = usage.on_device - usage.requested - facts["driver_bytes"]
+        outside = usage.on_device - usage.requested - facts.driver_bytes
         outside += self._first_snapshot.gained_since
-        facts["sizing"] = Sizing(
-            charged_bytes=facts["budget_bytes"] - left - releases.set_aside_bytes(worker),
+        facts.sizing = Sizing(
+            charged_bytes=facts.budget_bytes - left - releases.set_aside_bytes(worker),
             own_bytes=self._last_phase().peak_bytes + outside,
             others_before_bytes=self._others_before,
             others_after_bytes=self._others(),
@@ -227,10 +233,10 @@ class WorkerProbe:
         self._kv_cache_config = kv_cache_config
         # What the phase took beyond the plan is not cache, and `peak` should see it.
         cache = min(max(phase.end_bytes - phase.start_bytes, 0), planned)
-        self.recorder.facts["kv_cache_bytes"] = 0 if self._is_extensible(worker) else cache
+        self.recorder.facts.kv_cache_bytes = 0 if self._is_extensible(worker) else cache
         self._note_capacity(worker, int(kv_cache_config.num_blocks))
         if worker.vllm_config.cache_config.num_gpu_blocks_override is not None:
-            self.recorder.facts["stated_kv_cache_bytes"] = planned
+            self.recorder.facts.stated_kv_cache_bytes = planned
 
     def _note_capacity(self, worker: Any, blocks: int) -> None:
         try:
@@ -238,7 +244,7 @@ class WorkerProbe:
         except (ValueError, ZeroDivisionError, StopIteration):  # a group with no layer on this rank
             tokens = None
             self.recorder.note("vLLM gives no capacity in tokens for this rank's KV cache")
-        self.recorder.facts.update(kv_cache_blocks=blocks, kv_cache_tokens=tokens)
+        self.recorder.facts.kv_cache_blocks, self.recorder.facts.kv_cache_tokens = blocks, tokens
 
     @staticmethod
     def _is_extensible(worker: Any) -> bool:
@@ -288,21 +294,30 @@ class WorkerProbe:
                 # A graph's pool stays reserved, though little of it counts as allocated.
                 pools = max(after.idle_in_pools - before.idle_in_pools, 0)
                 outside = max(after.outside_torch - before.outside_torch, 0)
-                if "graph_bytes" not in recorder.facts:  # else it is made again, after a sleep
+                if not self._has_graphs:  # else they are made again, after a sleep
+                    self._has_graphs = True
                     recorder.outside_torch_in_graphs = outside
-                    recorder.facts["graph_bytes"] = pools + outside
+                    recorder.facts.graph_bytes = pools + outside
         return result
 
     def _step(self, method: Method, args: Any, kwargs: Any) -> Any:
         scheduled = args[0] if args else kwargs.get("scheduler_output")
         arriving = len(getattr(scheduled, "scheduled_new_reqs", ()))
-        return self.recorder.call(method, args, kwargs, arriving=arriving)
+        return self._serve(method, args, kwargs, arriving)
 
     def _sample_tokens(self, method: Method, args: Any, kwargs: Any) -> Any:
         if self.recorder.open_phase != "warm_up":
-            return self.recorder.call(method, args, kwargs, arriving=0)
+            return self._serve(method, args, kwargs, 0)
         with self.recorder.interlude("sampler_warm_up"):  # only the V2 runner's comes this way
             return method(*args, **kwargs)
+
+    def _serve(self, method: Method, args: Any, kwargs: Any, arriving: int) -> Any:
+        try:
+            return self.recorder.call(method, args, kwargs, arriving=arriving)
+        except Exception as error:  # it ends the engine, and the test may only see an HTTP status
+            self.recorder.facts.died = summarise(error)
+            self.recorder.on_change(True)
+            raise
 
     def other_work(self, method: Method, args: Any, kwargs: Any) -> Any:
         return self.recorder.call(method, args, kwargs, arriving=0)

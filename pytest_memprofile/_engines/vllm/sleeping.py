@@ -55,7 +55,7 @@ class Sleeping:
     def update_weights(self, method: Method, args: Any, kwargs: Any, *, begins: bool) -> Any:
         recorder, cache = self._recorder, None
         if "kv_cache" in self.asleep:
-            cache = max((recorder.facts.get("kv_cache_bytes") or 0) - self._asleep_bytes, 0)
+            cache = max((recorder.facts.kv_cache_bytes or 0) - self._asleep_bytes, 0)
         with recorder.interlude(
             "weight_update", repeats=begins, asleep_bytes=self._asleep_bytes, kv_cache_bytes=cache
         ):
@@ -77,13 +77,13 @@ class Sleeping:
 
     def _note_sleep(self, slept: Sleep) -> None:
         recorder = self._recorder
-        worst = recorder.facts.get("sleep")
+        worst = recorder.facts.sleep
         if worst is None or slept.freed_bytes < worst.freed_bytes:
             blocks = recorder.account.blocks()
             awake = [block for block in blocks if not block.asleep and block.size >= MiB]
             if awake and any(block.asleep for block in blocks):
                 slept = replace(slept, kept=explain_blocks(awake, recorder.roots()))
-            recorder.facts["sleep"] = slept
+            recorder.facts.sleep = slept
 
 
 def _pools_named(args: Any, kwargs: Any) -> frozenset[str]:

@@ -17,9 +17,8 @@ _NEEDS_CANN = re.compile(r"cann_|flash_attn_npu|memfabric|memcache|mooncake|batc
 
 
 def install(dry_run: bool) -> None:
-    for_dry_run = (
-        (_configure, _forward_pass, _accept_one, _accept_one_in_v2, *_MULTIMODAL) if dry_run else ()
-    )
+    in_place_of_values = (_accept_one, _accept_one_in_v2, _even_routing, *_MULTIMODAL)
+    for_dry_run = (_configure, _forward_pass, *in_place_of_values) if dry_run else ()
     for patch in (_dummy_passes, *for_dry_run):
         patch.apply_on_import()
 
@@ -90,6 +89,19 @@ def _accept_one(sample: Function, *args: Any, **kwargs: Any) -> Any:
 def _accept_one_in_v2(sample: Function, *args: Any, **kwargs: Any) -> Any:
     tokens, counts = sample(*args, **kwargs)
     return tokens, counts.clamp_(min=1)
+
+
+@wrapping("vllm_ascend.ops.fused_moe.token_dispatcher", "TokenDispatcherWithAll2AllV._preprocess")
+def _even_routing(count: Function, dispatcher: Any, topk_ids: Any) -> Any:
+    """Each rank's share sizes its buffers, and a dry run would send every token to expert 0."""
+    import torch
+
+    from pytest_memprofile._simulation.ascend.host_view import on_host
+
+    ranks, local = dispatcher.ep_size, dispatcher.num_local_experts
+    turn = torch.arange(topk_ids.numel(), device="cpu").view(topk_ids.shape)
+    on_host(topk_ids).copy_(turn % ranks * local + turn // ranks % local)
+    return count(dispatcher, topk_ids)
 
 
 def _on_shapes(function: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -20,5 +20,6 @@ PLAIN_TORCH = {
     for name, function in inspect.getmembers(module, inspect.isfunction)
     if name.lstrip("_").startswith("npu_") or name.endswith("_backward")
 }
+PLAIN_TORCH["histc"] = layers.histc
 # They move integers that control flow may read.
 NEEDED_IN_DRY_RUN = {name for name in PLAIN_TORCH if "_cast" in name or "scatter_nd" in name}

@@ -73,3 +73,8 @@ def npu_format_cast(input: Tensor, *_: object, **__: object) -> Tensor:
 
 # The copy into the result converts the dtype.
 _npu_format_cast = npu_dtype_cast = _npu_dtype_cast = npu_format_cast
+
+
+def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0, **_: Tensor) -> Tensor:
+    """The CPU's own kernel takes no integers, and experts' ids are counted with this."""
+    return torch.histc(x.double(), bins, min, max)
