@@ -33,6 +33,10 @@ def test_norms():
     assert_close(normed, functional.rms_norm(x, [32], 1 + gamma, 1e-5))
 
 
+def test_integers_are_counted():
+    assert layers.histc(torch.tensor([[0, 3], [3, 1]]), 4, 0, 4).tolist() == [1, 1, 0, 2]
+
+
 def test_activations():
     x = torch.randn(5, 32)
     assert_close(layers.npu_swiglu(x), x[:, :16] * x[:, :16].sigmoid() * x[:, 16:])

@@ -134,3 +134,24 @@ def test_sleep_and_weight_updates_are_phases_and_not_requests(healthy):
     assert profile["requests"]["count"] == 2
     assert healthy.verdict(id_of("WeightUpdate"), "sleep")["status"] == "pass"
     assert not healthy.instance(id_of("SleepCycles")).get("requests")
+
+
+def test_a_workers_death_counts_though_the_test_saw_only_its_exit_code(project):
+    source = """
+        from tests.engines.look_alike import Worker, serve
+
+        class Dying(Worker):
+            def on_request(self, request):
+                raise KeyError("no such block")
+
+        def test_dies():
+            serve(Dying)
+
+        def test_wrong_text():
+            serve(Worker)
+            assert "Paris" == "Rome"
+    """
+    project.write("test_it.py", source)
+    run = project.update("--memprofile-memory-only", device=DEVICE)
+    assert run.outcomes() == {"test_dies": "failed", "test_wrong_text": "passed"}
+    assert run.instance("test_dies")["died"] == "KeyError: 'no such block'"

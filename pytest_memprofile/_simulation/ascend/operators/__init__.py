@@ -18,8 +18,7 @@ PLAIN_TORCH = {
     name: function
     for module in (attention, fusion_attention, gradients, layers, rotary)
     for name, function in inspect.getmembers(module, inspect.isfunction)
-    if name.lstrip("_").startswith("npu_") or name.endswith("_backward")
+    if name.lstrip("_").startswith("npu_") or name.endswith(("_backward", "histc"))
 }
-PLAIN_TORCH["histc"] = layers.histc
 # They move integers that control flow may read.
 NEEDED_IN_DRY_RUN = {name for name in PLAIN_TORCH if "_cast" in name or "scatter_nd" in name}
