@@ -21,6 +21,7 @@ _CACHED_METHOD = (
 # Its keys are weak, but after a weight update its values lead back to them.
 _RELOAD_TABLE = ("vllm.model_executor.model_loader.reload.layerwise", "LAYERWISE_INFO")
 _ASCEND_ROTARY = "vllm_ascend.ops.rotary_embedding"
+_ASCEND_V4_ROTARY = ("vllm_ascend.ops.rope_dsv4", "_ROPE_STATE")
 _ASCEND_GUARD = ("vllm_ascend.observability.runtime_guard.processor", "RuntimeGuardProcessor")
 
 Leftover = tuple[ModuleType | None, Any]  # a module and a global's name, or a hook's key
@@ -32,6 +33,7 @@ def of_process() -> dict[str, object]:
         *_CACHES,
         _RELOAD_TABLE,
         _ASCEND_GUARD,
+        _ASCEND_V4_ROTARY,
         *((_ASCEND_ROTARY, name) for name in _ascend_tables()),
         *((module.__name__, name) for module, name in left_by_compiling() if module),
     ]
@@ -73,6 +75,8 @@ def clear_after_last_engine() -> None:
     """vllm-ascend keeps these for all of a process's engines, and makes them again for the next."""
     for name in _ascend_tables():
         setattr(sys.modules[_ASCEND_ROTARY], name, None)
+    if tables := _find(*_ASCEND_V4_ROTARY):
+        tables.__init__()
     if guard := _find(*_ASCEND_GUARD):  # its singleton holds the last model runner
         guard.reset_for_tests()
 
