@@ -43,6 +43,8 @@ def test_deepseek_v4(start):
     serve(start("gdydems/DeepSeek-V4-Flash-w4a8-mtp", layers=4, **QUANTISED))
 
 
+# The release itself fails these two: its profile run leaves out MLA's attention to earlier chunks.
+@pytest.mark.memprofile(disable=["fraction", "profile_covers_run"])
 def test_mla_with_graphs(start):
     engine = start(
         "deepseek-ai/DeepSeek-V2-Lite",

@@ -27,6 +27,7 @@ CYCLE = (
 _BARS = "▁▂▃▄▅▆▇█"
 _SPARKLINE_WIDTH = 32
 _KEPT_SHOWN = 4
+_NEGLIGIBLE_BESIDE_PEAK = 100  # times smaller
 
 
 def sparkline(values: Sequence[int]) -> str:
@@ -64,10 +65,11 @@ def largest_in(profile: Profile, name: PhaseName) -> Evidence:
 
 def made_of(profile: Profile, phase: Phase) -> Evidence:
     """A phase's largest allocations, after what phases since the KV cache's sizing have kept."""
+    negligible = sum(group.total_bytes for group in phase.largest) // _NEGLIGIBLE_BESIDE_PEAK
     for other in profile.phases:
-        if other.kept and (other is phase or other.end_bytes <= phase.peak_bytes):
-            size = format_size(sum(group.total_bytes for group in other.kept))
-            yield "kept", f"{size} allocated {PHASES[other.name]}"
+        size = sum(group.total_bytes for group in other.kept)
+        if size > negligible and (other is phase or other.end_bytes <= phase.peak_bytes):
+            yield "kept", f"{format_size(size)} allocated {PHASES[other.name]}"
             yield from kept_lines("", other.kept)
     name, largest = phase.name, phase.largest
     yield from kept_lines("at peak", largest)
