@@ -230,7 +230,7 @@ def test_a_conftests_mock_is_left_alone_until_an_engine_needs_it(project):
             import vllm.platforms
             vllm.platforms._current_platform = vllm.platforms.interface.UnspecifiedPlatform()
             from vllm.v1.worker.worker_base import WorkerWrapperBase
-            with pytest.raises(MemprofileError, match="conftest's mock"):
+            with pytest.raises(MemprofileError, match="a mock in place of torch_npu"):
                 WorkerWrapperBase().init_worker([])
     """
     project.write("test_unit.py", source)

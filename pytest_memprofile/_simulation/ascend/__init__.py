@@ -22,6 +22,7 @@ from pytest_memprofile._simulation.ascend.cuda_build import hide_cuda
 
 # A dry run computes tensors of fewer elements, since control flow may read them.
 LARGE_FLOAT, LARGE_INTEGER = 2**14, 2**21
+_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
 
 def environment(spec: DeviceSpec) -> dict[str, str]:
@@ -34,7 +35,7 @@ def environment(spec: DeviceSpec) -> dict[str, str]:
         "ASCEND_OPP_PATH": str(toolkit / "opp"),
         "LD_LIBRARY_PATH": _in_front("LD_LIBRARY_PATH", str(toolkit / "lib64")),
         "PATH": _in_front("PATH", str(toolkit / "bin")),
-        "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
+        _AUTOLOAD: "1",
         "MEMPROFILE_NPU_TOOLKIT": str(toolkit),
         **{f"MEMPROFILE_NPU_{name}": str(value) for name, value in _settings(spec).items()},
     }
@@ -52,6 +53,7 @@ def install() -> None:
             "turn off the plugin that imports torch, with `-p no:NAME`"
         )
     before_import("torch_npu", _before_torch_npu)
+    before_import("torch", _spare_a_mock)
     _supply_values.apply_on_import()
     when_imported("triton", _stand_in_for_triton_ascend)
     provide_module("acl")  # CANN's Python binding, through which sleep mode copies
@@ -85,6 +87,13 @@ def _settings(spec: DeviceSpec) -> dict[str, object]:
 def _in_front(variable: str, folder: str) -> str:
     rest = (path for path in os.environ.get(variable, "").split(os.pathsep) if path != folder)
     return os.pathsep.join([folder, *filter(None, rest)])
+
+
+def _spare_a_mock() -> None:
+    """torch would fail to load a conftest's mock as its backend. Child processes have none."""
+    if "torch_npu" in sys.modules and not hasattr(sys.modules["torch_npu"], "__file__"):
+        os.environ[_AUTOLOAD] = "0"
+        when_imported("torch", lambda _: os.environ.update({_AUTOLOAD: "1"}))
 
 
 @functools.cache
