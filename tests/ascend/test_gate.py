@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from pytest_memprofile._data.sizes import GiB, MiB
-from tests import full_size, models
+from tests import full_size
 
 pytestmark = pytest.mark.ascend
 
@@ -238,9 +238,9 @@ def test_a_conftests_mock_is_left_alone_until_an_engine_needs_it(project):
 
 
 def test_a_dry_run_agrees_with_a_real_one(project):
-    source = f"""
-        def test_vl(memprofile):
-            memprofile.vllm({models.small_qwen2_5_vl(project.path)!r}, **EAGER, **ONE_IMAGE)
+    source = """
+        def test_vl(memprofile, tmp_path):
+            memprofile.vllm(small_qwen2_5_vl(tmp_path), **EAGER, **ONE_IMAGE)
     """
     project.write("test_engine.py", PRELUDE + source)
     real, dry = (
@@ -254,12 +254,10 @@ def test_a_dry_run_agrees_with_a_real_one(project):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_estimate_takes_a_model_larger_than_the_host(tmp_path, ranks):
-    folder = tmp_path / "small-qwen3"
-    models.small_qwen3(tmp_path)
-    config = json.loads((folder / "config.json").read_text())
-    width, layers = 8192, 24
-    config |= dict.fromkeys(["num_attention_heads", "num_key_value_heads"], width // 128)
-    config |= {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": layers}
+    folder, width, layers = tmp_path, 8192, 24
+    heads = width // 128
+    config = full_size.qwen3(width, 2 * width, layers, heads, num_key_value_heads=heads)
+    config |= {"tie_word_embeddings": True, "max_position_embeddings": 2048}
     (folder / "config.json").write_text(json.dumps(config))
     command = [sys.executable, "-m", "pytest_memprofile._cli", "estimate", folder, "--json"]
     flags = ["--device=910b3", f"--tensor-parallel-size={ranks}"]
