@@ -1,6 +1,5 @@
 """Careful reading and atomic writing of the JSON files that people keep, edit and download."""
 
-import codecs
 import contextlib
 import json
 import math
@@ -11,26 +10,22 @@ import stat
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._errors import MemprofileError
 
-MAX_DEPTH = 32
 DRAFT_SUFFIX = ".memprofile-draft"
 
-_CONFLICT = re.compile(r"^(?:<{7}|>{7})", re.MULTILINE)
-_STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_CONFLICT = re.compile(rb"^(?:<{7}|>{7})", re.MULTILINE)
 
 
 def read_document(path: Path, *, kind: str, newest_format: int, max_bytes: int) -> dict[str, Any]:
     """Read a JSON object that has a "format" number. Every error names the file."""
     try:
         with within_memory(f"reading {path}"):
-            document = _parse(_decode(_read(path, max_bytes)))
+            document = _parse(_read(path, max_bytes))
         _check_format(document, kind, newest_format)
     except OSError as error:
         raise MemprofileError(f"cannot read {path}: {error.strerror}") from error
@@ -60,48 +55,22 @@ def _read(path: Path, max_bytes: int) -> bytes:
     return path.read_bytes()
 
 
-def _decode(data: bytes) -> str:
-    # Windows PowerShell's ">" writes UTF-16.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        if data.startswith(b"PK\x03\x04"):
-            raise MemprofileError("is a zip archive; unpack it first") from None
-        line = data.count(b"\n", 0, error.start) + 1
-        raise MemprofileError(f"is not UTF-8 text (line {line}); save it as UTF-8") from None
-
-
-def _parse(text: str) -> Any:
-    if _depth(text) > MAX_DEPTH and not _CONFLICT.search(text):
-        raise MemprofileError(f"is nested more than {MAX_DEPTH} deep; restore or delete it")
+def _parse(data: bytes) -> Any:
     try:
         return json.loads(
-            text,
+            data,
             object_pairs_hook=_without_duplicates,
             parse_int=_integer,
             parse_float=_real,
             parse_constant=_real,
         )
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise MemprofileError(_why_not_json(text, error)) from None
-
-
-def _why_not_json(text: str, error: Exception) -> str:
-    if conflict := _CONFLICT.search(text):
-        line = text.count("\n", 0, conflict.start()) + 1
-        return f"holds a merge conflict (line {line}); keep either side, then record it again"
-    if text.startswith("version https://git-lfs"):
-        return "is a Git LFS pointer; run `git lfs pull`"
-    if not text.strip():
-        return "is empty; restore or delete it"
-    return f"is not valid JSON ({error}); mend, restore or delete it"
-
-
-def _depth(text: str) -> int:
-    unescaped = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
-    outside_strings = unescaped.translate(None, _NOT_STRUCTURE).split(b'"')[::2]
-    return max(accumulate(map(_STEPS.__getitem__, b"".join(outside_strings))), default=0)
+    except (ValueError, RecursionError) as error:
+        if conflict := _CONFLICT.search(data):
+            line = data.count(b"\n", 0, conflict.start()) + 1
+            raise MemprofileError(
+                f"holds a merge conflict (line {line}); keep either side, then record it again"
+            ) from None
+        raise MemprofileError(f"is not valid JSON ({error}); mend, restore or delete it") from None
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -25,6 +25,17 @@ class LayerInspection:
         self._left: set[Block] = set()
         self._spans: list[tuple[int, int, str]] = []
         self.layers_since = 0
+        self.saw_rise = False
+
+    def after_layer(self, *, rose: bool) -> None:
+        """Only some layers may keep anything, so it goes on until one has."""
+        if self.saw_rise:
+            self.layers_since += 1
+        elif rose:
+            self.saw_rise = True
+            self.end()
+        elif self._before is None:
+            self.begin()
 
     def run(
         self, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
@@ -49,23 +60,26 @@ class LayerInspection:
 
     def end(self) -> None:
         if self._before is not None:
-            self._left, self._before = set(self._account.blocks()) - self._before, None
+            self._left |= set(self._account.blocks()) - self._before
+            self._before = None
             self._tracing.want(self, None)
 
     def kept(
         self, models: Mapping[str, nn.Module], args: Any, kwargs: Any, output: Any
     ) -> tuple[Kept, ...]:
+        self.end()
         staying = self._left.intersection(self._account.blocks())
         if self.layers_since < 2:  # its output is still on its way through the stack
             passing = [t for t in map(first_tensor, (args, kwargs, output)) if t is not None]
             addresses = set(map(address_of, passing))
-            staying = {block for block in staying if block.address not in addresses} or staying
+            others = {block for block in staying if block.address not in addresses}
+            staying = others or (staying if self.saw_rise else others)
         if not staying:
             return ()
         # A part of the model reads better by its path than as some method's `self`.
         parts = {id(part) for model in models.values() for part in model.modules()}
-        others = {name: v for name, v in running_locals().items() if id(v) not in parts}
-        roots = {**models, "the layer's output": output, **others}
+        variables = {name: v for name, v in running_locals().items() if id(v) not in parts}
+        roots = {**models, "the layer's output": output, **variables}
         return explain_blocks(staying, {**roots, "the layer's input": args}, self._part_of)
 
     def _span(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -130,6 +130,7 @@ class _Pass:
     may_inspect: bool
     mark: int | None  # None if other threads' layers run beside it
     start: int = 0  # as `net`, before the first layer
+    input_bytes: int = 0
     others: int = 0  # what other tasks allocated between its layers
     names: list[str] = field(default_factory=list)
     held: list[int] = field(default_factory=list)
@@ -197,7 +198,8 @@ class _Tracker:
             mark = charged.solo.begin_pass(thread[0], self._path, charged.read)
             may_inspect = mark is not None and self._log.may_inspect(self._path)
             current = self._passes[thread] = _Pass(charged, may_inspect, mark)
-            current.start = charged.read() - _size_of(args or kwargs)
+            current.input_bytes = _size_of(args or kwargs)
+            current.start = charged.read() - current.input_bytes
         elif charged.solo.thread is not None:
             charged.solo.before_layer(thread[0])
         if charged.latest != thread and current.net:
@@ -210,8 +212,6 @@ class _Tracker:
                 current.inspection, current.may_inspect = inspection, False
             else:
                 output = forward(*args, **kwargs)
-                if current.inspection:
-                    current.inspection.layers_since += 1
         except Exception as error:
             self._conclude(current, args, kwargs, None)
             self._end(thread, raised=(name, summarise(error)))
@@ -222,6 +222,9 @@ class _Tracker:
         try:
             self._note(current, layer, args, kwargs, output)
             current.names.append(name)
+            if current.inspection:
+                rose = current.net[-1] > current.net[-2] or current.autograd_layer is not None
+                current.inspection.after_layer(rose=rose)
         except Exception as error:
             charged.fail(f"could not measure the layer {name}: {summarise(error)}")
         charged.latest = thread
@@ -259,6 +262,7 @@ class _Tracker:
         inspection, current.inspection = current.inspection, None
         if inspection is None:
             return
+        inspection.end()
         if current.rises > 1 or current.autograd_layer is not None:
             try:
                 kept = inspection.kept(self._log.models, args, kwargs, output)
@@ -271,6 +275,8 @@ class _Tracker:
         ended = self._passes.pop(thread, None)
         if ended is None:
             return
+        if ended.inspection:
+            ended.inspection.end()
         log, net, autograd_layer = self._log, ended.net, ended.autograd_layer
         if not ended.account_log.solo.end_pass(thread[0], self._path, ended.mark):
             if len(net) >= MIN_LAYERS:
@@ -296,9 +302,12 @@ class _Tracker:
                 )
                 return
         by_layer: dict[str, int] = {}
-        for name, (earlier, later) in zip(ended.names, pairwise([ended.start, *net]), strict=False):
-            if later > earlier and (growth or mean):
-                by_layer[name] = max(by_layer.get(name, 0), later - earlier)
+        steps = [later - earlier for earlier, later in pairwise([ended.start, *net])]
+        if steps[1] == ended.input_bytes and steps[1] not in steps[2:]:
+            steps[1] = 0  # the caller still holds the first layer's input
+        for name, step in zip(ended.names, steps, strict=False):
+            if step > 0 and (growth or mean):
+                by_layer[name] = max(by_layer.get(name, 0), step)
         parameters = autograd_layer.named_parameters() if autograd_layer is not None else ()
         log.worst[log.phase, self._path] = Stack(
             path=self._path,
@@ -352,9 +361,8 @@ class _CompiledTracker(_Tracker):
 
     def _inspect(self, current: _Pass) -> None:
         if inspection := current.inspection:
-            inspection.end()
-            inspection.layers_since += 1
-            if inspection.layers_since > 2:
+            inspection.after_layer(rose=current.net[-1] > current.net[-2])
+            if inspection.layers_since >= 2:
                 self._conclude(current, (), {}, None)
                 self._inspected = inspection
         elif current.may_inspect and current.rises > 1:
@@ -365,7 +373,6 @@ class _CompiledTracker(_Tracker):
     def _end(self, thread: _Caller, raised: tuple[str, str] | None = None) -> None:
         log, ended = self._log, self._passes.get(thread)
         if ended and ended.inspection:
-            ended.inspection.end()
             self._inspected = ended.inspection
         if inspection := self._inspected:
             # Inside the graph, its holder is the graph. Now it has been given to its real one.

@@ -88,10 +88,9 @@ REFUSED = {
     "'tests': expected a JSON object": b'{"format": 1, "tests": []}',
     "'test': unknown key": b'{"format": 1, "test": {}}',
     "not valid JSON.*line": TEXT[:200].encode(),
-    "is empty": b"",
-    "not UTF-8": TEXT.encode("gbk"),
-    "nested more than 32 deep": b"[" * 1_000_000,
-    "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
+    "not valid JSON.*char 0": b"",
+    "not valid JSON.*utf-8": TEXT.encode("gbk"),
+    "not valid JSON.*(recursion|overflow)": b"[" * 1_000_000,
 }
 
 
@@ -106,12 +105,6 @@ def test_a_bad_file_is_named_and_never_overwritten(tmp_path, reason):
     with pytest.raises(MemprofileError, match=reason):
         baselines.update([record("test_a.py::test_a"), test])
     assert snapshot(tmp_path) == {"test_x.json": REFUSED[reason]}
-
-
-def test_brackets_in_names_are_not_nesting(tmp_path):
-    test = record("test_x.py::test_a" + '\\"[' * 100 + "\\")
-    BaselineStore(tmp_path).update([test])
-    assert BaselineStore(tmp_path).lookup(test.id, test.instances)
 
 
 def test_a_huge_file_is_refused_unread(tmp_path):

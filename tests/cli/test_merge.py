@@ -60,7 +60,7 @@ def test_says_what_it_would_not_record(command, save):
     [
         (["missing.json"], "cannot read missing.json: No such file"),
         (["empty"], "empty holds no .json report"),
-        (["artifact.zip"], "is a zip archive; unpack it"),
+        (["artifact.zip"], "artifact.zip is not valid JSON"),
         (["nothing.json", "--update-baselines"], "no measured test"),
         (["nothing.json", "--baselines", "b"], "add --update-baselines"),
         (["outside.json", "--update-baselines"], "not a path under pytest's root"),

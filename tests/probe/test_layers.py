@@ -145,6 +145,21 @@ def test_layers_compiled_one_by_one_are_measured_from_outside(watch, graphs):
     assert growth(watch(model, lambda: model(x)))["blocks"] > x.nbytes  # autograd is on
 
 
+@pytest.mark.parametrize("keeping", [(3, 6, 9), (2, 7, 11), (8, 9, 10, 11)])
+def test_the_layer_that_is_explained_is_one_that_keeps_memory(watch, keeping):
+    layers = nn.ModuleList(Block(128) for _ in range(12))
+    model, hoard = Chain(layers=layers), []
+    after_each([layers[n] for n in keeping], lambda layer, output: hoard.append(output.double()))
+
+    def run():
+        first_input = x.clone()
+        model(first_input)
+
+    (stack,) = watch(model, run).stacks
+    assert [kept.tensor for kept in stack.kept] == ["[128, 128] float64"]
+    assert list(stack.growth_by_layer) == [f"layers.{n}" for n in keeping]
+
+
 def test_watching_leaves_the_model_as_it_was(watch):
     model, seen = Encoder(), {}
     expected = model(x)
