@@ -50,8 +50,11 @@ def gate(
 def judge(bug: Bug, record: TestRecord, written: set[str]) -> tuple[list[str], bool]:
     """The checks that caught it, and whether they named its line."""
     failures = [verdict for verdict in record.verdicts if verdict.status == "fail"]
-    named = re.findall(r"(\S+\.py:\d+) in (\S+)", "\n".join(v.message for v in failures))
-    is_named = any(line in written or function == bug.governs for line, function in named)
+    text = "\n".join(verdict.message for verdict in failures)
+    is_named = any(f"{line} in " in text for line in written)
+    if bug.governs and not is_named:
+        file, function = map(re.escape, bug.governs)
+        is_named = bool(re.search(rf"{file}:\d+ in (\w+\.)?{function}\b", text))
     return list(dict.fromkeys(verdict.check for verdict in failures)), is_named
 
 

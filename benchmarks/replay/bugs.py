@@ -14,7 +14,8 @@ class Bug:
     what: str
     test: str  # in test_engines.py
     edits: tuple[Edit, ...]
-    governs: str | None = None  # the function that allocates, if the edit only decides for it
+    # The function whose memory the edit decides, where the edit allocates nothing itself.
+    governs: tuple[str, str] | None = None
     limit: str | None = None  # why the virtual NPU may be unable to show it
 
 
@@ -34,6 +35,7 @@ BUGS = (
                 "def determine_available_memory",
             ),
         ),
+        governs=(WORKER, "determine_available_memory"),
     ),
     Bug(
         7107,
@@ -59,14 +61,14 @@ BUGS = (
                 "self._mtp_hidden_buffer: ",
             ),
         ),
-        governs="DeepseekV4Model.__init__",
+        governs=("deepseek_v4/model.py", "__init__"),
     ),
     Bug(
         8111,
         "each captured graph keeps its attention workspace",
         "test_mla_with_graphs",
         (Edit(GRAPH, "weak_ref_tensors(self.capture_resources)", "dict(self.capture_resources)"),),
-        governs="AscendMLAImpl._forward_decode",
+        governs=(MLA, "_forward_decode"),
         limit="only CANN knows a workspace's size, and the stand-in driver gives 0",
     ),
     Bug(
@@ -74,7 +76,7 @@ BUGS = (
         "graphs hold their parameters' tensors strongly",
         "test_mla_with_graphs",
         (Edit(GRAPH, "weak_ref_tensors(kwargs)", "dict(kwargs)"),),
-        governs="AscendMLAImpl._forward_decode",
+        governs=(MLA, "_forward_decode"),
     ),
     Bug(
         4779,
@@ -115,14 +117,14 @@ BUGS = (
                 "self.before_dispatch = hidden_states\n{}",
             ),
         ),
-        governs="AscendRMSNorm.forward_oot",
+        governs=("ops/layernorm.py", "forward_oot"),
     ),
     Bug(
         3720,
         "the MC2 buffer has no bound",
         "test_experts_in_parallel",
         (Edit(CONTEXT, "_MC2_TOKENS_PER_RANK_LIMIT = ", "{}2**30  # "),),
-        governs="TokenDispatcherWithMC2.token_dispatch",
+        governs=("token_dispatcher.py", "token_dispatch"),
         limit="the buffer stays below the sampler's peak, and HCCL's share is a stated figure",
     ),
     Bug(
@@ -137,7 +139,7 @@ BUGS = (
                 "class AscendSFAIndexerCacheSpec",
             ),
         ),
-        governs="_allocate_int8_cache_tensor",
+        governs=("v2/attn_utils.py", "_allocate_int8_cache_tensor"),
     ),
     Bug(
         3760,

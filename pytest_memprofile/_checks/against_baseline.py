@@ -164,9 +164,11 @@ def _too_few_tokens(case: Case, cache: int) -> Finding | None:
         f"the KV cache holds {before - tokens:,} fewer tokens: {tokens:,} in {format_size(cache)} "
         f"(baseline {before:,}, floor {floor:,})"
     )
+    largest = made.largest[:1] if (made := case.profile.phase("kv_cache")) else ()
     was, now = (stored.kv_cache_bytes or 0) / before, cache / max(tokens, 1)
     evidence = [
         ("per token", f"{format_size(was)} → {format_size(now)}"),
+        *(("cache", f"allocated at {kept.line}") for kept in largest if kept.line),
         *context_changes(case),
         ("fix", "look at the cache's dtype, its page size and its padding"),
     ]

@@ -159,6 +159,7 @@ def neighbour(case: Case) -> Finding:
     evidence = [
         *_sizing_lines(sizing),
         ("when", "sizing the KV cache, after the profile run"),
+        *([("where", sizing.line)] if sizing.line else []),
         *([("stopped", case.profile.raised)] if case.profile.raised else []),
         ("fix", "count only what changed since this instance's own first snapshot"),
     ]

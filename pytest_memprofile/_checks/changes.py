@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_memprofile._checks.case import Case, Evidence
-from pytest_memprofile._data.matching import NEGLIGIBLE, match
+from pytest_memprofile._data.matching import NEGLIGIBLE, match, unchanged_as_stored
 from pytest_memprofile._data.places import VIA, Change, Kind, Place, Sizes
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.sections import LARGEST_BLOCK, Sections, places_in
@@ -19,7 +19,8 @@ def changes_in(case: Case, figure: str) -> tuple[Change, ...]:
     if stored is None or stored.places is None or now.places is None:
         return ()
     difference = getattr(now, figure) - getattr(stored, figure)
-    before, after = places_in(stored.places, figure), places_in(now.places, figure)
+    sections = unchanged_as_stored(now.places, stored.places)
+    before, after = places_in(stored.places, figure), places_in(sections, figure)
     return changes_between(case, before, after, difference, case.profile.places or {})
 
 

@@ -95,6 +95,6 @@ def stray_device(case: Case) -> Finding:
     evidence = [
         ("when", PHASES[worst.phase]),
         *kept_lines("kept", worst.kept),
-        ("fix", "select the rank's device before allocating, in every thread"),
+        ("fix", "select the rank's device before any other call to the device, in every thread"),
     ]
     return Finding("fail", message(headline, evidence), worst.peak_bytes, allowed)

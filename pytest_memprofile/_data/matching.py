@@ -32,6 +32,20 @@ def match(before: Sizes, after: Sizes, stored: Sections, present: Container[str]
     ]
 
 
+def unchanged_as_stored(now: Sections, stored: Sections) -> Sections:
+    """Each section that has not changed is given as the baseline abridged it.
+
+    Otherwise a place that the baseline names in only some of its sections would seem to grow.
+    """
+
+    def is_same(sizes: Sizes, old: Sizes) -> bool:
+        differences = [sizes.get(name, 0) - size for name, size in old.items() if name != OTHER]
+        differences.append(sum(sizes.values()) - sum(old.values()))
+        return max(map(abs, differences)) < NEGLIGIBLE
+
+    return now | {name: old for name, old in stored.items() if is_same(now.get(name, {}), old)}
+
+
 def _old_names(
     before: Sizes, after: Sizes, stored: Sections, present: Container[str]
 ) -> dict[str, str]:

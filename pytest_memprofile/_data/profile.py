@@ -121,6 +121,7 @@ class Sizing:
     others_after_bytes: int  # and as the profile run ended
     engine_figures: dict[str, int] = field(default_factory=dict)
     for_graphs_bytes: int = 0  # what the engine set aside for the graphs that it captures later
+    line: str | None = None  # where the worker's method that does the sizing begins
 
 
 @dataclass(frozen=True)

@@ -103,11 +103,15 @@ class SiteTable:
         return self._sites[number]
 
     def number_of_caller(self) -> int:
-        site = site_among(_outwards(sys._getframe().f_back))
+        site = site_of_caller()
         if site not in self._numbers:
             self._sites.append(site)
             self._numbers[site] = len(self._sites) - 1
         return self._numbers[site]
+
+
+def site_of_caller() -> Site | None:
+    return site_among(_outwards(sys._getframe().f_back))
 
 
 def _outwards(frame: FrameType | None) -> Iterable[tuple[str, int, str]]:

@@ -141,8 +141,11 @@ def running_locals() -> dict[str, object]:
         code = frame.f_code
         if code.co_flags & inspect.CO_OPTIMIZED and not is_plumbing(code.co_filename):
             variables = frame.f_locals
+            is_generated = code.co_filename.startswith("<")
             for name, value in variables.items():
-                roots.setdefault(f"{code.co_name}()'s local {name}", value)
+                # A compiler's own objects lead to all of the model, by paths that nobody knows.
+                if not (is_generated and name.startswith("__")):
+                    roots.setdefault(f"{code.co_name}()'s local {name}", value)
             if isinstance(variables, dict):  # before 3.13, a copy that would keep them all alive
                 variables.clear()
         frame = frame.f_back

@@ -15,6 +15,7 @@ from pytest_memprofile._data.figures import COUNTING, THREADS
 from pytest_memprofile._data.messages import Claim, Command, Reading
 from pytest_memprofile._data.profile import (
     SERVING,
+    Kept,
     Phase,
     PhaseName,
     Profile,
@@ -25,7 +26,7 @@ from pytest_memprofile._data.profile import (
 )
 from pytest_memprofile._data.sizes import KiB, MiB
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._meters import open_meter
+from pytest_memprofile._meters import first_use, open_meter
 from pytest_memprofile._meters.proof import prove
 from pytest_memprofile._meters.protocol import Block
 from pytest_memprofile._probe import layers
@@ -459,9 +460,10 @@ class Recorder:
         for index, peak in elsewhere.items():
             if peak > (self._strays[index].peak_bytes if index in self._strays else 0):
                 blocks = [block for block in self.account.blocks() if block.device_index == index]
-                self._strays[index] = Stray(
-                    index, peak, phase, explain_blocks(blocks, self.roots())
-                )
+                kept = explain_blocks(blocks, self.roots())
+                if not kept and (line := first_use.lines.get(index)):
+                    kept = (Kept(1, peak, "device context", line=line),)
+                self._strays[index] = Stray(index, peak, phase, kept)
 
     def _pause(self, paused: bool) -> None:
         if paused != self.paused and not self.closed:

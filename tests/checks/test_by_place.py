@@ -12,7 +12,7 @@ from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.places import Line, Place
 from pytest_memprofile._data.policy import Policy, Tolerance
 from pytest_memprofile._data.profile import Kept, Phase, Stack
-from pytest_memprofile._data.sections import places_in
+from pytest_memprofile._data.sections import added, places_in
 from pytest_memprofile._data.sizes import GiB, KiB, MiB
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._reports import render
@@ -68,6 +68,26 @@ def test_a_new_buffer_is_found_among_places_that_the_baseline_groups(size):
     found = failures(with_buffer(size))
     assert [(c.name, c.kind, c.change_bytes) for c in found["peak"].changes] == [(NEW, "new", size)]
     assert f"costs the room of {size // TOKEN:,} KV tokens" in found["peak"].message
+
+
+def test_a_place_that_is_named_in_only_one_of_its_sections_has_not_grown():
+    def spread(**options):
+        profile = placed(**options)
+        late = {WEIGHT: 300 * KiB}
+        phases = [
+            replace(
+                p,
+                peak_bytes=p.peak_bytes + 300 * KiB,
+                end_bytes=p.end_bytes + 300 * KiB,
+                at_peak=added(p.at_peak, late),
+                at_end=added(p.at_end, late),
+            )
+            for p in profile.phases[2:]
+        ]
+        return replace(profile, phases=(*profile.phases[:2], *phases))
+
+    found = failures(spread(buffers={**BUFFERS, NEW: 2 * MiB}), stored(spread()))
+    assert [(c.name, c.change_bytes) for c in found["peak"].changes] == [(NEW, 2 * MiB)]
 
 
 def test_an_edited_statement_has_grown_and_is_not_new():

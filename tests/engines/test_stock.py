@@ -1,5 +1,6 @@
 """vLLM as it comes, through a day's ordinary work, raises no alarm."""
 
+import importlib.metadata
 import importlib.util
 
 import pytest
@@ -82,6 +83,8 @@ JUDGED = {
     ],
 )
 def test_every_check_passes(project, device, settings):
+    if "910b3" in device and importlib.metadata.version("vllm-ascend") == "0.23.0":
+        pytest.skip("it cannot reload weights, and images fill a cache; see docs/vllm-ascend.md")
     write_suite(project, f"SETTINGS = {settings}\n{SUITE}")
     run = project.update("--tb=short", device=device)
     assert run.status == 0

@@ -183,7 +183,7 @@ def test_binding_moves_the_account_to_the_current_device(rig):
         pytest.skip("one device")
     with charged(rig.meter.open_account()) as account:
         rig.select(1)
-        account.bind()
+        account.bind(owns_process=False)
         kept = rig.allocate(500)
         rig.select(0)
     assert (account.device.index, held(account)) == (1, [kept.nbytes])

@@ -12,6 +12,7 @@ from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._devices import npu_smi, nvml
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._meters import first_use
 from pytest_memprofile._meters.accelerator import own_row
 from pytest_memprofile._meters.accelerator.backend import NpuBackend
 from pytest_memprofile._meters.accelerator.own_row import OwnRow, Row
@@ -88,6 +89,22 @@ def test_another_thread_can_ask_and_makes_no_context_elsewhere(stand_in, index):
     with ThreadPoolExecutor(1) as onlooker:
         assert onlooker.submit(outside, account).result() == about(40 * MiB)
     assert isinstance(stand_in.meter.backend.process_bytes(1 - index, 0), str)  # not listed there
+
+
+def test_a_context_on_another_device_is_the_processs_owners(stand_in):
+    first_use.watch()
+    stand_in.api.current_stream()
+    stand_in.api.synchronize()
+    stand_in.select(1)
+    account = stand_in.account(owns_process=True)
+    assert account.elsewhere()[0] == stand_in.meter.backend.process_bytes(0, 0) > 0
+    assert first_use.lines[0].endswith("in test_a_context_on_another_device_is_the_processs_owners")
+    assert stand_in.account(owns_process=False).elsewhere() == {0: 0}
+
+
+def test_a_process_that_keeps_to_its_device_has_nothing_elsewhere(stand_in):
+    stand_in.select(1)
+    assert stand_in.account(owns_process=True).elsewhere() == {0: 0}
 
 
 def test_growth_between_turns_is_the_processs_owners(stand_in):

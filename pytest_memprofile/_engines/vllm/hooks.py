@@ -17,6 +17,9 @@ SUPPORTED = "docs/support.md lists the releases that it knows"
 
 
 def hook_workers() -> None:
+    from pytest_memprofile._meters import first_use  # imports torch, as vLLM has by now
+
+    first_use.watch()  # a worker's constructor comes before its probe
     _apply(_probe_each_worker)
     for patch in _FOLLOW_REQUESTS:
         when_imported(patch.module, partial(_apply, patch))

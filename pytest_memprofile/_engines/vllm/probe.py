@@ -1,5 +1,6 @@
 """Measures one vLLM worker, from around its methods. It changes nothing that the engine sees."""
 
+import inspect
 import math
 import os
 import weakref
@@ -21,6 +22,7 @@ from pytest_memprofile._engines.vllm.parts import WORKER, Parts
 from pytest_memprofile._engines.vllm.sleeping import Sleeping
 from pytest_memprofile._engines.vllm.start_lock import StartLock
 from pytest_memprofile._engines.vllm.weights import require_weights
+from pytest_memprofile._meters.sites import describe_line
 from pytest_memprofile._probe.interception import Around, around_method
 from pytest_memprofile._probe.layers import summarise
 from pytest_memprofile._probe.recorder import EngineFacts, Recorder
@@ -226,6 +228,7 @@ class WorkerProbe:
             others_after_bytes=self._others(),
             engine_figures=releases.engine_figures(worker),
             for_graphs_bytes=estimate or 0,
+            line=_sizing_line(worker),
         )
 
     def _note_kv_cache(self, worker: Any, kv_cache_config: Any) -> None:
@@ -339,3 +342,8 @@ class WorkerProbe:
     def forget(self) -> None:
         live_probes.pop(self.recorder.claim.engine_id, None)
         self._start_lock.release()
+
+
+def _sizing_line(worker: Any) -> str | None:
+    code = getattr(inspect.unwrap(type(worker).determine_available_memory), "__code__", None)
+    return code and describe_line(code.co_filename, code.co_firstlineno, code.co_name)

@@ -38,6 +38,7 @@ class Backend(abc.ABC):
         ]
         self.history_switches: list[Binding] = [(bindings, f"{prefix}_record_memory_history")]
         self._history_query: Binding = (bindings, f"{prefix}_isHistoryEnabled")
+        self._context_query: Binding = (bindings, f"{prefix}_hasPrimaryContext")
 
     def is_initialised(self) -> bool:
         return bool(self.api.is_initialized())
@@ -47,6 +48,9 @@ class Backend(abc.ABC):
 
     def current_device(self) -> int:
         return int(self.api.current_device())
+
+    def has_context(self, index: int) -> bool:
+        return bool(getattr(*self._context_query)(index))
 
     def describe(self, index: int) -> Device:
         if self.spec.kind == "virtual":

@@ -233,7 +233,15 @@ class AcceleratorAccount:
         with self._meter.lock:
             self._books.read()
             others = (index for index in range(len(self._books.readings)) if index != self._index)
-            return {index: self._owner.on[index].highest for index in others} or None
+            return {i: self._owner.on[i].highest or self._context_on(i) for i in others} or None
+
+    def _context_on(self, index: int) -> int:
+        """A context costs hundreds of MiB with no tensor in it. It is the whole process's."""
+        outside, backend = self._outside(), self._meter.backend
+        if not (outside and outside.process_owner is self._owner and backend.has_context(index)):
+            return 0
+        size = backend.process_bytes(index, 0)
+        return size if isinstance(size, int) else 1  # the driver cannot say how much
 
     def trace(self, min_size: int | None) -> None:
         with self._meter.lock:
