@@ -125,7 +125,7 @@ BUGS = (
         "test_experts_in_parallel",
         (Edit(CONTEXT, "_MC2_TOKENS_PER_RANK_LIMIT = ", "{}2**30  # "),),
         governs=("token_dispatcher.py", "token_dispatch"),
-        limit="the buffer stays below the sampler's peak, and HCCL's share is a stated figure",
+        limit="the buffer doubles, but is a temporary that stays below the profile run's peak",
     ),
     Bug(
         6610,
