@@ -29,7 +29,7 @@ FLAGS = ("test_engine.py", "--memprofile-dry-run")
 RUNNER, ROPE = "worker/v2/model_runner.py", "ops/rotary_embedding.py"
 BUFFER = "self.scratch = torch.empty(2048, 2048, dtype=torch.float32, device=self.device)"
 CLONE = "query = query.clone(memory_format=torch.contiguous_format)"
-# The edits, and how the line changed.
+# The edits, and how the line changed, where an edit leaves its name as it was.
 CHANGES = {
     "buffer in a constructor": (
         [Edit(RUNNER, "super().__init__(vllm_config, device)", f"{{}}\n{BUFFER}")],
@@ -73,7 +73,7 @@ CHANGES = {
             ),
             Edit(ROPE, CLONE, "get_forward_context().query = {}"),
         ],
-        "alive for longer",
+        None,
     ),
 }
 
