@@ -129,16 +129,9 @@ BUGS = (
     ),
     Bug(
         6610,
-        "the indexer's KV pages are as large as MLA's, and mostly unused",
+        "the indexer's KV pages are about as large as MLA's, and mostly unused",
         "test_sparse_attention",
-        (
-            Edit(
-                "core/kv_cache_interface.py",
-                "return self.real_page_size_bytes",
-                "{} * 576 // self.head_size",
-                "class AscendSFAIndexerCacheSpec",
-            ),
-        ),
+        (Edit("attention/indexer.py", "Spec(**spec_fields", "{} | {'head_size': 512}"),),
         governs=("v2/attn_utils.py", "_allocate_int8_cache_tensor"),
     ),
     Bug(
@@ -148,9 +141,9 @@ BUGS = (
         (
             Edit(
                 "worker/v2/attn_utils.py",
-                "backing[start : start + span]",
-                "backing.new_zeros(span)",
-                "def _slice_layer",
+                "hybrid_backing[start : start + layer_size]",
+                "hybrid_backing.new_zeros(layer_size)",
+                "def _allocate_kv_cache",
             ),
         ),
     ),

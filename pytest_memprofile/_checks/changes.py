@@ -1,6 +1,7 @@
 """Explains the difference between a figure and its baseline, place by place."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from pytest_memprofile._checks.case import Case, Evidence
 from pytest_memprofile._data.matching import NEGLIGIBLE, match, unchanged_as_stored
@@ -10,6 +11,7 @@ from pytest_memprofile._data.sections import LARGEST_BLOCK, Sections, places_in
 from pytest_memprofile._data.sizes import format_change, format_size
 
 _RISES_SHOWN, _FALLS_SHOWN = 6, 3
+_COST_NOTHING = ("net", "now at peak", "now off peak")
 _REST = "in smaller places, or with no line"
 
 
@@ -36,6 +38,14 @@ def changes_between(
         if abs(size) >= min(NEGLIGIBLE, abs(difference) // 4 + 1):
             kind = _kind(each.old_name, size, bool(each.after), stored, block)
             changes.append(_change(each.name, kind, size, places.get(each.name), stored, block))
+    if any(change.kind == "now off peak" for change in changes):
+        changes = [
+            replace(change, kind="now at peak") if change.kind == "alive for longer" else change
+            for change in changes
+        ]
+    # Bytes with no line may be those of a place that seems to have fallen.
+    unnamed = difference - sum(change.change_bytes for change in changes)
+    changes = [change for change in changes if not 0 < -change.change_bytes <= unnamed]
     sign = -1 if difference < 0 else 1
     changes.sort(key=lambda c: (sign * c.change_bytes < 0, -abs(c.change_bytes), c.name))
     shown = [change for change in changes if sign * change.change_bytes > 0][:_RISES_SHOWN]
@@ -45,9 +55,10 @@ def changes_between(
 
 
 def _kind(name: str, size: int, is_there: bool, stored: Sections, block: int | None) -> Kind:
+    allocates_as_before = block and block == stored.get(LARGEST_BLOCK, {}).get(name)
     if size < 0:
-        return "shrunk" if is_there else "gone"
-    if block and block == stored.get(LARGEST_BLOCK, {}).get(name):
+        return "shrunk" if is_there else "now off peak" if allocates_as_before else "gone"
+    if allocates_as_before:
         return "alive for longer"
     return "grown" if any(name in sizes for sizes in stored.values()) else "new"
 
@@ -86,7 +97,7 @@ def change_lines(changes: Sequence[Change], profile: Profile) -> Evidence:
 def _details(change: Change, profile: Profile) -> Iterator[str]:
     if change.detail:
         yield change.detail
-    if profile.kv_cache_tokens and profile.kv_cache_bytes and change.kind != "net":
+    if profile.kv_cache_tokens and profile.kv_cache_bytes and change.kind not in _COST_NOTHING:
         tokens = round(change.change_bytes * profile.kv_cache_tokens / profile.kv_cache_bytes)
         if tokens:
             yield f"{'costs' if tokens > 0 else 'frees'} the room of {abs(tokens):,} KV tokens"

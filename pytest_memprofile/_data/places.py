@@ -14,7 +14,10 @@ OUTSIDE_TORCH = "memory outside torch"
 GRAPHS = "captured graphs"
 
 Sizes = dict[str, int]  # bytes, by the name of a place
-Kind = Literal["new", "grown", "alive for longer", "shrunk", "gone", "net"]
+# The two "now" kinds are unchanged lines, which come and go when the peak moves to another moment.
+Kind = Literal[
+    "new", "grown", "alive for longer", "now at peak", "now off peak", "shrunk", "gone", "net"
+]
 
 
 @dataclass(frozen=True)

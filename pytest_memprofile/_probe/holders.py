@@ -13,6 +13,8 @@ from collections.abc import Collection, Container, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
+import torch
+
 from pytest_memprofile._meters.sites import is_plumbing
 
 Roots = Mapping[str, object]
@@ -144,7 +146,7 @@ def running_locals() -> dict[str, object]:
             is_generated = code.co_filename.startswith("<")
             for name, value in variables.items():
                 # A compiler's own objects lead to all of the model, by paths that nobody knows.
-                if not (is_generated and name.startswith("__")):
+                if not is_generated or issubclass(type(value), torch.Tensor):
                     roots.setdefault(f"{code.co_name}()'s local {name}", value)
             if isinstance(variables, dict):  # before 3.13, a copy that would keep them all alive
                 variables.clear()

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from pytest_memprofile._data.profile import Kept
 from pytest_memprofile._meters.protocol import Account, Block
 from pytest_memprofile._probe.holders import running_locals
 from pytest_memprofile._probe.interception import around_forward
-from pytest_memprofile._probe.retention import explain_blocks
+from pytest_memprofile._probe.retention import explain_blocks, find_near
 from pytest_memprofile._probe.stacks import compiles_its_inside
 from pytest_memprofile._probe.tensors import address_of, first_tensor
 from pytest_memprofile._probe.tracing import Tracing
@@ -69,6 +69,7 @@ class LayerInspection:
     ) -> tuple[Kept, ...]:
         self.end()
         staying = self._left.intersection(self._account.blocks())
+        addresses: set[int] = set()
         if self.layers_since < 2:  # its output is still on its way through the stack
             passing = [t for t in map(first_tensor, (args, kwargs, output)) if t is not None]
             addresses = set(map(address_of, passing))
@@ -79,6 +80,11 @@ class LayerInspection:
         # A part of the model reads better by its path than as some method's `self`.
         parts = {id(part) for model in models.values() for part in model.modules()}
         variables = {name: v for name, v in running_locals().items() if id(v) not in parts}
+        if all(block.address in addresses for block in staying):
+            # Its output is kept, perhaps through a view, by more than the code that passes it on.
+            keepers = {n: v for n, v in variables.items() if not issubclass(type(v), Tensor)}
+            if len(find_near(staying, {**models, **keepers})) == len(staying):
+                return explain_blocks(staying, {**models, **keepers}, self._part_of)
         roots = {**models, "the layer's output": output, **variables}
         return explain_blocks(staying, {**roots, "the layer's input": args}, self._part_of)
 

@@ -56,6 +56,7 @@ class LayerLog:
         self.inspected: list[str] = []  # a path for each inspection in this phase
         self._trackers: weakref.WeakSet[_Tracker] = weakref.WeakSet()
         self._compiled_parts: weakref.WeakKeyDictionary[nn.Module, tuple[_CompiledTracker, str]]
+        self._compiled_trackers: list[_CompiledTracker] = []
         self._compiled_parts = weakref.WeakKeyDictionary()
         self._models: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
 
@@ -72,6 +73,7 @@ class LayerLog:
                 self._trackers.add(_Tracker(layout, self))
                 continue
             self._trackers.add(tracker := _CompiledTracker(layout, self))
+            self._compiled_trackers.append(tracker)
             for name, layer in layout.layers.items():
                 self._compiled_parts.update(dict.fromkeys(layer.modules(), (tracker, name)))
 
@@ -89,6 +91,7 @@ class LayerLog:
             tracker.remove()
         self._trackers.clear()
         self._compiled_parts.clear()
+        self._compiled_trackers = []
 
     def begin(self, phase: PhaseName) -> None:
         self.phase, self.read = phase, self.account.reader()
@@ -103,6 +106,11 @@ class LayerLog:
         """Close the passes that stopped short of their last layer."""
         for tracker in list(self._trackers):
             tracker.end_open_passes()
+
+    def end_compiled_passes(self) -> None:
+        """Nothing marks the end of such a pass but the end of the call that made it."""
+        for tracker in self._compiled_trackers:
+            tracker.end_own_pass()
 
     def may_inspect(self, path: str) -> bool:
         if self.kept.get((self.phase, path)) or len(self.inspected) >= _INSPECTIONS_A_PHASE:
@@ -359,20 +367,26 @@ class _CompiledTracker(_Tracker):
         self._last_layer = name
         self._inspect(current)
 
+    def end_own_pass(self) -> None:
+        try:
+            self._end(_caller())
+        except Exception as error:
+            self._log.fail(f"could not measure {self._path}: {summarise(error)}")
+
     def _inspect(self, current: _Pass) -> None:
         if inspection := current.inspection:
             inspection.after_layer(rose=current.net[-1] > current.net[-2])
             if inspection.layers_since >= 2:
                 self._conclude(current, (), {}, None)
                 self._inspected = inspection
-        elif current.may_inspect and current.rises > 1:
+        elif current.may_inspect and current.rises and self._is_suspect(current):
             self._log.inspected.append(self._path)
             current.inspection = LayerInspection(self._log.account, self._log.tracing)
             current.inspection.begin()
 
     def _end(self, thread: _Caller, raised: tuple[str, str] | None = None) -> None:
         log, ended = self._log, self._passes.get(thread)
-        if ended and ended.inspection:
+        if ended and ended.inspection and ended.inspection.saw_rise:
             self._inspected = ended.inspection
         if inspection := self._inspected:
             # Inside the graph, its holder is the graph. Now it has been given to its real one.

@@ -317,6 +317,8 @@ class Recorder:
                 self.fail(f"could not measure a request: {error}")
             return function(*args, **kwargs)
         finally:
+            if self.layers.compiled:
+                self.layers.end_compiled_passes()
             self.exit(outer)
             self.on_change(False)
 

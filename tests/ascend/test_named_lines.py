@@ -106,6 +106,15 @@ def test_a_change_has_its_own_line_named_first(recorded, change):
     assert kind in (None, first["kind"])
 
 
+def test_an_observed_engines_only_prefill_is_measured(tmp_path):
+    project = project_for(tmp_path, "Qwen/Qwen3-0.6B", ENGINES["Qwen/Qwen3-8B"])
+    source = (tmp_path / "test_engine.py").read_text().replace(', name="engine"', "")
+    project.write("test_engine.py", source.replace("memprofile.vllm", "__import__('vllm').LLM"))
+    run = project.check(*FLAGS, device="virtual:910b3")
+    growth = {s["phase"]: s["growth_bytes_per_layer"] for s in run.instance("test_it")["stacks"]}
+    assert (run.status, growth) == (0, {"profile_run": 0, "warm_up": 0, "requests": 0})
+
+
 def test_a_tensor_kept_by_each_layer_of_a_compiled_decoder_fails(tmp_path):
     project = project_for(tmp_path, "Qwen/Qwen3-0.6B", {})
     call = "x, _, residual = torch.ops._C_ascend.npu_add_rms_norm_bias("

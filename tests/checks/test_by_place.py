@@ -90,6 +90,31 @@ def test_a_place_that_is_named_in_only_one_of_its_sections_has_not_grown():
     assert [(c.name, c.change_bytes) for c in found["peak"].changes] == [(NEW, 2 * MiB)]
 
 
+def test_lines_that_did_not_change_are_not_blamed_when_the_peak_moves():
+    sampler, norm = "sampler.py: sample: logits = float", "norm.py: forward: x = norm"
+    blocks = {sampler: ACTIVATION, norm: 16 * MiB}
+
+    def peaking_at(work):
+        profile = placed(work=work)
+        phases = tuple(replace(phase, largest_blocks=blocks) for phase in profile.phases)
+        return replace(profile, phases=phases)
+
+    moved = peaking_at({NEW: ACTIVATION + MiB, norm: 16 * MiB})
+    changes = failures(moved, stored(peaking_at({sampler: ACTIVATION})))["peak"].changes
+    kinds = {change.name: change.kind for change in changes}
+    assert kinds == {NEW: "new", norm: "now at peak", sampler: "now off peak"}
+
+
+def test_a_place_that_has_lost_its_line_is_not_said_to_be_gone():
+    profile = placed(work={WORK: ACTIVATION + 80 * MiB})
+    phases = tuple(
+        replace(p, at_peak=added(p.at_peak, {WORK: -p.at_peak.get(WORK, 0)}))
+        for p in profile.phases
+    )
+    changes = failures(replace(profile, phases=phases))["peak"].changes
+    assert [(change.kind, change.change_bytes) for change in changes] == [("net", 80 * MiB)]
+
+
 def test_an_edited_statement_has_grown_and_is_not_new():
     edited = "mlp.py: forward: h = up().float"
     changes = failures(placed(work={edited: ACTIVATION + 8 * MiB}))["peak"].changes

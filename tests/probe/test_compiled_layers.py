@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from pytest_memprofile._engines.vllm.ascend.like_graphs import structure_of
+from pytest_memprofile._engines.vllm.graph_lines import _in_this_checkout
 from pytest_memprofile._meters import sites
 from pytest_memprofile._probe.layers import running
 
@@ -78,6 +79,12 @@ def test_a_tensor_kept_by_each_layer_is_growth_and_has_its_holder(watch):
     assert stack.growth_bytes_per_layer == 2 * x.nbytes
     assert stack.kept[0].tensor == "[128, 128] float64"
     assert stack.kept[0].holder.endswith(".wide")
+
+
+def test_a_cached_graphs_lines_are_found_in_this_checkout():
+    frame = _in_this_checkout("torch/nn/init.py", "/elsewhere/torch/nn/init.py", 7, "zeros_")
+    assert frame == (nn.init.__file__, 7, "zeros_")
+    assert _in_this_checkout("gone/a.py", "/elsewhere/a.py", 7, "f").filename == "/elsewhere/a.py"
 
 
 def test_a_generated_line_stands_for_the_line_that_was_traced(monkeypatch):

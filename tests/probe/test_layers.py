@@ -186,3 +186,10 @@ def test_the_probes_own_record_stays_bounded_over_requests(watch):
 def test_only_a_module_can_be_watched(watch):
     with pytest.raises(MemprofileError, match=r"use memprofile\.start"):
         watch(object(), print)
+
+
+def test_an_output_that_is_kept_through_a_view_has_that_holder(watch):
+    model = Chain(layers=nn.ModuleList(Block(128) for _ in range(6)))
+    after_each(model.layers, lambda layer, output: setattr(layer, "last", output[-1]))
+    (stack,) = watch(model, lambda: model(x)).stacks
+    assert stack.kept[0].holder.endswith(".last")

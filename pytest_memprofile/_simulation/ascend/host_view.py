@@ -60,7 +60,10 @@ def _span(tensor: Tensor) -> int:
 
 def _view(tensor: Tensor) -> Tensor:
     offset = max(tensor.data_ptr() - _FIRST_ADDRESS, 0) // tensor.element_size()
-    return _all_memory(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset)
+    view = _all_memory(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset)
+    if tensor.is_neg():
+        view = torch._neg_view(view)
+    return view.conj() if tensor.is_conj() else view
 
 
 @functools.cache

@@ -207,3 +207,8 @@ def test_collectives_carry_values_and_take_their_buffers(tmp_path):
     """
     ranks = [python(source, str(rank), tmp_path / "store") for rank in range(2)]
     assert [rank.wait(120) for rank in ranks] == [0, 0]
+
+
+def test_a_conjugate_is_read_as_one():
+    value = torch.tensor([1 + 2j]).npu()
+    assert (value * value.conj()).cpu().tolist() == [5]
