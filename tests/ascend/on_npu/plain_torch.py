@@ -212,3 +212,8 @@ def test_collectives_carry_values_and_take_their_buffers(tmp_path):
 def test_a_conjugate_is_read_as_one():
     value = torch.tensor([1 + 2j]).npu()
     assert (value * value.conj()).cpu().tolist() == [5]
+
+
+def test_free_memory_can_be_a_processs_first_question():
+    child = python("import torch; free, total = torch.npu.mem_get_info(); assert 0 < free < total")
+    assert child.wait() == 0

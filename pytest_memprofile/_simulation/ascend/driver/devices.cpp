@@ -1,6 +1,7 @@
 // Which devices there are, which one each thread is on, and how much of each is in use.
 #include <pthread.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cerrno>
 #include <cstring>
@@ -179,6 +180,9 @@ int aclrtDeviceGetBareTgid(int32_t* pid) { return answer(pid, getpid()); }
 int aclrtDeviceCanAccessPeer(int32_t* can, int, int) { return answer(can, 1); }
 
 int aclrtGetMemInfo(int, size_t* free, size_t* total) {
+  // torch_npu makes this call before any other, and counts on the runtime's default device.
+  auto is_open = [](const Context& context) { return context.open; };
+  if (std::none_of(std::begin(contexts), std::end(contexts), is_open)) aclrtSetDevice(0);
   if (device_of_thread < 0) return kNoContext;
   std::lock_guard guard(mutex);
   ledger.reclaim();
