@@ -5,17 +5,18 @@ up where it stopped. Exits with 1 if a test failed.
 """
 
 import argparse
-import contextlib
+import itertools
 import os
-import signal
 import statistics
-import subprocess
 import sys
 import time
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import msgspec
 
+from benchmarks.census.assets import write_assets
+from benchmarks.census.forking import Run, forking_pytest
 from benchmarks.census.results import Result, classify, summary
 from pytest_memprofile._data.report import Report
 
@@ -41,33 +42,27 @@ def device_of(test: str) -> str:
     return f"virtual:{chip}x{CARDS[test.partition('/')[0]]}"
 
 
-def run(test: str, args: argparse.Namespace, stem: Path) -> Result:
-    report, junit, log = (Path(f"{stem}.{kind}") for kind in ("report.json", "xml", "log"))
-    for earlier in (report, junit):
-        earlier.unlink(missing_ok=True)
-    command = [
-        *(sys.executable, "-m", "pytest", f"{SUITE}/{test}", "-p", "census.one_case"),
-        *("-p", "no:cacheprovider", "--tb=short", f"--junitxml={junit}"),
+def pytest_on(device: str, args: argparse.Namespace) -> AbstractContextManager[Run]:
+    flags = [
+        *("-p", "census.one_case", "-p", "no:cacheprovider", "--tb=short"),
         "--memprofile" if args.again else "--memprofile-update",
-        *("--memprofile-dry-run", "--memprofile-memory-only", f"--memprofile-json={report}"),
-        *(f"--memprofile-device={device_of(test)}", f"--memprofile-models={args.models}"),
+        *("--memprofile-dry-run", "--memprofile-memory-only"),
+        *(f"--memprofile-device={device}", f"--memprofile-models={args.models}"),
         f"--memprofile-baselines={args.results / 'baselines'}",
     ]
     # Not this project's root, whose `tests` would hide vllm-ascend's.
     path = os.pathsep.join([str(args.source), str(ROOT / "benchmarks")])
-    env = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
+    assets = str(write_assets(args.results / "assets"))
+    env = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "VLLM_ASSETS_CACHE": assets}
+    return forking_pytest(flags, SUITE, args.source, env)
+
+
+def result_of(test: str, run: Run, stem: Path, timeout: float) -> Result:
+    report, junit, log = (Path(f"{stem}.{kind}") for kind in ("report.json", "xml", "log"))
+    for earlier in (report, junit):
+        earlier.unlink(missing_ok=True)
     began = time.monotonic()
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            command, cwd=args.source, env=env, stdout=output, stderr=output, start_new_session=True
-        )
-        try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(args.timeout)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # the test's servers too
-            process.wait()
+    run([f"{SUITE}/{test}", f"--junitxml={junit}", f"--memprofile-json={report}"], log, timeout)
     measured = msgspec.json.decode(report.read_bytes(), type=Report) if report.exists() else None
     cases = junit.read_text(encoding="utf-8") if junit.exists() else None
     return classify(measured, cases, time.monotonic() - began)
@@ -121,10 +116,14 @@ def main() -> int:
     seconds = {test: result.seconds for test, result in timed.items()}
     done = {t for t, r in stored(folder, tests).items() if r.status == "gated" or not args.retry}
     mine = shard(tests, seconds, args.shard[0] - 1, args.shard[1])
-    for test in [test for test in mine if test not in done][: args.limit]:
-        result = run(test, args, stem_of(folder, test))
-        Path(f"{stem_of(folder, test)}.json").write_bytes(msgspec.json.encode(result))
-        print(f"{result.status:<8}{result.seconds:4.0f} s  {test}  {result.cause}", flush=True)
+    waiting = [test for test in mine if test not in done][: args.limit]
+    for device, group in itertools.groupby(waiting, device_of):
+        with pytest_on(device, args) as run:
+            for test in group:
+                stem = stem_of(folder, test)
+                result = result_of(test, run, stem, args.timeout)
+                Path(f"{stem}.json").write_bytes(msgspec.json.encode(result))
+                print(f"{result.status:<8}{result.seconds:4.0f} s  {test}", result.cause, flush=True)
     results = list(stored(folder, tests).values())
     print("", *summary(results, len(tests)), sep="\n")
     return int(any(result.status == "failed" for result in results))

@@ -36,8 +36,11 @@ def _is_engines(error: BaseException) -> bool:
         return not isinstance(error, NoWeights)
     if isinstance(error, pytest.fail.Exception) and str(error).startswith("Timeout"):
         return True  # from pytest-timeout
-    if (_LOST_SERVER | {"OutOfMemoryError"}) & {kind.__name__ for kind in type(error).__mro__}:
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    if kinds & {*_LOST_SERVER, "OutOfMemoryError"}:
         return True
+    if "VLLMValidationError" in kinds:
+        return False  # a sound engine turned a request down, as for a stand-in tokenizer's length
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     modules = {f"{frame.f_globals.get('__name__')}." for frame in frames}
     # An instance in its own process sends its traceback as text.

@@ -1,6 +1,9 @@
 """Completes a model's folder that has little more than `config.json`."""
 
+import fnmatch
+import glob
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,8 @@ from pytest_memprofile._compiler import cached, fingerprint
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._simulation.models import tokenizer
 
+_SUFFIXES = "safetensors bin pt pth ckpt gguf h5 msgpack onnx onnx_data ot npz"
+WEIGHTS = [f"*.{suffix}" for suffix in _SUFFIXES.split()]
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _QWEN_PROCESSORS = {
     "qwen2_vl": "Qwen2VLProcessor",
@@ -19,8 +24,12 @@ _QWEN_PROCESSORS = {
 _IMAGE_TOKENS = 16384
 
 
+def is_weights(name: str) -> bool:
+    return any(fnmatch.fnmatch(name, pattern) for pattern in WEIGHTS)
+
+
 def completed(folder: Path) -> Path:
-    """The folder itself, or a cached one with links to its files and stand-ins for the rest.
+    """The folder itself, or a cached one with its files and stand-ins for the rest.
 
     The user's folder is not written to. The new one ends in the same two names, since an engine
     may go by them, and is the same from run to run, since its path keys the compile cache.
@@ -30,16 +39,22 @@ def completed(folder: Path) -> Path:
     kept = _without_missing_code(config, folder)
     if tokenizer.has_tokenizer(folder) and not _lacks_processor(config, folder) and kept == config:
         return folder
-    entries = sorted(folder.iterdir())
-    version = fingerprint(Path(__file__).parent.glob("*.py"), entries, config)
+    files = sorted(Path(name) for name in glob.glob("**", root_dir=folder, recursive=True))  # noqa: PTH207
+    small = [folder / f for f in files if (folder / f).is_file() and not is_weights(f.name)]
+    sources = [Path(__file__), Path(tokenizer.__file__), *small]
+    version = fingerprint(sources, folder, files, tokenizer.takes_gaps())
     inside = Path(*folder.parts[1:][-2:])
 
     def build(parent: Path) -> None:
         (new := parent / inside).mkdir(parents=True)
+        for file in files:
+            if (folder / file).is_dir():
+                (new / file).mkdir()
+            elif is_weights(file.name):
+                (new / file).symlink_to(folder / file)
+            else:  # vLLM refuses a module's config that links out of the model's folder
+                shutil.copyfile(folder / file, new / file)
         (new / "config.json").write_text(json.dumps(kept))
-        for entry in entries:
-            if entry.name != "config.json":
-                (new / entry.name).symlink_to(entry)
         if not tokenizer.has_tokenizer(folder):
             tokenizer.write_tokenizer(config, new)
         if _lacks_processor(config, folder):

@@ -1,28 +1,30 @@
 """Reads model ids from --memprofile-models, and keeps a dry run from downloading weights."""
 
-import fnmatch
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from pytest_memprofile._devices.spec import spec_from_environment
 from pytest_memprofile._errors import NoWeights
 from pytest_memprofile._patching import wrapping
-from pytest_memprofile._simulation.models.folder import completed
+from pytest_memprofile._simulation.models.folder import WEIGHTS, completed, is_weights
 
 MODELS_VARIABLE = "MEMPROFILE_MODELS"
 
-_SUFFIXES = "safetensors bin pt pth ckpt gguf h5 msgpack onnx onnx_data ot npz"
-_WEIGHTS = [f"*.{suffix}" for suffix in _SUFFIXES.split()]
 _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+_HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token")
+_RANDOM_FILLS = ("normal_", "trunc_normal_", "uniform_", "kaiming_uniform_", "xavier_uniform_")
 
 Download = Callable[..., Any]
 
 
 def install() -> None:
-    for patch in (_hub_snapshot, _hub_file, _modelscope_snapshot, _transformers_files):
+    downloads = (_hub_snapshot, _hub_file, _modelscope_snapshot, _transformers_files)
+    for patch in (*downloads, _transformers_model):
         patch.apply_on_import()
 
 
@@ -48,7 +50,7 @@ def _snapshot(download: Download, ignore: str, args: Any, kwargs: dict[str, Any]
         return folder
     if _is_dry_run():
         given = kwargs.get(ignore) or []
-        kwargs[ignore] = [*([given] if isinstance(given, str) else given), *_WEIGHTS]
+        kwargs[ignore] = [*([given] if isinstance(given, str) else given), *WEIGHTS]
     return download(*args, **kwargs)
 
 
@@ -70,7 +72,7 @@ def _hub_file(download: Download, repo_id: str, filename: str, **options: Any) -
     if folder and (file := Path(folder, options.get("subfolder") or "", filename)).is_file():
         return str(file)
     is_model = options.get("repo_type") in (None, "model")
-    if _is_dry_run() and is_model and any(fnmatch.fnmatch(filename, kind) for kind in _WEIGHTS):
+    if _is_dry_run() and is_model and is_weights(filename):
         raise NoWeights(f"a dry run downloads no weights, and {repo_id}'s {filename} was asked for")
     return download(repo_id, filename, **options)
 
@@ -78,3 +80,26 @@ def _hub_file(download: Download, repo_id: str, filename: str, **options: Any) -
 @wrapping("transformers.utils.hub", "cached_files")
 def _transformers_files(find: Download, path_or_repo_id: Any, *args: Any, **kwargs: Any) -> Any:
     return find(local_folder(path_or_repo_id) or path_or_repo_id, *args, **kwargs)
+
+
+@wrapping("transformers.modeling_utils", "PreTrainedModel.from_pretrained")
+def _transformers_model(
+    load: Download, cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any
+) -> Any:
+    """Builds from its config a model whose weights are not at hand, such as a test's reference."""
+    name = pretrained_model_name_or_path
+    if name is None or not _is_dry_run() or _has_weights(Path(local_folder(name) or name)):
+        return load(cls, name, *args, **options)
+    from transformers import initialization
+
+    if options.get("config") is None:
+        where = {key: options[key] for key in _HUB_OPTIONS if key in options}
+        options["config"] = cls.config_class.from_pretrained(name, **where)
+    # Filling them would take the host as much memory as the weights.
+    unfilled = dict.fromkeys(_RANDOM_FILLS, lambda tensor, *_, **__: tensor)
+    with mock.patch.dict(initialization.TORCH_INIT_FUNCTIONS, unfilled):
+        return load(cls, None, *args, **options, state_dict={})
+
+
+def _has_weights(folder: Path) -> bool:
+    return folder.is_file() or any(is_weights(file.name) for file in folder.rglob("*"))

@@ -7,8 +7,11 @@ import itertools
 import json
 import string
 from collections.abc import Iterator, Mapping
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+from packaging.version import Version
 
 _FILES = ("tokenizer*", "vocab*", "tekken.json", "*.model")
 _SPACE = "Ġ"  # as a byte-level tokenizer writes it
@@ -68,7 +71,8 @@ def write_tokenizer(config: Mapping[str, Any], folder: Path) -> None:
     merges = list(itertools.islice(_merges(), max(size - len(fixed) - 512, 0)))
     pieces = [*alphabet, *specials, *map("".join, merges)]
     tokens = dict(zip(free, pieces, strict=False)) | fixed
-    vocabulary = {tokens.get(index, f"<{index}>"): index for index in range(max(tokens) + 1)}
+    indices = sorted(tokens) if takes_gaps() else range(max(tokens) + 1)
+    vocabulary = {tokens.get(index, f"<{index}>"): index for index in indices}
 
     tokenizer = Tokenizer(models.BPE(vocabulary, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -83,6 +87,11 @@ def write_tokenizer(config: Mapping[str, Any], folder: Path) -> None:
         "extra_special_tokens": by_role,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def takes_gaps() -> bool:
+    """Filling the ids below a placeholder's slows each copy. Older releases print every gap."""
+    return Version(version("tokenizers")) >= Version("0.23.3")
 
 
 def _placeholder_names(config: Mapping[str, Any]) -> dict[str, str]:

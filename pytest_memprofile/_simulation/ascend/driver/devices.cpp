@@ -15,7 +15,7 @@
 namespace ascend {
 namespace {
 
-constexpr char kCannVersion[] = "9.1.0";
+constexpr char kCannVersion[] = "9.2.1";  // what vllm-ascend 0.35 asks for
 constexpr int64_t kL2Bytes = 192 * kMiB;
 
 struct Context {
