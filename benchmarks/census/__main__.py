@@ -46,14 +46,17 @@ def pytest_on(device: str, args: argparse.Namespace) -> AbstractContextManager[R
     flags = [
         *("-p", "census.one_case", "-p", "no:cacheprovider", "--tb=short"),
         "--memprofile" if args.again else "--memprofile-update",
-        *("--memprofile-dry-run", "--memprofile-memory-only"),
+        *("--memprofile-dry-run", "--memprofile-one-rank", "--memprofile-memory-only"),
         *(f"--memprofile-device={device}", f"--memprofile-models={args.models}"),
         f"--memprofile-baselines={args.results / 'baselines'}",
     ]
-    # Not this project's root, whose `tests` would hide vllm-ascend's.
-    path = os.pathsep.join([str(args.source), str(ROOT / "benchmarks")])
-    assets = str(write_assets(args.results / "assets"))
-    env = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "VLLM_ASSETS_CACHE": assets}
+    env = os.environ | {
+        # Not this project's root, whose `tests` would hide vllm-ascend's.
+        "PYTHONPATH": os.pathsep.join([str(args.source), str(ROOT / "benchmarks")]),
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_ASSETS_CACHE": str(write_assets(args.results / "assets")),
+    }
     return forking_pytest(flags, SUITE, args.source, env)
 
 
@@ -123,7 +126,7 @@ def main() -> int:
                 stem = stem_of(folder, test)
                 result = result_of(test, run, stem, args.timeout)
                 Path(f"{stem}.json").write_bytes(msgspec.json.encode(result))
-                print(f"{result.status:<8}{result.seconds:4.0f} s  {test}", result.cause, flush=True)
+                print(f"{result.status:<8}{result.seconds:4.0f} s", test, result.cause, flush=True)
     results = list(stored(folder, tests).values())
     print("", *summary(results, len(tests)), sep="\n")
     return int(any(result.status == "failed" for result in results))

@@ -32,6 +32,7 @@ class DeviceSpec:
     dry_run: bool = False
     ledger: str | None = None  # the file through which processes share its free memory
     driver: Literal["ascend", "cuda"] | None = None  # the stand-in that serves it, if one does
+    one_rank: bool = False  # whether rank 0 stands for the ranks that are like it
 
     @property
     def is_generic(self) -> bool:

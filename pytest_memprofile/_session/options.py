@@ -17,6 +17,7 @@ _SWITCHES = {
     "memprofile-prune": "update, and remove the stale baselines",
     "memprofile-report-only": "measure and report, but fail nothing",
     "memprofile-dry-run": "shapes only, for full-size models on a virtual device",
+    "memprofile-one-rank": "in a dry run, run only the first of an engine's tensor-parallel ranks",
     "memprofile-memory-only": "judge each test on its memory alone, and not on its assertions",
 }
 _VALUES = {

@@ -5,7 +5,7 @@ import contextlib
 import math
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -66,15 +66,24 @@ class _Sources:
         except MemprofileError as error:
             source = f"{self._config.inipath or '-o'}: memprofile_{name}"
             if self.flag(name) or not self.value(name):
-                source = f"--memprofile-{name}"
+                source = _flag_of(name)
             raise pytest.UsageError(f"{source}: {error}") from None
+
+
+def _flag_of(name: str) -> str:
+    return f"--memprofile-{name.replace('_', '-')}"
 
 
 def read_device(config: pytest.Config, flags: argparse.Namespace) -> DeviceSpec:
     sources = _Sources(config, flags)
     with sources.blaming("device"):
         dry_run = bool(sources.value("dry_run"))
-        return resolve_device(sources.value("device") or "auto", dry_run=dry_run)
+        spec = resolve_device(sources.value("device") or "auto", dry_run=dry_run)
+    with sources.blaming("one_rank"):
+        one_rank = bool(sources.value("one_rank"))
+        if one_rank and not dry_run:
+            raise MemprofileError("one rank alone computes wrong values; add --memprofile-dry-run")
+    return replace(spec, one_rank=one_rank)
 
 
 def read_models(config: pytest.Config, flags: argparse.Namespace) -> str | None:
@@ -94,8 +103,7 @@ def read_settings(config: pytest.Config, *, alias_is_taken: bool) -> Settings:
     record_flags += [
         f"--memprofile-{n}={v}" for n in ("device", "baselines", "models") if (v := sources.flag(n))
     ]
-    record_flags += ["--memprofile-dry-run"] if sources.flag("dry_run") else []
-    record_flags += ["--memprofile-memory-only"] if sources.flag("memory_only") else []
+    record_flags += [_flag_of(n) for n in ("dry_run", "one_rank", "memory_only") if sources.flag(n)]
     return Settings(
         update=bool(sources.value("update") or sources.flag("prune")),
         prune=bool(sources.value("prune")),

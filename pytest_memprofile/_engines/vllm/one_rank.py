@@ -10,6 +10,22 @@ from pytest_memprofile._patching import replacing, wrapping
 _log = logging.getLogger("vllm.memprofile")  # so that it stands among the engine's own lines
 
 
+def stands_for_all(vllm_config: Any) -> bool:
+    """Stages and replicas differ, and each rank of a KV connector talks to a peer of its own."""
+    parallel = vllm_config.parallel_config
+    return (
+        parallel.pipeline_parallel_size == parallel.data_parallel_size == 1
+        and parallel.distributed_executor_backend != "external_launcher"
+        and vllm_config.kv_transfer_config is None
+    )
+
+
+def is_alone(parallel_config: Any) -> bool:
+    return bool(
+        parallel_config.world_size > 1 and parallel_config.distributed_executor_backend == "uni"
+    )
+
+
 def configure(parallel_config: Any) -> None:
     if parallel_config.world_size > 1 and parallel_config.distributed_executor_backend != "uni":
         parallel_config.distributed_executor_backend = "uni"

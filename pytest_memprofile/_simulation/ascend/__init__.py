@@ -36,6 +36,7 @@ def environment(spec: DeviceSpec) -> dict[str, str]:
         "LD_LIBRARY_PATH": _in_front("LD_LIBRARY_PATH", str(toolkit / "lib64")),
         "PATH": _in_front("PATH", str(toolkit / "bin")),
         _AUTOLOAD: "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # as vLLM sets it, but too late to stop a pool
         "MEMPROFILE_NPU_TOOLKIT": str(toolkit),
         **{f"MEMPROFILE_NPU_{name}": str(value) for name, value in _settings(spec).items()},
     }

@@ -1,25 +1,35 @@
 """Adapts an engine's settings and its workers' dummy passes to the virtual NPU."""
 
 import contextlib
+import functools
 import re
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from pytest_memprofile._devices.spec import active_spec
+from pytest_memprofile._engines.vllm import one_rank
 from pytest_memprofile._engines.vllm.weightless import load_no_weights
+from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._patching import Function, wrapping
+from pytest_memprofile._patching import Function, replacing, wrapping
 from pytest_memprofile._simulation.refusals import refuse
 
 _DUMMY_PASSES = ("determine_available_memory", "compile_or_warm_up_model")
+_WORK = (
+    *_DUMMY_PASSES,
+    *("init_device", "load_model", "initialize_from_config", "execute_model", "sample_tokens"),
+    "wake_up",
+)
 _NEEDS_CANN = re.compile(r"cann_|flash_attn_npu|memfabric|memcache|mooncake|batch_invariant|xlite")
 
 
 def install(dry_run: bool) -> None:
     in_place_of_values = (_accept_one, _accept_one_in_v2, _even_routing, *_MULTIMODAL)
     for_dry_run = (_configure, _forward_pass, *in_place_of_values) if dry_run else ()
-    for patch in (_dummy_passes, *for_dry_run):
+    for patch in (_dummy_passes, _sleep_while_waiting, *for_dry_run):
         patch.apply_on_import()
 
 
@@ -28,6 +38,8 @@ def _configure(update: Function, platform: type, vllm_config: Any) -> None:
     update(platform, vllm_config)
     if vllm_config.model_config is not None:
         load_no_weights(vllm_config)
+        if active_spec().one_rank and one_rank.stands_for_all(vllm_config):
+            one_rank.configure(vllm_config.parallel_config)
 
 
 @wrapping("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_worker")
@@ -43,8 +55,17 @@ def _dummy_passes(init_worker: Function, wrapper: Any, *args: Any, **kwargs: Any
     init_worker(wrapper, *args, **kwargs)
     for name in _DUMMY_PASSES:
         setattr(wrapper.worker, name, results_unread()(getattr(wrapper.worker, name)))
-    for name in (*_DUMMY_PASSES, "init_device", "load_model", "execute_model", "sample_tokens"):
+    for name in _WORK:
         setattr(wrapper.worker, name, _naming_what_is_missing()(getattr(wrapper.worker, name)))
+        if one_rank.is_alone(wrapper.worker.parallel_config):
+            setattr(wrapper.worker, name, _other_ranks_absent()(getattr(wrapper.worker, name)))
+
+
+@contextlib.contextmanager
+def _other_ranks_absent() -> Iterator[None]:
+    """HCCL makes a group's communicator at its first collective, which any work may bring."""
+    with one_rank.other_ranks_absent(), changed_environment({"MEMPROFILE_NPU_ONE_RANK": "1"}):
+        yield
 
 
 @contextlib.contextmanager
@@ -65,6 +86,12 @@ def _naming_what_is_missing() -> Iterator[None]:
                 f"the package {package[1]} needs CANN, and has no stand-in; run this on an NPU"
             ) from error
         raise
+
+
+# Ranks outnumber a runner's cores, and one that spins takes time from one that works.
+_sleep_while_waiting = replacing(
+    "vllm.distributed.utils", "sched_yield", functools.partial(time.sleep, 0.001)
+)
 
 
 @wrapping("vllm.forward_context", "override_forward_context")

@@ -1,11 +1,9 @@
 """Starts vLLM's engine core in a dry run. It takes the process over, so call it once in each."""
 
-import contextlib
 import dataclasses
 import importlib.metadata
 import importlib.util
 import math
-import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -163,8 +161,7 @@ class _StartUp:
         meter = open_meter(active_spec())
         account = meter.open_account()
         account.enter()  # for the rest of the process
-        with self._one_rank(config):
-            executor = Executor.get_class(config)(config)
+        executor = Executor.get_class(config)(config)
         self._worker = executor.driver_worker.worker
         account.bind(owns_process=True)
         self._load_peak = account.take_peak()
@@ -190,13 +187,6 @@ class _StartUp:
         if self._on_ascend:  # graphs come after the KV cache has been sized
             self._worker.compile_or_warm_up_model = _no_warm_up
         return executor
-
-    def _one_rank(self, config: Any) -> contextlib.AbstractContextManager[None]:
-        """The generic device's worker sees to this itself, in any dry run."""
-        if not self._on_ascend or config.parallel_config.world_size == 1:
-            return contextlib.nullcontext()
-        os.environ["MEMPROFILE_NPU_ONE_RANK"] = "1"
-        return one_rank.other_ranks_absent()
 
     def _device_too_small(self) -> str | None:
         context = self._spec.preset.context_bytes if self._spec.preset else None
