@@ -19,7 +19,7 @@ from typing import Any
 import pytest
 
 from benchmarks.speed.rows import on_against_off
-from pytest_memprofile._data.messages import HUB_VARIABLE
+from pytest_memprofile._data.messages import PROBE_VARIABLE
 from pytest_memprofile._data.sizes import GiB
 from tests import full_size
 
@@ -48,7 +48,7 @@ def test_probe(memprofile):
     def start(probed, seconds):
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         if not probed:
-            os.environ[HUB_VARIABLE] = ""
+            os.environ[PROBE_VARIABLE] = ""
         began = time.perf_counter()
         LLM(full_size.folder_of("Qwen/Qwen3-0.6B"))
         seconds.value = time.perf_counter() - began

@@ -27,7 +27,7 @@ def pytest_load_initial_conftests(
         _session().prepare_if_possible(early_config, flags)
     yield
     if options.ALIAS in args and not options.claim_alias(parser) and not gated:
-        _session().stand_down(early_config)  # the flag was someone else's
+        _session().undo_prepare(early_config)  # the flag was someone else's
 
 
 def pytest_configure(config: pytest.Config) -> None:

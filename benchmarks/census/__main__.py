@@ -50,9 +50,10 @@ def pytest_on(device: str, args: argparse.Namespace) -> AbstractContextManager[R
         *(f"--memprofile-device={device}", f"--memprofile-models={args.models}"),
         f"--memprofile-baselines={args.results / 'baselines'}",
     ]
+    # Not this project's root, whose `tests` would hide vllm-ascend's.
+    imports = [str(args.source), str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH")]
     env = os.environ | {
-        # Not this project's root, whose `tests` would hide vllm-ascend's.
-        "PYTHONPATH": os.pathsep.join([str(args.source), str(ROOT / "benchmarks")]),
+        "PYTHONPATH": os.pathsep.join(filter(None, imports)),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "HF_HUB_OFFLINE": "1",
         "VLLM_ASSETS_CACHE": str(write_assets(args.results / "assets")),

@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.speed.inside_pytest import GATED, run_as_test
 from benchmarks.speed.rows import Row, on_against_off
-from pytest_memprofile._data.messages import HUB_VARIABLE
+from pytest_memprofile._data.messages import PROBE_VARIABLE
 from pytest_memprofile._environment import changed_environment
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,7 +49,7 @@ def _generation(memprofile: Any) -> float:
     sampling = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
 
     def generate(probed: bool) -> float:
-        memprofile._gate.hub.tell_all("resume" if probed else "pause")
+        memprofile._gate.probes.tell_all("resume" if probed else "pause")
         began = time.perf_counter()
         llm.generate("Once upon a time", sampling, use_tqdm=False)
         return time.perf_counter() - began
@@ -62,7 +62,7 @@ def _start_up(probed: bool) -> float:
     from vllm import LLM
 
     gc.collect()
-    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **({} if probed else {HUB_VARIABLE: ""})}
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **({} if probed else {PROBE_VARIABLE: ""})}
     with changed_environment(variables):
         began = time.perf_counter()
         llm = LLM(_MODEL, **_SETTINGS)

@@ -10,7 +10,7 @@ from pytest_memprofile._baselines.entries import describe_change, measured_by_mo
 from pytest_memprofile._baselines.file_format import Entries, Key, read_entries, render_entries
 from pytest_memprofile._baselines.layout import file_of, is_under_root, split_id, stored_modules
 from pytest_memprofile._baselines.stale import StaleEntry, instances_seen, stale_in_module
-from pytest_memprofile._checks.limits import settle
+from pytest_memprofile._checks.limits import figures_to_store
 from pytest_memprofile._data.figures import Figures, figures_of
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import TestRecord
@@ -60,7 +60,7 @@ class BaselineStore:
                 entries = edits.open(file)
                 for key, (profile, policy) in sorted(modules[module].items()):
                     old = entries.get(key)
-                    new = entries[key] = settle(old, figures_of(profile), profile, policy)
+                    new = entries[key] = figures_to_store(old, figures_of(profile), profile, policy)
                     if new != old:
                         lines.append(log_line(describe_change(module, key, old, new)))
         return lines

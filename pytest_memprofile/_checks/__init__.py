@@ -7,10 +7,10 @@ from pytest_memprofile._checks.against_baseline import fragmentation, kv_floor, 
 from pytest_memprofile._checks.budget import fraction, neighbour, profile_covers_run
 from pytest_memprofile._checks.case import Case, Finding, not_measured
 from pytest_memprofile._checks.causes import symptoms
-from pytest_memprofile._checks.giving_back import sleep, stray_device, teardown
 from pytest_memprofile._checks.layer_growth import layer_growth
 from pytest_memprofile._checks.limits import tolerance
 from pytest_memprofile._checks.request_leak import request_leak
+from pytest_memprofile._checks.unreleased import sleep, stray_device, teardown
 from pytest_memprofile._data.figures import Figures, figures_of
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Profile

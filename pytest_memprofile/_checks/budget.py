@@ -178,16 +178,16 @@ def _sizing_lines(sizing: Sizing) -> Evidence:
 
 def profile_covers_run(case: Case) -> Finding:
     profile = case.profile
-    rehearsal = profile.phase("profile_run")
+    profile_run = profile.phase("profile_run")
     # A warm-up after the engine's own is the requests that a shared fixture made.
     serving = [phase for phase in profile.phases if phase.name == "warm_up"][1:]
     serving += [phase for phase in profile.phases if phase.name == "requests"]
     requests = max(serving, key=lambda phase: phase.peak_bytes, default=None)
-    if rehearsal is None:
+    if profile_run is None:
         return not_measured("the instance has no profile run")
     if requests is None:
         return not_measured("the test made no request")
-    profiled = peak_less_kv_cache(profile, rehearsal)
+    profiled = peak_less_kv_cache(profile, profile_run)
     used = peak_less_kv_cache(profile, requests) - profile.graph_bytes
     captured = sum(p.end_bytes - p.start_bytes for p in profile.phases if p.name == "graph_capture")
     set_aside = profile.sizing.for_graphs_bytes if profile.sizing else 0

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pytest_memprofile._checks.case import Case, Evidence
 from pytest_memprofile._data.figures import serving_peak_phase
-from pytest_memprofile._data.profile import GARBAGE, Kept, Phase, PhaseName, Profile
+from pytest_memprofile._data.profile import GARBAGE, Phase, PhaseName, Profile, Retained
 from pytest_memprofile._data.sizes import format_size
 
 PHASES: dict[PhaseName, str] = {
@@ -38,7 +38,7 @@ def sparkline(values: Sequence[int]) -> str:
     return f"{bars}   {format_size(values[0])} → {format_size(values[-1])}"
 
 
-def kept_lines(label: str, kept: Sequence[Kept], *, each: str = "") -> Evidence:
+def kept_lines(label: str, kept: Sequence[Retained], *, each: str = "") -> Evidence:
     for position, group in enumerate(kept[:_KEPT_SHOWN]):
         what = group.tensor or f"{format_size(group.total_bytes / group.count)} block"
         where = f" in {group.module}" if group.module else ""
@@ -78,7 +78,7 @@ def made_of(profile: Profile, phase: Phase) -> Evidence:
         yield from CYCLE
 
 
-def is_in_cycles(kept: Sequence[Kept]) -> bool:
+def is_in_cycles(kept: Sequence[Retained]) -> bool:
     """Whether most of these bytes only wait for the garbage collector."""
     waiting = sum(group.total_bytes for group in kept if group.holder == GARBAGE)
     return 2 * waiting > sum(group.total_bytes for group in kept)

@@ -80,7 +80,9 @@ def token_allowance(stored: Figures, profile: Profile, policy: Policy) -> int:
     return -(-slack * (stored.kv_cache_tokens or 0) // (stored.kv_cache_bytes or 1))
 
 
-def settle(stored: Figures | None, measured: Figures, profile: Profile, policy: Policy) -> Figures:
+def figures_to_store(
+    stored: Figures | None, measured: Figures, profile: Profile, policy: Policy
+) -> Figures:
     """The entry to store. A figure within tolerance keeps its value, so noise makes no diff."""
     if measured.places is not None:
         measured = replace(measured, places=abridged(measured.places))
@@ -116,7 +118,7 @@ def settle(stored: Figures | None, measured: Figures, profile: Profile, policy: 
         }
         for phase, stacks in measured.growth_bytes_per_layer.items()
     }
-    settled = replace(stored, **changes)
-    if settled == stored:
+    updated = replace(stored, **changes)
+    if updated == stored:
         return stored
-    return replace(settled, context=measured.context, places=measured.places)
+    return replace(updated, context=measured.context, places=measured.places)

@@ -12,7 +12,7 @@ from pytest_memprofile._checks.case import (
     only_a_warning,
 )
 from pytest_memprofile._checks.evidence import CYCLE, is_in_cycles, kept_lines, sparkline
-from pytest_memprofile._data.profile import Kept, Requests
+from pytest_memprofile._data.profile import Requests, Retained
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES, request_growth
 
@@ -36,7 +36,7 @@ class _Growth:
     memory: str
     size: int
     held: Sequence[int] = ()
-    kept: Sequence[Kept] = ()
+    kept: Sequence[Retained] = ()
     is_new: bool = False
     doubt: str | None = None
 
@@ -74,24 +74,24 @@ def _series(case: Case) -> Iterator[_Series]:
 
 
 def _growths(log: Requests) -> Iterator[_Growth]:
-    def climb(held: Sequence[int], confirmed: int | None) -> int:
+    def watch(held: Sequence[int], confirmed: int | None) -> int:
         growth = request_growth(log.served, held)
         return growth if confirmed is None else min(growth, confirmed)
 
     if len(log.served) >= _MIN_BATCHES:
         few = len(log.served) < MIN_REQUEST_SAMPLES
         held, kept = log.device_bytes, log.kept_on_device
-        yield _Growth("device memory", climb(held, log.outlived_on_device), held, kept, few)
+        yield _Growth("device memory", watch(held, log.outlived_on_device), held, kept, few)
         held, kept = log.host_bytes, log.kept_on_host
         in_batches = few and log.count >= MIN_REQUEST_SAMPLES
         doubt = "so few batches may still be warming up; send more" if in_batches else None
         doubt = None if any(group.holder for group in kept) else doubt
-        yield _Growth("host memory", climb(held, log.outlived_on_host), held, kept, few, doubt)
+        yield _Growth("host memory", watch(held, log.outlived_on_host), held, kept, few, doubt)
         if held := log.outside_torch_bytes:
             confirmed = log.confirmed_outside_torch
             doubt = "it may be another process's; make more requests" if confirmed is None else None
             memory = "device memory outside torch"
-            yield _Growth(memory, climb(held, confirmed), held, is_new=True, doubt=doubt)
+            yield _Growth(memory, watch(held, confirmed), held, is_new=True, doubt=doubt)
     for memory, batch in (("device", log.batch_on_device), ("host", log.batch_on_host)):
         if batch is not None:
             size = sum(group.total_bytes for group in batch)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_memprofile._checks import judge
-from pytest_memprofile._checks.unanswered import with_unanswered
+from pytest_memprofile._checks.unmeasured import with_unmeasured
 from pytest_memprofile._cli.across_devices import error_table
 from pytest_memprofile._cli.inputs import read_all
 from pytest_memprofile._cli.outputs import add_output_options, show
@@ -98,7 +98,7 @@ def _judge_again(record: TestRecord, base: _Measured) -> TestRecord:
     # A new test has nothing in BASE, and its author can do nothing about that.
     judged = judge(record.instances, baselines, replace(record.policy, missing_baseline="warn"))
     if record.body_passed:
-        judged = tuple(with_unanswered(judged, record.instances, baselines, record.policy))
+        judged = tuple(with_unmeasured(judged, record.instances, baselines, record.policy))
     failing = {(verdict.check, verdict.instance_key) for verdict in judged if verdict.fails}
     verdicts = (
         *(replace(verdict, needs_baseline=False) for verdict in judged),

@@ -84,4 +84,4 @@ def _record(report: Report, folder: Path, *, prune: bool) -> int:
 
 def _why_not(record: TestRecord) -> str:
     checks = sorted({v.check for v in record.verdicts if v.fails and not v.needs_baseline})
-    return f"no baseline can settle {', '.join(checks)}" if checks else "the test itself failed"
+    return f"no baseline can fix {', '.join(checks)}" if checks else "the test itself failed"

@@ -5,18 +5,18 @@ from typing import Literal, Protocol
 
 from pytest_memprofile._data.profile import PhaseName, Profile
 
-HUB_VARIABLE = "MEMPROFILE_PROBE"  # the gate's socket, and the probe's on-switch
-CLAIM_VARIABLE = "MEMPROFILE_CLAIM"  # set while the fixture starts a vLLM engine
+PROBE_VARIABLE = "MEMPROFILE_PROBE"  # the gate's socket, and the probe's on-switch
+TAG_VARIABLE = "MEMPROFILE_INSTANCE"  # set while the fixture starts a vLLM engine
 
 # peek     the figures so far
 # settle   the test has returned: see what outlived it
 # take     the test's figures, after which the next test's begin
 # discard  as take, but start-up is still to be judged
-Command = Literal["peek", "settle", "take", "discard", "pause", "resume"]
+Command = Literal["peek", "after_test", "take", "discard", "pause", "resume"]
 
 
 @dataclass(frozen=True)
-class Claim:
+class InstanceTag:
     """The fixture's name for an instance, and an id that all of its ranks share."""
 
     engine_id: str

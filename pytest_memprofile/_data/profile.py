@@ -53,7 +53,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Kept:
+class Retained:
     """Like allocations that stayed alive: where they were made, and what holds them."""
 
     count: int
@@ -74,8 +74,10 @@ class Phase:
     start_bytes: int
     peak_bytes: int
     end_bytes: int
-    largest: tuple[Kept, ...] = ()  # the largest allocations of this phase alive at its peak
-    kept: tuple[Kept, ...] = ()  # what it left allocated, if it came after the KV cache was sized
+    largest: tuple[Retained, ...] = ()  # the largest allocations of this phase alive at its peak
+    kept: tuple[
+        Retained, ...
+    ] = ()  # what it left allocated, if it came after the KV cache was sized
     # The part of its bytes that is KV cache, where some of the cache was asleep or not yet mapped.
     kv_cache_bytes: int | None = None
     repeats: "Requests | None" = None  # what was held before each sleep, or each weight update
@@ -102,7 +104,7 @@ class Stack:
     after_layer_bytes: tuple[int, ...] = ()
     autograd: bool = False
     trainable: tuple[str, ...] = ()  # one layer's parameters that require grad
-    kept: tuple[Kept, ...] = ()  # what one layer left behind
+    kept: tuple[Retained, ...] = ()  # what one layer left behind
     raised_in: str | None = None  # the layer in which the pass raised
     raised: str | None = None
     # The figure above is the typical layer's, which stays put if only a few layers change.
@@ -136,8 +138,8 @@ class Requests:
     # Only looked into when the figure is climbing.
     outlived_on_device: int | None = None
     outlived_on_host: int | None = None
-    kept_on_device: tuple[Kept, ...] = ()  # what one request left behind
-    kept_on_host: tuple[Kept, ...] = ()
+    kept_on_device: tuple[Retained, ...] = ()  # what one request left behind
+    kept_on_host: tuple[Retained, ...] = ()
     collected_bytes: int = 0  # the most device memory that one run of the garbage collector freed
     # Device memory outside torch. Other processes' growth may be in the samples, so a climb is
     # confirmed with the driver, in bytes a request.
@@ -145,8 +147,8 @@ class Requests:
     confirmed_outside_torch: int | None = None
     # Requests that arrive together show no trend. These are the containers that gained an entry
     # for each, in bytes a request; None if there was no batch.
-    batch_on_device: tuple[Kept, ...] | None = None
-    batch_on_host: tuple[Kept, ...] | None = None
+    batch_on_device: tuple[Retained, ...] | None = None
+    batch_on_host: tuple[Retained, ...] | None = None
     # The host memory of the engine's processes that have no worker, by what runs in them.
     processes: "dict[str, Requests]" = field(default_factory=dict)
 
@@ -157,18 +159,18 @@ class Sleep:
 
     level: int
     freed_bytes: int
-    kept: tuple[Kept, ...] = ()
+    kept: tuple[Retained, ...] = ()
     left_bytes: int | None = None  # all that it still took of the device
 
 
 @dataclass(frozen=True)
 class Teardown:
     left_bytes: int
-    kept: tuple[Kept, ...] = ()
+    kept: tuple[Retained, ...] = ()
     survivors: tuple[str, ...] = ()  # processes that outlived the instance
     # The part of `left_bytes` that only the engine's own process-wide caches hold.
     known_bytes: int = 0
-    known: tuple[Kept, ...] = ()
+    known: tuple[Retained, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -178,7 +180,7 @@ class Stray:
     index: int
     peak_bytes: int
     phase: PhaseName
-    kept: tuple[Kept, ...] = ()
+    kept: tuple[Retained, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from pytest_memprofile._data.messages import Claim
+from pytest_memprofile._data.messages import InstanceTag
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._simulation import execution_mode
 
@@ -20,19 +20,19 @@ class FactoryEngine:
     fraction: float | None
     imports = ("torch", "pytest_memprofile._probe.threads")
 
-    def start(self, spec: DeviceSpec, claim: Claim) -> "_Built":
-        return _Built(self, spec, claim)
+    def start(self, spec: DeviceSpec, tag: InstanceTag) -> "_Built":
+        return _Built(self, spec, tag)
 
 
 class _Built:
-    def __init__(self, engine: FactoryEngine, spec: DeviceSpec, claim: Claim) -> None:
+    def __init__(self, engine: FactoryEngine, spec: DeviceSpec, tag: InstanceTag) -> None:
         from pytest_memprofile._probe.recorder import Recorder
         from pytest_memprofile._probe.tensors import modules_in
         from pytest_memprofile._probe.threads import follow_threads, shield_this_thread
         from pytest_memprofile._processes import link
 
         self._spec = spec
-        self._recorder = recorder = Recorder(spec, claim, "factory")
+        self._recorder = recorder = Recorder(spec, tag, "factory")
         self._shield = partial(shield_this_thread, recorder)
         follow_threads(recorder)
         with recorder.charged():
@@ -54,7 +54,7 @@ class _Built:
             raise
         finally:
             self._shield()
-        recorder.roots = lambda: {claim.name: self.target}
+        recorder.roots = lambda: {tag.name: self.target}
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.work(getattr(self.target, name), args, kwargs, arriving=1, direct=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_memprofile._data.messages import Claim
+from pytest_memprofile._data.messages import InstanceTag
 from pytest_memprofile._devices.spec import DeviceSpec
 
 
@@ -14,17 +14,17 @@ class WatchEngine:
     module: object
     imports = ()
 
-    def start(self, spec: DeviceSpec, claim: Claim) -> "_Watched":
-        return _Watched(self.module, spec, claim)
+    def start(self, spec: DeviceSpec, tag: InstanceTag) -> "_Watched":
+        return _Watched(self.module, spec, tag)
 
 
 class _Watched:
-    def __init__(self, module: object, spec: DeviceSpec, claim: Claim) -> None:
+    def __init__(self, module: object, spec: DeviceSpec, tag: InstanceTag) -> None:
         from pytest_memprofile._probe.watch import watching
 
         self.target: Any = module
         self._watch = contextlib.ExitStack()
-        self._watch.enter_context(watching(spec, claim, module))
+        self._watch.enter_context(watching(spec, tag, module))
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return getattr(self.target, name)(*args, **kwargs)

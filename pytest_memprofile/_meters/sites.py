@@ -45,7 +45,7 @@ class Site(NamedTuple):
 generated_from: dict[str, dict[int, list[Frame]]] = {}
 
 
-def is_plumbing(filename: str) -> bool:
+def is_library_code(filename: str) -> bool:
     """Whether code in this file allocates only on its caller's behalf."""
     if filename.startswith((_OURS, _TORCH, "<frozen")) or filename.endswith("contextlib.py"):
         return True
@@ -55,7 +55,7 @@ def is_plumbing(filename: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def can_be_a_site(filename: str) -> bool:
     """Whether someone wrote this file, and it has the same name in the next run."""
-    if not filename.endswith(".py") or is_plumbing(filename) or _GENERATED.search(filename):
+    if not filename.endswith(".py") or is_library_code(filename) or _GENERATED.search(filename):
         return False
     return _INSTALLED in filename or not filename.startswith(_PYTHON)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pytest_memprofile._data.profile import Kept
+from pytest_memprofile._data.profile import Retained
 from pytest_memprofile._probe.bounds import Bound, bounds_in
 from pytest_memprofile._probe.holders import (
     Roots,
@@ -51,12 +51,12 @@ def allowed_bytes(caches: Iterable[KnownCache], *, on_device: bool) -> int:
 
 @dataclass(frozen=True)
 class Grown:
-    kept: Kept  # by one request
+    kept: Retained  # by one request
     on_device: bool
     bounds: tuple[Bound, ...]
 
 
-class Census:
+class ContainerSizes:
     """The length of every container near an engine, at one moment. It keeps nothing alive."""
 
     def __init__(self, roots: Roots, caches: Sequence[KnownCache], served: int) -> None:
@@ -98,7 +98,7 @@ class Census:
                 holder, bounds = f"{walk.path_to(value)}[...]", tuple(bounds_in(chain))
                 for is_device, size in _by_side(new, on_device):
                     what = _describe(entries[-1])
-                    kept = Kept(max(gained // each, 1), size // each, what, holder=holder)
+                    kept = Retained(max(gained // each, 1), size // each, what, holder=holder)
                     found.append(Grown(kept, is_device, bounds))
         return sorted(found, key=lambda grown: -grown.kept.total_bytes)
 

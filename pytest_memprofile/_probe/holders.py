@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 
-from pytest_memprofile._meters.sites import is_plumbing
+from pytest_memprofile._meters.sites import is_library_code
 
 Roots = Mapping[str, object]
 
 NEARBY_OBJECTS = 200_000
-_DOORS_TO_EVERYTHING = (types.ModuleType, type, types.FrameType)
+_REACH_EVERYTHING = (types.ModuleType, type, types.FrameType)
 _LEAVES = {int, float, bool, type(None), types.CodeType}
 _CONTAINERS = (dict, list, deque, set)
 _MODULE_INTERNALS = ("_modules", "_parameters", "_buffers")
@@ -50,7 +50,7 @@ class Walk:
 
     def __iter__(self) -> Iterator[object]:
         parents, queue, seen, longest = self._parents, self._queue, self._seen, self._longest
-        closed = (types.FrameType, types.ModuleType) if self._everywhere else _DOORS_TO_EVERYTHING
+        closed = (types.FrameType, types.ModuleType) if self._everywhere else _REACH_EVERYTHING
         foreign = (_OUR_PACKAGE,) if self._everywhere else _SHARED_BY_ALL
         while queue and (self._everywhere or len(parents) < NEARBY_OBJECTS):
             current = queue.popleft()
@@ -141,7 +141,7 @@ def running_locals() -> dict[str, object]:
     frame = sys._getframe().f_back
     while frame and "_pytest" not in frame.f_code.co_filename:
         code = frame.f_code
-        if code.co_flags & inspect.CO_OPTIMIZED and not is_plumbing(code.co_filename):
+        if code.co_flags & inspect.CO_OPTIMIZED and not is_library_code(code.co_filename):
             variables = frame.f_locals
             is_generated = code.co_filename.startswith("<")
             for name, value in variables.items():

@@ -9,9 +9,9 @@ from itertools import islice
 
 import torch
 
-from pytest_memprofile._data.profile import Kept
+from pytest_memprofile._data.profile import Retained
 from pytest_memprofile._data.sizes import KiB
-from pytest_memprofile._meters.sites import describe_line, is_plumbing
+from pytest_memprofile._meters.sites import describe_line, is_library_code
 from pytest_memprofile._probe.bounds import Bound, bounds_in
 from pytest_memprofile._probe.holders import Roots, Walk, collector_paused, loaded_modules
 from pytest_memprofile._probe.tensors import address_of
@@ -22,7 +22,7 @@ _MOST_OBJECTS = 64
 
 @dataclass(frozen=True)
 class HostGrowth:
-    kept: Kept  # by one request
+    kept: Retained  # by one request
     bounds: tuple[Bound, ...] = ()
     is_the_tests: bool = False
 
@@ -45,7 +45,7 @@ def finish_inspection(
         lines = tracemalloc.take_snapshot().statistics("lineno")
         sizes = Counter({line.traceback[0]: line.size for line in lines})
         counts = {line.traceback[0]: line.count for line in lines}
-        for origin in [origin for origin in sizes if is_plumbing(origin.filename)]:
+        for origin in [origin for origin in sizes if is_library_code(origin.filename)]:
             del sizes[origin]
         sizes.update(_host_tensors(on_device))
         if max(sizes.values(), default=0) < _WORTH_NAMING * requests:
@@ -54,13 +54,13 @@ def finish_inspection(
         line = describe_line(origin.filename, origin.lineno, "").removesuffix(" in ")
         count, size = max(counts.get(origin, 0) // requests, 1), size // requests
         with collector_paused():
-            return _find_holder(Kept(count, size, line=line), origin, roots, test_objects)
+            return _find_holder(Retained(count, size, line=line), origin, roots, test_objects)
     finally:
         tracemalloc.stop()
 
 
 def _find_holder(
-    kept: Kept, origin: tracemalloc.Frame, roots: Roots, test_objects: Roots
+    kept: Retained, origin: tracemalloc.Frame, roots: Roots, test_objects: Roots
 ) -> HostGrowth:
     def search(walk: Walk) -> tuple[Walk, list[object]]:
         return walk, list(islice((o for o in walk if _origin_of(o) == origin), _MOST_OBJECTS))

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pytest_memprofile._data.profile import Kept
+from pytest_memprofile._data.profile import Retained
 from pytest_memprofile._meters.protocol import Account, Block
 from pytest_memprofile._probe.holders import running_locals
 from pytest_memprofile._probe.interception import around_forward
@@ -66,7 +66,7 @@ class LayerInspection:
 
     def kept(
         self, models: Mapping[str, nn.Module], args: Any, kwargs: Any, output: Any
-    ) -> tuple[Kept, ...]:
+    ) -> tuple[Retained, ...]:
         self.end()
         staying = self._left.intersection(self._account.blocks())
         addresses: set[int] = set()

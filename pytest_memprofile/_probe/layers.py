@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pytest_memprofile._data.profile import Kept, PhaseName, Stack
+from pytest_memprofile._data.profile import PhaseName, Retained, Stack
 from pytest_memprofile._data.trends import MIN_LAYERS, layer_growth, mean_layer_growth
 from pytest_memprofile._meters.protocol import Account
+from pytest_memprofile._probe.exclusive_pass import ExclusivePass
 from pytest_memprofile._probe.interception import Undo, around_forward
 from pytest_memprofile._probe.layer_inspection import LayerInspection
-from pytest_memprofile._probe.solo import Solo
 from pytest_memprofile._probe.stacks import Layout, find_stacks
 from pytest_memprofile._probe.tensors import first_tensor
 from pytest_memprofile._probe.tracing import Tracing
@@ -44,7 +44,7 @@ class LayerLog:
 
     def __init__(self, account: Account, tracing: Tracing, fail: Callable[[str], None]) -> None:
         self.account, self.tracing, self.fail = account, tracing, fail
-        self.solo = Solo()
+        self.exclusive = ExclusivePass()
         self.latest: _Caller | None = None  # whose layer ran last
         self.overlapped: set[tuple[PhaseName, str]] = set()
         self.read: Callable[[], int] = int
@@ -52,7 +52,7 @@ class LayerLog:
         self.base_bytes = 0
         self.compiled: tuple[str, ...] = ()
         self.worst: dict[tuple[PhaseName, str], Stack] = {}
-        self.kept: dict[tuple[PhaseName, str], tuple[Kept, ...]] = {}
+        self.kept: dict[tuple[PhaseName, str], tuple[Retained, ...]] = {}
         self.inspected: list[str] = []  # a path for each inspection in this phase
         self._trackers: weakref.WeakSet[_Tracker] = weakref.WeakSet()
         self._compiled_parts: weakref.WeakKeyDictionary[nn.Module, tuple[_CompiledTracker, str]]
@@ -96,7 +96,7 @@ class LayerLog:
     def begin(self, phase: PhaseName) -> None:
         self.phase, self.read = phase, self.account.reader()
         self.inspected.clear()
-        self.solo.begin_phase()
+        self.exclusive.begin_phase()
         self.overlapped -= {key for key in self.overlapped if key[0] == phase}
         for table in (self.worst, self.kept):
             for key in [key for key in table if key[0] == phase]:
@@ -203,13 +203,13 @@ class _Tracker:
         if current is None:
             if torch._C._current_graph_task_id() != -1:  # a checkpoint's replay, in backward
                 return forward(*args, **kwargs)
-            mark = charged.solo.begin_pass(thread[0], self._path, charged.read)
+            mark = charged.exclusive.begin_pass(thread[0], self._path, charged.read)
             may_inspect = mark is not None and self._log.may_inspect(self._path)
             current = self._passes[thread] = _Pass(charged, may_inspect, mark)
             current.input_bytes = _size_of(args or kwargs)
             current.start = charged.read() - current.input_bytes
-        elif charged.solo.thread is not None:
-            charged.solo.before_layer(thread[0])
+        elif charged.exclusive.thread is not None:
+            charged.exclusive.before_layer(thread[0])
         if charged.latest != thread and current.net:
             current.others = charged.read() - _size_of(args or kwargs) - current.net[-1]
         try:
@@ -286,7 +286,7 @@ class _Tracker:
         if ended.inspection:
             ended.inspection.end()
         log, net, autograd_layer = self._log, ended.net, ended.autograd_layer
-        if not ended.account_log.solo.end_pass(thread[0], self._path, ended.mark):
+        if not ended.account_log.exclusive.end_pass(thread[0], self._path, ended.mark):
             if len(net) >= MIN_LAYERS:
                 log.overlapped.add((log.phase, self._path))
             return
@@ -355,7 +355,7 @@ class _CompiledTracker(_Tracker):
             return
         if current is None or name in current.names:
             self._end(thread)
-            mark = log.solo.begin_pass(thread[0], self._path, log.read)
+            mark = log.exclusive.begin_pass(thread[0], self._path, log.read)
             may_inspect = mark is not None and log.may_inspect(self._path)
             current = self._passes[thread] = _Pass(log, may_inspect, mark, start=log.read())
             self._last_layer = name

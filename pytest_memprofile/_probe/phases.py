@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from pytest_memprofile._data.profile import SERVING, Kept, Phase, PhaseName
+from pytest_memprofile._data.profile import SERVING, Phase, PhaseName, Retained
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._meters.protocol import Account, Block
 from pytest_memprofile._probe.holders import Roots
@@ -30,13 +30,13 @@ class OpenPhase:
         self._first_serial = account.serial()
         self._start = self._peak = self._end = account.reader()()
         self._at_peak: list[Block] = []
-        self._explained: tuple[Kept, ...] | None = None
+        self._explained: tuple[Retained, ...] | None = None
         self._ended = False
         self._all_at_peak: list[Block] | None = None
         self._by_place = Phase(name, 0, 0, 0)
 
     def so_far(self, base_bytes: int) -> Phase:
-        self._catch_up()
+        self._update()
         largest = group_blocks(self._at_peak) if self._explained is None else self._explained
         start = self._start + (0 if self.name in ("init", "load") else base_bytes)
         return replace(
@@ -51,7 +51,7 @@ class OpenPhase:
         """Call it when the phase's work is over, and the instance is still whole."""
         if (places := self._places) is None:
             return
-        self._catch_up()
+        self._update()
         at_end, loose = None, 0
         if self.name == "requests":
             at_end, loose = places.after_requests(roots)
@@ -68,7 +68,7 @@ class OpenPhase:
         )
 
     def end(self) -> None:
-        self._catch_up()
+        self._update()
         self._ended = True
         if (
             self.name == "load" and self._peak > self._end
@@ -77,7 +77,7 @@ class OpenPhase:
             self._at_peak = [block for block in self._at_peak if block not in staying]
 
     def explain_what_stayed(self, roots: Callable[[], Roots]) -> None:
-        self._catch_up()
+        self._update()
         if self._explained is not None or self._end - self._start < _WORTH_EXPLAINING:
             return
         live = set(self._account.blocks())
@@ -85,7 +85,7 @@ class OpenPhase:
         passed = group_blocks(block for block in self._at_peak if block not in live)
         self._explained = tuple(sorted(stayed + passed, key=lambda kept: -kept.total_bytes))
 
-    def _catch_up(self) -> None:
+    def _update(self) -> None:
         if self._ended:
             return
         peak, blocks = self._account.take_peak(), self._account.take_peak_blocks()

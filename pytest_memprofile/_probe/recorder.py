@@ -12,13 +12,13 @@ import torch
 from torch import nn
 
 from pytest_memprofile._data.figures import COUNTING, THREADS
-from pytest_memprofile._data.messages import Claim, Command, Reading
+from pytest_memprofile._data.messages import Command, InstanceTag, Reading
 from pytest_memprofile._data.profile import (
     SERVING,
-    Kept,
     Phase,
     PhaseName,
     Profile,
+    Retained,
     Sizing,
     Sleep,
     Stray,
@@ -30,8 +30,8 @@ from pytest_memprofile._meters import first_use, open_meter
 from pytest_memprofile._meters.proof import prove
 from pytest_memprofile._meters.protocol import Block
 from pytest_memprofile._probe import layers
-from pytest_memprofile._probe.climbs import Holders
 from pytest_memprofile._probe.containers import KnownCache, addresses_only_in
+from pytest_memprofile._probe.growth import Holders
 from pytest_memprofile._probe.holders import Roots, Walk, collector_paused
 from pytest_memprofile._probe.host_memory import HostShare
 from pytest_memprofile._probe.phases import OpenPhase
@@ -73,9 +73,9 @@ class EngineFacts:
 
 class Recorder:
     def __init__(
-        self, spec: DeviceSpec, claim: Claim, engine: Literal["vllm", "factory", "watch"]
+        self, spec: DeviceSpec, tag: InstanceTag, engine: Literal["vllm", "factory", "watch"]
     ) -> None:
-        self.spec, self.claim, self._engine = spec, claim, engine
+        self.spec, self.tag, self._engine = spec, tag, engine
         self.meter = open_meter(spec)
         self._shares_a_lock = not spec.is_generic  # with the engine: a vendor allocator's
         self.account = self.meter.open_account()
@@ -91,7 +91,7 @@ class Recorder:
         self.roots: Callable[[], Roots] = lambda: self.layers.models
         self.caches: Callable[[], Sequence[KnownCache]] = tuple
         self.process_caches: Callable[[], Roots] = dict  # the engine's own, which outlive it
-        self.is_let_go: Callable[[], bool] = lambda: True
+        self.is_unreferenced: Callable[[], bool] = lambda: True
         self.own_process = self.paused = self.closed = self.indirect_work = False
         self.has_threads = False  # which may work before any call is made
         self.outside_torch_in_graphs = 0
@@ -100,10 +100,10 @@ class Recorder:
         self._lock = threading.RLock()  # the gate may ask from another thread
         self._startup: list[Phase] = []
         self._open: OpenPhase | None = None
-        self._interlude: OpenPhase | None = None
+        self._nested: OpenPhase | None = None
         self._interrupted: Phase | None = None  # the open phase, as the interlude began
         # This test's highest of each kind: by name, and by whether all of the KV cache was awake.
-        self._interludes: dict[tuple[PhaseName, bool], Phase] = {}
+        self._nested_peaks: dict[tuple[PhaseName, bool], Phase] = {}
         self._requests: RequestLog | None = None
         self._repeats: dict[PhaseName, RequestLog] = {}
         self._host = HostShare(self.meter)
@@ -117,7 +117,7 @@ class Recorder:
         self._teardown: Teardown | None = None
         self._notes: dict[str, None] = {}
         self._first_test = self._active = True
-        self._settled = self._has_input = False
+        self._test_has_returned = self._has_input = False
 
     def bind(self) -> None:
         """Take the current device as the instance's own. Call it inside `charged`."""
@@ -178,7 +178,7 @@ class Recorder:
     def exit(self, outer: "layers.LayerLog | None") -> None:
         layers.running.log = outer
         if outer is None:
-            self.layers.solo.leave(threading.get_ident())
+            self.layers.exclusive.leave(threading.get_ident())
         self.account.exit()
         if self._shares_a_lock:
             link.work.end()
@@ -209,7 +209,7 @@ class Recorder:
             self.on_change(True)
 
     @contextlib.contextmanager
-    def interlude(
+    def nested_phase(
         self,
         name: PhaseName,
         *,
@@ -225,19 +225,19 @@ class Recorder:
             yield
             return
         with self.charged():
-            if self._interlude or (self.paused and name != "sleep"):
+            if self._nested or (self.paused and name != "sleep"):
                 yield
                 return
             with self.measuring(f"could not begin the phase {name}"), self._lock:
-                self._begin_interlude(name, repeats=repeats)
+                self._begin_nested(name, repeats=repeats)
             try:
                 yield
             finally:
                 with self.measuring(f"could not measure the phase {name}"), self._lock:
-                    self._end_interlude(asleep_bytes, kv_cache_bytes)
+                    self._end_nested(asleep_bytes, kv_cache_bytes)
         self.on_change(True)
 
-    def _begin_interlude(self, name: PhaseName, *, repeats: bool) -> None:
+    def _begin_nested(self, name: PhaseName, *, repeats: bool) -> None:
         self._active = True
         if repeats:
             if name not in self._repeats:
@@ -246,11 +246,11 @@ class Recorder:
         self._interrupted = self._so_far(self._open) if self._open else None
         if name in _AFTER_SIZING:
             self._interrupted_blocks = set(self.account.blocks())
-        self._interlude = OpenPhase(name, self.account, places=self._places)
-        self._tracing.want(self._interlude, _LARGE)
+        self._nested = OpenPhase(name, self.account, places=self._places)
+        self._tracing.want(self._nested, _LARGE)
 
-    def _end_interlude(self, asleep_bytes: int, kv_cache_bytes: int | None) -> None:
-        ended, self._interlude = self._interlude, None
+    def _end_nested(self, asleep_bytes: int, kv_cache_bytes: int | None) -> None:
+        ended, self._nested = self._nested, None
         if ended is None:
             return
         ended.end()
@@ -260,7 +260,7 @@ class Recorder:
         if ended.name in SERVING:
             self._sample_device(ended.name)
             key = ended.name, kv_cache_bytes is None
-            self._interludes[key] = max(self._interludes.get(key, phase), phase, key=_peak)
+            self._nested_peaks[key] = max(self._nested_peaks.get(key, phase), phase, key=_peak)
             return
         if ended.name in _AFTER_SIZING:
             phase = self._with_kept(phase, self._interrupted_blocks)
@@ -324,7 +324,7 @@ class Recorder:
 
     def _count_call(self, arriving: int) -> None:
         with self._lock:
-            if self._open is None and self._interlude is None:
+            if self._open is None and self._nested is None:
                 self.begin_requests()
             if self._requests is not None:  # else a warm-up phase is calling
                 self._calls += 1
@@ -368,7 +368,7 @@ class Recorder:
             if self._open:
                 self._open.end()
                 self._sample_device(self._open.name)
-            if not self._settled:
+            if not self._test_has_returned:
                 self._note_places()
             self._tracing.want(self, None)
             self.closed = self._active = True
@@ -401,10 +401,10 @@ class Recorder:
                 if command in ("pause", "resume"):
                     self._pause(command == "pause")
                 elif command != "peek" and self._active:
-                    self._settle(final=command != "settle")
+                    self._after_test(final=command != "after_test")
             starting = self._open.name if self._open and self._requests is None else None
             reading = Reading(
-                self.claim.engine_id,
+                self.tag.engine_id,
                 self._profile(),
                 self._active,
                 self.closed,
@@ -464,7 +464,7 @@ class Recorder:
                 blocks = [block for block in self.account.blocks() if block.device_index == index]
                 kept = explain_blocks(blocks, self.roots())
                 if not kept and (line := first_use.lines.get(index)):
-                    kept = (Kept(1, peak, "device context", line=line),)
+                    kept = (Retained(1, peak, "device context", line=line),)
                 self._strays[index] = Stray(index, peak, phase, kept)
 
     def _pause(self, paused: bool) -> None:
@@ -476,21 +476,21 @@ class Recorder:
             else:
                 self.layers.track(self.layers.models)
 
-    def _settle(self, *, final: bool) -> None:
+    def _after_test(self, *, final: bool) -> None:
         is_starting = self._open and not self._requests
-        if not (self.closed or self._settled or self._interlude or is_starting):
+        if not (self.closed or self._test_has_returned or self._nested or is_starting):
             self._note_places()
-        if self._logs() and not self._settled:
-            self._settled = True
+        if self._logs() and not self._test_has_returned:
+            self._test_has_returned = True
             for log in self._logs():
-                log.settle()
+                log.after_test()
             if self._open and not self.closed:
                 self.layers.end_passes()
                 self._open.explain_what_stayed(self.roots)
                 self._sample_device("requests")
         if final and self.closed and self._engine != "watch" and not self.facts.raised:
             self._collect()
-            if self.is_let_go():
+            if self.is_unreferenced():
                 left = self.account.usage().requested
                 blocks = self.account.blocks()
                 if left > MiB:  # results that a fixture has collected are not the instance's
@@ -525,25 +525,25 @@ class Recorder:
             self._open = self._requests = None
             self.layers.begin("requests")
         if not self.closed:
-            self._interludes, self._repeats, self._host = {}, {}, HostShare(self.meter)
+            self._nested_peaks, self._repeats, self._host = {}, {}, HostShare(self.meter)
             self.facts.sleep = None
             self.context.pop("input", None)
             self._fragmentation, self.indirect_work = self._startup_fragmentation, False
-        self._active = self._settled = self._has_input = False
+        self._active = self._test_has_returned = self._has_input = False
         self._calls = 0
         if self.closed:
             self.account.close()
             self.roots, self.caches = dict, tuple
             for log in self._logs():
-                log.let_go()
+                log.drop_references()
 
     def _profile(self) -> Profile:
         base = self.layers.base_bytes
         phases = list(self._startup)
         repeats = {name: log.summary(base) for name, log in self._repeats.items()}
-        for phase in self._interludes.values():
+        for phase in self._nested_peaks.values():
             phases.append(replace(phase, repeats=repeats.pop(phase.name, None)))
-        if self._interlude:  # to read the peak now would take it from the interlude
+        if self._nested:  # to read the peak now would take it from the interlude
             phases += [self._interrupted] if self._interrupted else []
         elif self._open:
             with self.measuring("could not read the peak"):
@@ -555,7 +555,7 @@ class Recorder:
         peak = max((phase.peak_bytes for phase in judged), default=idle)
         device = self.account.device
         return Profile(
-            name=self.claim.name,
+            name=self.tag.name,
             pid=os.getpid(),
             device=device.label,
             device_info=device,

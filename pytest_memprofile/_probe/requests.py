@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_memprofile._data.profile import Kept, Requests
+from pytest_memprofile._data.profile import Requests, Retained
 from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES, request_growth
 from pytest_memprofile._meters.protocol import Account, Meter
-from pytest_memprofile._probe.climbs import (
+from pytest_memprofile._probe.collector import CollectorWatch
+from pytest_memprofile._probe.containers import ContainerSizes, allowed_bytes
+from pytest_memprofile._probe.growth import (
     HOST_NOISE,
-    DeviceClimb,
+    DeviceGrowthWatch,
     Holders,
-    HostClimb,
-    OutsideClimb,
+    HostGrowthWatch,
+    OutsideTorchGrowthWatch,
     host_room,
     on_one_side,
 )
-from pytest_memprofile._probe.collector import CollectorWatch
-from pytest_memprofile._probe.containers import Census, allowed_bytes
 from pytest_memprofile._probe.host_memory import HostShare, python_object_bytes
 from pytest_memprofile._probe.tracing import Tracing
 
@@ -60,20 +60,22 @@ class RequestLog:
         self._objects: tuple[int, int] | None = None  # requests served, and the bytes by then
         self._next_look_at_objects = first_look // 2
         self._samples: list[_Sample] = []
-        self._on_device: DeviceClimb | None = None
-        self._on_host: HostClimb | None = None
-        self._outside: OutsideClimb | None = None
-        self._census: Census | None = None  # from when requests first came in a batch
-        self._batch: tuple[tuple[Kept, ...], tuple[Kept, ...]] | None = None
+        self._on_device: DeviceGrowthWatch | None = None
+        self._on_host: HostGrowthWatch | None = None
+        self._outside: OutsideTorchGrowthWatch | None = None
+        self._container_sizes: ContainerSizes | None = (
+            None  # from when requests first came in a batch
+        )
+        self._batch: tuple[tuple[Retained, ...], tuple[Retained, ...]] | None = None
         self._freed_by_close = [0, 0]
         self._explained = False
-        self._kept: tuple[tuple[Kept, ...], tuple[Kept, ...]] = (), ()
+        self._kept: tuple[tuple[Retained, ...], tuple[Retained, ...]] = (), ()
         self._outlived: tuple[int | None, int | None] | None = None
 
     @property
     def is_looking(self) -> bool:
         """Whether its verdict will depend on what the host still holds after the test."""
-        return bool(self._on_host or self._census)
+        return bool(self._on_host or self._container_sizes)
 
     def queue(self) -> None:
         """Call as a request is handed in, if it then waits to arrive with others."""
@@ -84,9 +86,9 @@ class RequestLog:
         """Call as requests begin, before they have allocated anything."""
         self._host.take_turn()
         self._expect(count, done=0)
-        for climb in (self._on_device, self._on_host, self._outside):
-            if climb:
-                climb.go_on(self._count)
+        for watch in (self._on_device, self._on_host, self._outside):
+            if watch:
+                watch.advance(self._count)
         if self._arrivals == self._next_look_at_objects and not self._host.counts_objects:
             self._look_at_objects()
         if self._arrivals % self._stride == 0:
@@ -105,11 +107,11 @@ class RequestLog:
             self._on_host.explain(self._count)
         if self._on_device:
             self._on_device.stop()
-            if self._climbs("device", above=0):
+            if self._is_growing("device", above=0):
                 self._on_device.explain(self._count)
-        if self._census and self._count - self._census.served >= _FIRST_LOOK:
+        if self._container_sizes and self._count - self._container_sizes.served >= _FIRST_LOOK:
             roots, caches, served = self._holders.roots(), self._holders.caches(), self._count
-            grown = self._census.grown(roots, caches, served, self._addresses())
+            grown = self._container_sizes.grown(roots, caches, served, self._addresses())
             room = self._device.account.device.total_bytes if self._device else 0
             self._batch = (
                 on_one_side(grown, served, on_device=True, room=room),
@@ -126,22 +128,27 @@ class RequestLog:
             before, after = self._freed_by_close, self._levels()
             self._freed_by_close = [before[0] - after[0], before[1] - after[1]]
 
-    def settle(self) -> None:
+    def after_test(self) -> None:
         """Call once the test has returned, and so has dropped the outputs that it held."""
         if self._outlived is not None:
             return
         self.explain()
         device, host = (
-            climb.outlived(self._count, freed) if climb else None
-            for climb, freed in zip(
+            watch.outlived(self._count, freed) if watch else None
+            for watch, freed in zip(
                 (self._on_device, self._on_host), self._freed_by_close, strict=True
             )
         )
         self._outlived = device, host
 
-    def let_go(self) -> None:
+    def drop_references(self) -> None:
         self._kept = self._what_is_kept()
-        self._holders, self._on_device, self._on_host, self._census = Holders(), None, None, None
+        self._holders, self._on_device, self._on_host, self._container_sizes = (
+            Holders(),
+            None,
+            None,
+            None,
+        )
 
     def summary(self, base_bytes: int) -> Requests | None:
         samples = list(self._samples)
@@ -161,7 +168,7 @@ class RequestLog:
             *(self._batch or (None, None)),
         )
 
-    def _what_is_kept(self) -> tuple[tuple[Kept, ...], tuple[Kept, ...]]:
+    def _what_is_kept(self) -> tuple[tuple[Retained, ...], tuple[Retained, ...]]:
         device, host = self._on_device, self._on_host
         return device.kept if device else self._kept[0], host.kept if host else self._kept[1]
 
@@ -173,9 +180,11 @@ class RequestLog:
         return {block.address for block in blocks}
 
     def _expect(self, together: int, *, done: int) -> None:
-        if together > 1 and self._count + together >= _FIRST_LOOK and not self._census:
+        if together > 1 and self._count + together >= _FIRST_LOOK and not self._container_sizes:
             holders = self._holders
-            self._census = Census(holders.roots(), holders.caches(), self._count + done)
+            self._container_sizes = ContainerSizes(
+                holders.roots(), holders.caches(), self._count + done
+            )
 
     def _look_at_objects(self) -> None:
         before, now = self._objects, (self._count, python_object_bytes())
@@ -199,14 +208,16 @@ class RequestLog:
             self._stride *= 2
         if len(self._samples) < _FEWEST_SAMPLES or served + 1 < self._first_look:
             return
-        if device and not self._on_device and self._climbs("device", above=0):
-            self._on_device = DeviceClimb(device.account, device.tracing, self._holders, served)
-        if device and not self._outside and self._climbs("outside_torch", above=0):
-            self._outside = OutsideClimb(device.account, served)
-        if not self._on_host and self._climbs("host", above=HOST_NOISE):
-            self._on_host = HostClimb(self._host, self._holders, self._addresses, served)
+        if device and not self._on_device and self._is_growing("device", above=0):
+            self._on_device = DeviceGrowthWatch(
+                device.account, device.tracing, self._holders, served
+            )
+        if device and not self._outside and self._is_growing("outside_torch", above=0):
+            self._outside = OutsideTorchGrowthWatch(device.account, served)
+        if not self._on_host and self._is_growing("host", above=HOST_NOISE):
+            self._on_host = HostGrowthWatch(self._host, self._holders, self._addresses, served)
 
-    def _climbs(self, place: str, *, above: int) -> bool:
+    def _is_growing(self, place: str, *, above: int) -> bool:
         column = _Sample._fields.index(place)
         middle, last = self._samples[len(self._samples) // 2], self._samples[-1]
         if last[column] - middle[column] <= above * (last.served - middle.served) // 2:

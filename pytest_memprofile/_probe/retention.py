@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 
-from pytest_memprofile._data.profile import GARBAGE, Kept
+from pytest_memprofile._data.profile import GARBAGE, Retained
 from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._meters.protocol import Block
 from pytest_memprofile._probe.bounds import Bound, bounds_in
@@ -37,7 +37,7 @@ def group_blocks(
     blocks: Iterable[Block],
     found: _Found | None = None,
     module_of: Callable[[Block], str | None] = lambda block: None,
-) -> tuple[Kept, ...]:
+) -> tuple[Retained, ...]:
     """Like blocks together, largest first."""
     groups: dict[tuple[object, ...], list[Block]] = {}
     details: dict[tuple[object, ...], tuple[str | None, str | None, str | None, str | None]] = {}
@@ -53,7 +53,7 @@ def group_blocks(
         groups.setdefault(key, []).append(block)
         details.setdefault(key, (tensor, module, block.line, holder))
     kept = [
-        (Kept(len(group), sum(block.size for block in group), *details[key]), group[0].site)
+        (Retained(len(group), sum(block.size for block in group), *details[key]), group[0].site)
         for key, group in groups.items()
     ]
     kept.sort(key=lambda pair: (-pair[0].total_bytes, pair[0].line or "", pair[0].tensor or ""))
@@ -67,7 +67,7 @@ def explain_blocks(
     blocks: Collection[Block],
     roots: Roots,
     module_of: Callable[[Block], str | None] = lambda block: None,
-) -> tuple[Kept, ...]:
+) -> tuple[Retained, ...]:
     """Group the blocks, after finding each one's tensor: near the roots if possible."""
     found = _find(blocks, roots, {})
     return group_blocks(sorted(blocks, key=lambda block: block.serial), found, module_of)
@@ -75,7 +75,7 @@ def explain_blocks(
 
 def explain_growth(
     blocks: Collection[Block], roots: Roots, holds: Callable[[Bound, int], bool]
-) -> tuple[Kept, ...]:
+) -> tuple[Retained, ...]:
     """As `explain_blocks`, and mark those in bounded caches.
 
     `holds` is given a cache's limit and the bytes in it, and says whether to believe the limit.
@@ -150,7 +150,7 @@ def _find(blocks: Collection[Block], roots: Roots, chains: _Chains) -> _Found:
             _search(Walk({**roots, **loaded_modules()}, everywhere=True), wanted, found, chains)
         if sum(wanted.values()) >= enough:
             for tensor in _tensors(gc.get_objects()):
-                _claim(tensor, lambda: GARBAGE, wanted, found)
+                _tag(tensor, lambda: GARBAGE, wanted, found)
     return found
 
 
@@ -162,13 +162,13 @@ def _search(
         if (address := address_of(tensor)) in wanted:
             chains[address] = walk.chain_to(tensor)
         for saved in saved_by_autograd(tensor, visited):
-            _claim(saved, lambda t=tensor: f"{AUTOGRAD} of {walk.path_to(t)}", wanted, found)  # type: ignore[misc]
-        _claim(tensor, lambda t=tensor: walk.path_to(t), wanted, found)  # type: ignore[misc]
+            _tag(saved, lambda t=tensor: f"{AUTOGRAD} of {walk.path_to(t)}", wanted, found)  # type: ignore[misc]
+        _tag(tensor, lambda t=tensor: walk.path_to(t), wanted, found)  # type: ignore[misc]
         if not wanted:
             return
 
 
-def _claim(
+def _tag(
     tensor: torch.Tensor, holder: Callable[[], str], wanted: dict[int, int], found: _Found
 ) -> None:
     address = address_of(tensor)

@@ -6,15 +6,15 @@ from pytest_memprofile._meters.protocol import Account
 class Tracing:
     def __init__(self, account: Account) -> None:
         self._account = account
-        self._wishes: dict[int, int] = {}
+        self._wanted: dict[int, int] = {}
         self._min_size: int | None = None
 
     def want(self, asker: object, min_size: int | None) -> None:
         if min_size is None:
-            self._wishes.pop(id(asker), None)
+            self._wanted.pop(id(asker), None)
         else:
-            self._wishes[id(asker)] = min_size
-        smallest = min(self._wishes.values(), default=None)
+            self._wanted[id(asker)] = min_size
+        smallest = min(self._wanted.values(), default=None)
         if smallest != self._min_size:
             self._min_size = smallest
             self._account.trace(smallest)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pytest_memprofile._data.messages import Claim
+from pytest_memprofile._data.messages import InstanceTag
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._probe.interception import around_forward, around_module_method
@@ -21,13 +21,13 @@ from pytest_memprofile._simulation import execution_mode
 
 
 @contextlib.contextmanager
-def watching(spec: DeviceSpec, claim: Claim, module: object) -> Iterator[Recorder]:
+def watching(spec: DeviceSpec, tag: InstanceTag, module: object) -> Iterator[Recorder]:
     if not isinstance(module, nn.Module):
         raise MemprofileError(
             f"memprofile.watch takes a torch.nn.Module, not {type(module).__name__}; "
             "for other engines use memprofile.start"
         )
-    recorder = Recorder(spec, claim, "watch")
+    recorder = Recorder(spec, tag, "watch")
     # Held until the test is judged, so that what the module keeps outlives the test's locals.
     recorder.roots = lambda: {"": module}
     with _on_device_of(module, recorder.meter.tensor_device_type), recorder.charged():

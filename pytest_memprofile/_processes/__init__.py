@@ -16,7 +16,7 @@ class Placement(Protocol):
     def start(self, engine: Engine, spec: DeviceSpec) -> None: ...
 
     def send(self, doing: str, function: Callable[..., Any], *args: Any) -> Any:
-        """Call `function(resident, *args)` where the instance lives. `doing` is for errors."""
+        """Call `function(started, *args)` where the instance lives. `doing` is for errors."""
 
     def end(self, *, patient: bool) -> tuple[str, ...]:
         """End the instance's processes, and name those that would have stayed."""

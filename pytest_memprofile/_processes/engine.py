@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from pytest_memprofile._data.messages import Claim
+from pytest_memprofile._data.messages import InstanceTag
 from pytest_memprofile._devices.spec import DeviceSpec
 
 
-class Resident(Protocol):
+class StartedInstance(Protocol):
     """A started instance, in the process where it lives."""
 
     target: Any
@@ -19,7 +19,7 @@ class Resident(Protocol):
     def close(self) -> None: ...
 
 
-class Lender(Resident, Protocol):
+class InstanceWithParts(StartedInstance, Protocol):
     """One whose work is measured only where it is called, so that its parts must be followed."""
 
     def work(
@@ -35,4 +35,4 @@ class Engine(Protocol):
     def imports(self) -> tuple[str, ...]:
         """Slow imports, which a placement may do ahead of time."""
 
-    def start(self, spec: DeviceSpec, claim: Claim) -> Resident: ...
+    def start(self, spec: DeviceSpec, tag: InstanceTag) -> StartedInstance: ...

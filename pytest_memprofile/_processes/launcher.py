@@ -39,7 +39,7 @@ def main(descriptor: int, imports: list[str]) -> None:
         sys.stderr.flush()
         if os.fork() == 0:
             requests.close()
-            _keep(*descriptors)
+            _supervise(*descriptors)
             return  # in the instance, which ends as any Python process does
         for received in descriptors:
             os.close(received)
@@ -55,7 +55,7 @@ def _import_ahead(imports: list[str]) -> None:
     gc.enable()
 
 
-def _keep(control: int, channel: int, last_words: int, stdout: int, stderr: int) -> None:
+def _supervise(control: int, channel: int, fault_log: int, stdout: int, stderr: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     for source, target in ((stdout, 1), (stderr, 2)):
@@ -63,14 +63,14 @@ def _keep(control: int, channel: int, last_words: int, stdout: int, stderr: int)
         os.close(source)
     pytest = Connection(control)
     try:
-        surroundings = json.loads(pytest.recv_bytes())
+        settings = json.loads(pytest.recv_bytes())
     except (EOFError, ConnectionError):
         os._exit(0)
     instance = os.fork()
     if instance == 0:
         pytest.close()
-        _move_in(surroundings)
-        serve(Connection(channel), last_words)
+        _adopt_settings(settings)
+        serve(Connection(channel), fault_log)
         gc.freeze()  # it has been measured, and collecting on the way out takes seconds
         return
     try:
@@ -81,10 +81,10 @@ def _keep(control: int, channel: int, last_words: int, stdout: int, stderr: int)
         os._exit(0)
 
 
-def _move_in(surroundings: dict[str, Any]) -> None:
-    os.chdir(surroundings["cwd"])
-    os.environ.update(surroundings["env"])
-    sys.path[:] = dict.fromkeys([*surroundings["path"], *sys.path])
+def _adopt_settings(settings: dict[str, Any]) -> None:
+    os.chdir(settings["cwd"])
+    os.environ.update(settings["env"])
+    sys.path[:] = dict.fromkeys([*settings["path"], *sys.path])
     # Forks of one launcher would otherwise draw the same numbers.
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()

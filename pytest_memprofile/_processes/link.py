@@ -11,12 +11,10 @@ from functools import partial
 
 import msgspec
 
-from pytest_memprofile._data.messages import HUB_VARIABLE, Command, Reading, Source
+from pytest_memprofile._data.messages import PROBE_VARIABLE, Command, Reading, Source
 
 _REPORT_EVERY_SECONDS = 0.5  # at most this much is lost if the process is killed
-_ANSWER_PATIENCE_SECONDS = (
-    5.0  # an instance's own thread may never rest, and the gate needs an answer
-)
+_ANSWER_WAIT_SECONDS = 5.0  # an instance's own thread may never rest, and the gate needs an answer
 
 OnChange = Callable[[bool], None]
 
@@ -28,7 +26,7 @@ test_objects: Callable[[], dict[str, object]] = dict
 
 
 def is_switched_on() -> bool:
-    return bool(os.environ.get(HUB_VARIABLE))
+    return bool(os.environ.get(PROBE_VARIABLE))
 
 
 def connect(source: Source) -> OnChange:
@@ -89,7 +87,7 @@ class _Remote:
     def __init__(self, source: Source) -> None:
         self._source, self._pid = source, os.getpid()
         self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.connect(os.environ[HUB_VARIABLE])
+        self._socket.connect(os.environ[PROBE_VARIABLE])
         self._sending = threading.Lock()
         self._unreported = threading.Event()
         self._send("peek")
@@ -106,7 +104,7 @@ class _Remote:
     def _answer(self) -> None:
         with contextlib.suppress(OSError):
             for line in self._socket.makefile("rb"):
-                with work.held_off(_ANSWER_PATIENCE_SECONDS):
+                with work.held_off(_ANSWER_WAIT_SECONDS):
                     self._send(msgspec.json.decode(line, type=Command), is_answer=True)
 
     def _report(self) -> None:

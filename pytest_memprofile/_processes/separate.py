@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from pytest_memprofile._data.messages import Claim
+from pytest_memprofile._data.messages import InstanceTag
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import InstanceError, MemprofileError
 from pytest_memprofile._processes.child import SHOW_STACKS
@@ -29,7 +29,7 @@ __tracebackhide__ = True  # a failing test shows its own frames and the engine's
 
 _EXIT_SECONDS = 30
 _WORKERS_EXIT_SECONDS = 5
-_LAST_WORDS_BYTES = 6000
+_FAULT_LOG_BYTES = 6000
 
 
 class SeparateProcess:
@@ -37,13 +37,13 @@ class SeparateProcess:
 
     def __init__(
         self,
-        claim: Claim,
+        tag: InstanceTag,
         env: Mapping[str, str],
         timeout: float,
         launchers: Launchers,
         phase: Callable[[], str | None],
     ) -> None:
-        self._claim, self._env, self._timeout = claim, env, timeout
+        self._tag, self._env, self._timeout = tag, env, timeout
         self._launchers, self._phase = launchers, phase
         self._turn = threading.Lock()
         self._pids: list[int] = []  # the keeper's and the instance's
@@ -53,22 +53,22 @@ class SeparateProcess:
         packed_engine = self._pack(engine, "starting")
         self._control, their_control = Pipe()
         self._channel, their_channel = Pipe()
-        self._last_words = tempfile.TemporaryFile()  # noqa: SIM115  closed by end()
+        self._fault_log = tempfile.TemporaryFile()  # noqa: SIM115  closed by end()
         self.alive = True
         env = {**os.environ, **self._env}
         # A driver may not survive a fork, so on hardware nothing is imported ahead of it.
         imports = engine.imports if spec.kind == "virtual" else ()
         try:
             with their_control, their_channel:
-                ends = [their_control.fileno(), their_channel.fileno(), self._last_words.fileno()]
+                ends = [their_control.fileno(), their_channel.fileno(), self._fault_log.fileno()]
                 self._launchers.launch(imports, env, [*ends, 1, 2])
-            surroundings = {"cwd": str(Path.cwd()), "env": env, "path": list(map(str, sys.path))}
-            self._control.send_bytes(json.dumps(surroundings).encode())
+            settings = {"cwd": str(Path.cwd()), "env": env, "path": list(map(str, sys.path))}
+            self._control.send_bytes(json.dumps(settings).encode())
             # Imports are not the instance's doing, so a short timeout does not cut them off.
             self._pids = json.loads(
                 self._receive(self._control, "starting", max(self._timeout, 600))
             )
-            self.send("starting", None, spec, self._claim, packed_engine)
+            self.send("starting", None, spec, self._tag, packed_engine)
         except BaseException:
             self.end(patient=False)
             raise
@@ -85,7 +85,7 @@ class SeparateProcess:
                 raise
         result = pickle.loads(answer)
         if isinstance(result, Raised):
-            raise result.rebuild(self._claim.name)
+            raise result.rebuild(self._tag.name)
         return result
 
     def end(self, *, patient: bool) -> tuple[str, ...]:
@@ -97,7 +97,7 @@ class SeparateProcess:
             return self._survivors() if patient else ()
         finally:
             _hang_up(self._control)  # the keeper kills whatever is left
-            self._last_words.close()
+            self._fault_log.close()
             if self._pids:
                 _wait_until(lambda: not _is_running(self._pids[0]), _EXIT_SECONDS)
 
@@ -106,7 +106,7 @@ class SeparateProcess:
             return pack(value)
         except Exception as error:
             raise MemprofileError(
-                f"{self._claim.name} runs in its own process, and what it needs for {doing} "
+                f"{self._tag.name} runs in its own process, and what it needs for {doing} "
                 f'cannot be pickled ({error}); pass plain data, or use process="same"'
             ) from None
 
@@ -143,11 +143,11 @@ class SeparateProcess:
     def _failure(self, what: str, doing: str, advice: str) -> InstanceError:
         phase = self._phase()
         where = f"{doing} (phase: {phase})" if phase else doing
-        text = f"the process of {self._claim.name} {what} while {where}; {advice}\n{self._said()}"
+        text = f"the process of {self._tag.name} {what} while {where}; {advice}\n{self._said()}"
         return InstanceError(text.rstrip())
 
     def _said(self) -> str:
-        return os.pread(self._last_words.fileno(), _LAST_WORDS_BYTES, 0).decode(errors="replace")
+        return os.pread(self._fault_log.fileno(), _FAULT_LOG_BYTES, 0).decode(errors="replace")
 
     def _survivors(self) -> tuple[str, ...]:
         # An instance that has workers left may itself wait for them for ever.

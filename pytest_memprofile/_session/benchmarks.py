@@ -4,31 +4,31 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from pytest_memprofile._data.profile import Profile
-from pytest_memprofile._processes.hub import Hub
+from pytest_memprofile._processes.probe_registry import ProbeRegistry
 
 _FIGURES = ("peak_bytes", "weights_bytes", "activation_bytes", "kv_cache_bytes", "budget_bytes")
 
 
-def spare_timed_rounds(benchmark: Any, hub: Hub) -> None:
+def spare_timed_rounds(benchmark: Any, probes: ProbeRegistry) -> None:
     """Both of the fixture's forms end in `_raw` or `_raw_pedantic`, whatever calls them."""
     if not getattr(benchmark, "enabled", False):  # the target then runs once, and is measured
         return
     raw, raw_pedantic = benchmark._raw, benchmark._raw_pedantic
 
     def unmeasured(timed: Callable[[], Any]) -> Any:
-        hub.tell_all("pause")
+        probes.tell_all("pause")
         try:
             return timed()
         finally:
-            hub.tell_all("resume")
+            probes.tell_all("resume")
 
     def plain(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if hub.contacts():
+        if probes.clients():
             target(*args, **kwargs)
         return unmeasured(lambda: raw(target, *args, **kwargs))
 
     def pedantic(target: Callable[..., Any], **options: Any) -> Any:
-        if hub.contacts():
+        if probes.clients():
             setup, teardown = options.get("setup"), options.get("teardown")
             given = options.get("args", ()), options.get("kwargs") or {}
             args, kwargs = (setup and setup()) or given

@@ -88,7 +88,7 @@ class Controller:
             problems.append("nothing was measured, and memprofile_require_measurement is set")
             blocked = True
         with self._reporting_own_faults():
-            self._tend_baselines(report)
+            self._update_baselines(report)
         self._report = replace(report, problems=tuple(problems))
         self._write_reports(replace(report, problems=(*problems, *self._errors)))
         return blocked
@@ -111,7 +111,7 @@ class Controller:
         for line in self._lines:
             terminal.write_line(line)
 
-    def _tend_baselines(self, report: Report) -> None:
+    def _update_baselines(self, report: Report) -> None:
         settings = self._settings
         if settings.update:
             self._lines += self._store.update(report.tests) or ["No baseline changed."]

@@ -7,7 +7,7 @@ from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._errors import MemprofileError
 
-_PATIENCE_SECONDS = 4 * 3600.0  # others' whole suites may be ahead
+_WAIT_SECONDS = 4 * 3600.0  # others' whole suites may be ahead
 
 
 class DeviceUse:
@@ -28,7 +28,7 @@ class DeviceUse:
                 self.need(1)
 
     def need(self, count: int) -> None:
-        variables = self._leases.acquire(count, _PATIENCE_SECONDS)
+        variables = self._leases.acquire(count, _WAIT_SECONDS)
         self._environment.close()
         self._environment.enter_context(changed_environment(variables))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from pytest_memprofile._data.messages import Claim
+from pytest_memprofile._data.messages import InstanceTag
 from pytest_memprofile._data.names import numbered, short_model_name
 from pytest_memprofile._engines.factory import FactoryEngine
 from pytest_memprofile._engines.vllm.llm import VllmEngine
@@ -19,8 +19,8 @@ from pytest_memprofile._processes.same import SameProcess
 from pytest_memprofile._processes.separate import SeparateProcess
 from pytest_memprofile._session.handles import Instance, following
 from pytest_memprofile._session.proxies import Channel, real
+from pytest_memprofile._session.run_environment import excluded_by_vllm_plugins
 from pytest_memprofile._session.settings import parse_seconds
-from pytest_memprofile._session.surroundings import shut_out_by_vllm_plugins
 
 if TYPE_CHECKING:
     from pytest_memprofile._session.gate import Gate
@@ -60,7 +60,7 @@ class Memprofile:
             **arguments: Passed to `vllm.LLM`. The instance is held to `gpu_memory_utilization`.
         """
         allowed = {**os.environ, **(env or {})}.get("VLLM_PLUGINS")
-        if complaint := shut_out_by_vllm_plugins(self._gate.spec, allowed):
+        if complaint := excluded_by_vllm_plugins(self._gate.spec, allowed):
             raise MemprofileError(complaint)
         devices = 1
         for kind in ("tensor", "pipeline"):
@@ -124,23 +124,23 @@ class Memprofile:
         env: Mapping[str, str] | None,
     ) -> Instance:
         gate = self._gate
-        claim = Claim(uuid.uuid4().hex, self._name(name, default_name))
-        placement = self._placement(claim, process, timeout, env or {})
-        self._names.add(claim.name)
-        history = gate.sharing.history(claim.engine_id)
+        tag = InstanceTag(uuid.uuid4().hex, self._name(name, default_name))
+        placement = self._placement(tag, process, timeout, env or {})
+        self._names.add(tag.name)
+        history = gate.sharing.history(tag.engine_id)
         history.stem, history.shared = default_name if name is None else None, self._shared
-        channel = Channel(claim.name, placement, partial(gate.sharing.touched.add, claim.engine_id))
+        channel = Channel(tag.name, placement, partial(gate.sharing.touched.add, tag.engine_id))
         try:
             with gate.starting:
                 placement.start(engine, gate.spec)
         finally:
-            instance = Instance(claim, channel, gate.hub.contacts(claim.engine_id))
+            instance = Instance(tag, channel, gate.probes.clients(tag.engine_id))
             self._instances.append(instance)
             if gate.in_test_body:
                 self._started_by_test.append(instance)
-        if not instance._contacts:
+        if not instance._clients:
             raise MemprofileError(
-                f"{claim.name} started, but the probe never reached it; `memprofile doctor` checks "
+                f"{tag.name} started, but the probe never reached it; `memprofile doctor` checks "
                 "that vLLM can load the plugin"
             )
         return instance
@@ -156,17 +156,17 @@ class Memprofile:
         return name
 
     def _placement(
-        self, claim: Claim, process: str, timeout: float | None, env: Mapping[str, str]
+        self, tag: InstanceTag, process: str, timeout: float | None, env: Mapping[str, str]
     ) -> Placement:
         gate = self._gate
         seconds = None if timeout is None else parse_seconds(timeout)
         variables = {name: str(value) for name, value in env.items()}
         if process == "same":
-            return SameProcess(claim, variables, seconds)
+            return SameProcess(tag, variables, seconds)
         if process == "separate":
-            phase = partial(gate.progress.phase_of, claim.engine_id)
+            phase = partial(gate.progress.phase_of, tag.engine_id)
             seconds = seconds or gate.settings.timeout
-            return SeparateProcess(claim, variables, seconds, gate.launchers, phase)
+            return SeparateProcess(tag, variables, seconds, gate.launchers, phase)
         raise MemprofileError(f'process must be "same" or "separate", not {process!r}')
 
     def _close(self, *, only_the_tests: bool = False) -> None:
@@ -177,7 +177,7 @@ class Memprofile:
 
     def _free_dropped_results(self) -> None:
         for instance in self._instances:
-            instance._channel.give_back()
+            instance._channel.release_parts()
 
     def _abandon(self) -> None:
         for instance in self._instances:

@@ -27,12 +27,12 @@ from pytest_memprofile._session import benchmarks, memory_only
 from pytest_memprofile._session.collection import collected_id
 from pytest_memprofile._session.device_use import DeviceUse
 from pytest_memprofile._session.fixture import Memprofile
-from pytest_memprofile._session.policies import Wishes, wishes_of
+from pytest_memprofile._session.policies import MarkerOptions, marker_options_of
 from pytest_memprofile._session.progress import Progress
 from pytest_memprofile._session.records import Records, run_error
+from pytest_memprofile._session.run_environment import RunEnvironment, excluded_by_vllm_plugins
 from pytest_memprofile._session.settings import Settings
 from pytest_memprofile._session.sharing import Sharing, Use
-from pytest_memprofile._session.surroundings import Surroundings, shut_out_by_vllm_plugins
 from pytest_memprofile._simulation import refusals
 
 _Wrapper = Generator[None, Any, Any]
@@ -40,7 +40,7 @@ _Wrapper = Generator[None, Any, Any]
 
 @dataclass
 class _Attempt:
-    wishes: Wishes
+    marked: MarkerOptions
     unsent: TestRecord | None = None  # goes out on the next report
     closed: list[Use] = field(default_factory=list)  # to be judged apart from the test
     refusals: list[str] = field(default_factory=list)  # what the virtual device could not do
@@ -48,14 +48,16 @@ class _Attempt:
 
 
 class Gate:
-    def __init__(self, config: pytest.Config, settings: Settings, around: Surroundings) -> None:
-        self.settings, self.spec, self.hub = settings, around.spec, around.hub
-        self._around = around
+    def __init__(
+        self, config: pytest.Config, settings: Settings, environment: RunEnvironment
+    ) -> None:
+        self.settings, self.spec, self.probes = settings, environment.spec, environment.probes
+        self._environment = environment
         self.sharing = Sharing()
         self.devices = DeviceUse(self.spec, in_parallel=hasattr(config, "workerinput"))
         self.launchers = Launchers()
         self.progress = Progress(shown=config.getoption("verbose") >= 0)
-        self.hub.on_reading = self.progress.hear
+        self.probes.on_reading = self.progress.update
         self.starting = threading.RLock()  # instances start one at a time
         self.fixtures: list[Memprofile] = []
         self.in_test_body = False
@@ -63,7 +65,7 @@ class Gate:
         self._records = Records(
             settings, self.spec, BaselineStore(settings.baselines, config.rootpath)
         )
-        self._attempt = _Attempt(Wishes(settings.policy))
+        self._attempt = _Attempt(MarkerOptions(settings.policy))
 
     @contextlib.contextmanager
     def fixture(self, request: pytest.FixtureRequest) -> Iterator[Memprofile]:
@@ -83,21 +85,21 @@ class Gate:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> _Wrapper:
-        self._attempt = _Attempt(Wishes(self.settings.policy))
+        self._attempt = _Attempt(MarkerOptions(self.settings.policy))
         self.sharing.begin_test()
         problem = None
         try:
-            if self._around.follow_fork():  # as under pytest-forked
-                self.hub, self.launchers = self._around.hub, Launchers()
-            self._attempt = _Attempt(wishes_of(item, self.settings.policy))
-            if self._attempt.wishes.enabled:
-                self.devices.begin_test(self._attempt.wishes.devices)
+            if self._environment.follow_fork():  # as under pytest-forked
+                self.probes, self.launchers = self._environment.probes, Launchers()
+            self._attempt = _Attempt(marker_options_of(item, self.settings.policy))
+            if self._attempt.marked.enabled:
+                self.devices.begin_test(self._attempt.marked.devices)
         except MemprofileError as error:
             problem = error
         try:
             result = yield  # even then, or pytest would tear down what it had not set up
         except pytest.skip.Exception:
-            self._pass_over(item)
+            self._skip_judging(item)
             raise
         except (Exception, pytest.fail.Exception) as error:
             self._skip_if_not_simulated(item, error)
@@ -112,14 +114,14 @@ class Gate:
         __tracebackhide__ = True
         if request.scope == "function":
             return (yield)
-        name, before = fixturedef.argname, [contact.engine_id for contact in self.hub.contacts()]
+        name, before = fixturedef.argname, [client.engine_id for client in self.probes.clients()]
         result = yield
-        engines = dict.fromkeys(contact.engine_id for contact in self.hub.contacts())
+        engines = dict.fromkeys(client.engine_id for client in self.probes.clients())
         started = [e for e in engines if e and e not in before]
         started = [e for e in started if self.sharing.history(e).fixture is None]  # by an inner one
         readings: list[Reading] = []
         if not self.in_test_body and not self._of_test:  # else the test's own work is among it
-            readings = self.hub.collect("discard", lambda contact: not contact.is_starting)
+            readings = self.probes.collect("discard", lambda client: not client.is_starting)
         ended = [r for r in readings if r.closed and r.engine_id not in started]
         self._attempt.ended_early += ended
         label = f"{name}[{request.param_index}]" if hasattr(request, "param") else name
@@ -132,16 +134,16 @@ class Gate:
         __tracebackhide__ = True
         benchmark = getattr(item, "funcargs", {}).get("benchmark")
         if hasattr(benchmark, "_raw_pedantic"):
-            benchmarks.spare_timed_rounds(benchmark, self.hub)
+            benchmarks.spare_timed_rounds(benchmark, self.probes)
         self.in_test_body = True
         link.test_objects = partial(_objects_of, item)
         try:
             result = yield
         except pytest.skip.Exception:
-            self._pass_over(item)
+            self._skip_judging(item)
             raise
         except (Exception, pytest.fail.Exception) as error:
-            if not self._is_forgiven(item, error):
+            if not self._is_ignored_failure(item, error):
                 self._skip_if_not_simulated(item, error)
                 with contextlib.suppress(Exception):  # the test's own exception wins
                     self._close_its_instances()
@@ -171,7 +173,7 @@ class Gate:
         finally:
             link.test_objects = dict
             self._judge_late_closes(item)
-            if not self.hub.contacts():
+            if not self.probes.clients():
                 self.devices.release()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -197,7 +199,7 @@ class Gate:
         failed_by_gate = call.excinfo is not None and call.excinfo.errisinstance(MemoryGateFailure)
         if call.excinfo is not None and not failed_by_gate:  # unittest's failures show only here
             record = replace(record, body_passed=False)
-            self.sharing.void_verdicts_of(record.id)
+            self.sharing.forget_verdicts_of(record.id)
         if report.failed and (failed_by_gate or any(v.fails for v in record.verdicts)):
             _explain(report, failure_text(record.verdicts), alone=failed_by_gate)
         report.memprofile = msgspec.to_builtins(record)  # type: ignore[attr-defined]
@@ -216,10 +218,10 @@ class Gate:
         self._attempt.refusals += refusals.take_refusals(self.spec)
         return self._attempt.refusals
 
-    def _is_forgiven(self, item: pytest.Item, error: BaseException) -> bool:
-        if not (self.settings.memory_only and self._attempt.wishes.enabled) or self._refusals():
+    def _is_ignored_failure(self, item: pytest.Item, error: BaseException) -> bool:
+        if not (self.settings.memory_only and self._attempt.marked.enabled) or self._refusals():
             return False
-        readings = (contact.ask("peek") for contact in self.hub.contacts())
+        readings = (client.ask("peek") for client in self.probes.clients())
         if not memory_only.is_tests_own(error, (r.profile for r in readings if r)):
             return False
         said = "".join(traceback.format_exception_only(error))
@@ -233,7 +235,7 @@ class Gate:
             return
         reasons = self._refusals() or (memory_only.missing_weights(error) if error else [])
         if reasons and not self._records.has_baseline(collected_id(item)):
-            self._pass_over(item)
+            self._skip_judging(item)
             pytest.skip(f"{memory_only.SKIPPED}: {reasons[0]}")
 
     def _close_its_instances(self) -> None:
@@ -241,10 +243,10 @@ class Gate:
         for fixture in self.fixtures:
             fixture._free_dropped_results()
         if self._of_test:
-            self.hub.tell_all("settle")
+            self.probes.tell_all("after_test")
             self._of_test._close(only_the_tests=True)
 
-    def _pass_over(self, item: pytest.Item) -> None:
+    def _skip_judging(self, item: pytest.Item) -> None:
         with contextlib.suppress(Exception):
             self._close_its_instances()
         self._refusals()  # or the next test would be blamed for them
@@ -253,7 +255,7 @@ class Gate:
     def _uses(self, item: pytest.Item) -> list[Use]:
         self.progress.forget_all()
         readings, self._attempt.ended_early = (
-            [*self._attempt.ended_early, *self.hub.collect("take")],
+            [*self._attempt.ended_early, *self.probes.collect("take")],
             [],
         )
         # The request also knows of those that were asked for by getfixturevalue.
@@ -267,30 +269,30 @@ class Gate:
 
     def _of_module(self, item: pytest.Item) -> Policy | None:
         with contextlib.suppress(MemprofileError):  # it has failed the test already
-            wishes = wishes_of(item.getparent(pytest.Module) or item, self.settings.policy)
-            return wishes.policy if wishes.enabled else None
+            marked = marker_options_of(item.getparent(pytest.Module) or item, self.settings.policy)
+            return marked.policy if marked.enabled else None
         return None
 
     def _conclude(self, item: pytest.Item, *, body_passed: bool) -> TestRecord | None:
-        wishes, uses, reasons = self._attempt.wishes, self._uses(item), self._refusals()
-        counts = wishes.enabled and body_passed and not _is_expected_to_fail(item)
+        marked, uses, reasons = self._attempt.marked, self._uses(item), self._refusals()
+        counts = marked.enabled and body_passed and not _is_expected_to_fail(item)
         self._attempt.closed += [
             use
             for use in uses
             if use.closed and use.history.shared and not (counts and use.involved)
         ]
-        if not wishes.enabled:
+        if not marked.enabled:
             return None
         for use in uses:
-            if use.involved and wishes.policy not in use.history.policies:
-                use.history.policies.append(wishes.policy)
+            if use.involved and marked.policy not in use.history.policies:
+                use.history.policies.append(marked.policy)
         blank = replace(self._blank(item), body_passed=body_passed)
-        complaint = shut_out_by_vllm_plugins(self.spec, os.environ.get("VLLM_PLUGINS"))
+        complaint = excluded_by_vllm_plugins(self.spec, os.environ.get("VLLM_PLUGINS"))
         if complaint and not any(use.involved for use in uses) and "vllm" in sys.modules:
             blank = replace(blank, verdicts=(run_error("measurement", complaint),))
         refused = (run_error("measurement", reason) for reason in reasons)
         blank = replace(blank, verdicts=(*blank.verdicts, *refused))
-        record = self._records.judged(blank, uses, wishes, counts=counts)
+        record = self._records.judged(blank, uses, marked, counts=counts)
         if notes := refusals.notes(self.spec):
             noted = (replace(p, notes=(*p.notes, *notes)) for p in record.instances)
             record = replace(record, instances=tuple(noted))
@@ -307,14 +309,14 @@ class Gate:
         attempt = self._attempt
         readings = [
             *attempt.ended_early,
-            *self.hub.collect("take", lambda contact: contact.has_ended),
+            *self.probes.collect("take", lambda client: client.has_ended),
         ]
-        policy = attempt.wishes.policy if attempt.wishes.enabled else None
+        policy = attempt.marked.policy if attempt.marked.enabled else None
         verdicts = [
             verdict
             for use in (*attempt.closed, *self.sharing.uses(readings, ()))
             for verdict in self._records.after_its_tests(use, policy)
-            if verdict.fails or attempt.wishes.enabled
+            if verdict.fails or attempt.marked.enabled
         ]
         if verdicts:
             attempt.unsent = replace(self._blank(item), verdicts=tuple(verdicts))
@@ -326,7 +328,7 @@ class Gate:
             outcome="passed",  # until the reports say otherwise
             path=test_id.partition("::")[0],
             line=None if line is None else line + 1,
-            policy=self._attempt.wishes.policy,
+            policy=self._attempt.marked.policy,
         )
 
 

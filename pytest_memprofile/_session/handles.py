@@ -5,11 +5,11 @@ from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
 
-from pytest_memprofile._data.messages import Claim
+from pytest_memprofile._data.messages import InstanceTag
 from pytest_memprofile._data.profile import Profile
-from pytest_memprofile._processes import lending
-from pytest_memprofile._processes.contacts import Contact, RemoteContact
-from pytest_memprofile._processes.engine import Resident
+from pytest_memprofile._processes import part_access
+from pytest_memprofile._processes.clients import ProbeClient, RemoteClient
+from pytest_memprofile._processes.engine import StartedInstance
 from pytest_memprofile._session.proxies import (
     Channel,
     Part,
@@ -29,13 +29,13 @@ _RESERVED = ("name", "profile", "profiles", "run", "close", "__enter__")
 class Instance:
     """A running instance. Calls, method calls and attributes are those of the object itself."""
 
-    def __init__(self, claim: Claim, channel: Channel, contacts: list[Contact]) -> None:
-        self._claim, self._channel, self._contacts = claim, channel, contacts
+    def __init__(self, tag: InstanceTag, channel: Channel, clients: list[ProbeClient]) -> None:
+        self._tag, self._channel, self._clients = tag, channel, clients
         self._methods = {"__call__"}
 
     @property
     def name(self) -> str:
-        return self._claim.name
+        return self._tag.name
 
     @property
     def profile(self) -> Profile:
@@ -46,7 +46,7 @@ class Instance:
     def profiles(self) -> list[Profile]:
         """The figures so far, of every rank."""
         self._channel.on_use()
-        readings = [contact.ask("peek") for contact in self._contacts]
+        readings = [client.ask("peek") for client in self._clients]
         return sorted((r.profile for r in readings if r), key=lambda profile: profile.rank)
 
     def run(self, function: Callable[..., T], /, *args: Any) -> T:
@@ -64,12 +64,12 @@ class Instance:
         placement = self._channel.placement
         if not placement.alive:
             return
-        remote = [contact for contact in self._contacts if isinstance(contact, RemoteContact)]
+        remote = [client for client in self._clients if isinstance(client, RemoteClient)]
         try:
             self._channel.before_close()
             placement.send("closing", _close)
-            for contact in remote:
-                contact.conclude()
+            for client in remote:
+                client.conclude()
         except BaseException:
             placement.end(patient=False)
             raise
@@ -110,8 +110,10 @@ class _Following(Instance, Proxy):
 
     def run(self, function: Callable[..., T], /, *args: Any) -> T:
         channel = self._channel
-        args = lending.map_items(args, channel.outgoing)
-        result: T = channel.received(channel.send(_running(function), lending.run, function, args))
+        args = part_access.map_items(args, channel.outgoing)
+        result: T = channel.received(
+            channel.send(_running(function), part_access.run, function, args)
+        )
         return result
 
     def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -131,15 +133,15 @@ class _Following(Instance, Proxy):
 def following(plain: Instance) -> Instance:
     """A handle of the same instance, which follows the parts that it gives out."""
     channel = plain._channel
-    lent = channel.placement.send("starting", lending.describe, _RESERVED)
-    part = Part(channel, lent, direct=True)
+    reference = channel.placement.send("starting", part_access.describe, _RESERVED)
+    part = Part(channel, reference, direct=True)
     if channel.placement.is_local:
         part.type = part.apply(type)
         compile_in_instance.apply()
-    handle: Instance = make(_Following, part, lent.special)
+    handle: Instance = make(_Following, part, reference.special)
     vars(handle).update(vars(plain))
     # What a method returns must not lose its own `run` or `close` to the handle's.
-    itself = make(Proxy, part, lent.special) if lent.is_shadowed else handle
+    itself = make(Proxy, part, reference.special) if reference.is_shadowed else handle
     channel.itself = lambda: itself
     return handle
 
@@ -148,19 +150,19 @@ def _running(function: object) -> str:
     return f"running {getattr(function, '__name__', 'a function')}"
 
 
-def _run(resident: Resident, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    return resident.run(function, args)
+def _run(started: StartedInstance, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    return started.run(function, args)
 
 
-def _call_method(resident: Resident, name: str, args: Any, kwargs: Any) -> Any:
-    return resident.call_method(name, args, kwargs)
+def _call_method(started: StartedInstance, name: str, args: Any, kwargs: Any) -> Any:
+    return started.call_method(name, args, kwargs)
 
 
-def _look_up(resident: Resident, name: str) -> tuple[bool, Any]:
-    value = getattr(resident.target, name)
+def _look_up(started: StartedInstance, name: str) -> tuple[bool, Any]:
+    value = getattr(started.target, name)
     return (True, None) if callable(value) else (False, value)
 
 
-def _close(resident: Resident) -> None:
-    lending.give_back(resident, None)
-    resident.close()
+def _close(started: StartedInstance) -> None:
+    part_access.release_parts(started, None)
+    started.close()

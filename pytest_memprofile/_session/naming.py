@@ -12,7 +12,7 @@ from pytest_memprofile._session.sharing import Use
 def named(uses: Sequence[Use], stored: Mapping[str, Figures], *, recording: bool) -> list[Use]:
     """The uses that are the test's, under the names by which `stored` would know them."""
     entries = {name_and_rank(key)[0]: figures for key, figures in stored.items()}
-    own = _with_promised(uses, entries)
+    own = _with_expected(uses, entries)
     names = {id(use): use.ranks[0].name for use in own if use.history.stem is None}
     for stem in dict.fromkeys(use.history.stem for use in own if use.history.stem is not None):
         group = [use for use in own if use.history.stem == stem]
@@ -35,7 +35,7 @@ def named(uses: Sequence[Use], stored: Mapping[str, Figures], *, recording: bool
     ]
 
 
-def _with_promised(uses: Sequence[Use], entries: Mapping[str, Figures]) -> list[Use]:
+def _with_expected(uses: Sequence[Use], entries: Mapping[str, Figures]) -> list[Use]:
     """An idle instance answers for an entry that the test got by being the one to start it."""
     own = [use for use in uses if use.involved]
     for use in uses:

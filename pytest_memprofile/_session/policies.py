@@ -14,7 +14,7 @@ from pytest_memprofile._errors import MemprofileError
 
 
 @dataclass(frozen=True)
-class Wishes:
+class MarkerOptions:
     """All that one test asks of the gate."""
 
     policy: Policy
@@ -41,34 +41,34 @@ def with_setting(policy: Policy, name: str, value: Any) -> Policy:
     return _SETTINGS[name](policy, value)
 
 
-def wishes_of(item: pytest.Item | pytest.Collector, policy: Policy) -> Wishes:
+def marker_options_of(item: pytest.Item | pytest.Collector, policy: Policy) -> MarkerOptions:
     """Markers apply from the module inward, so the nearest has the last word."""
-    wishes = Wishes(policy)
+    marked = MarkerOptions(policy)
     for node, marker in reversed(list(item.iter_markers_with_node("memprofile"))):
         if marker.args:
             raise MemprofileError("@pytest.mark.memprofile takes keyword arguments only")
-        wishes = replace(wishes, policy=replace(wishes.policy, marked=True))
+        marked = replace(marked, policy=replace(marked.policy, marked=True))
         if "max_layer_growth" in marker.kwargs:
-            wishes = replace(wishes, limit_stated_on="test" if node is item else "parent")
+            marked = replace(marked, limit_stated_on="test" if node is item else "parent")
         for name, value in marker.kwargs.items():
             try:
-                wishes = _with_wish(wishes, name, value)
+                marked = _with_option(marked, name, value)
             except MemprofileError as error:
                 raise MemprofileError(f"@pytest.mark.memprofile({name}=...): {error}") from None
-    return wishes
+    return marked
 
 
-def _with_wish(wishes: Wishes, name: str, value: Any) -> Wishes:
+def _with_option(marked: MarkerOptions, name: str, value: Any) -> MarkerOptions:
     if name in _SETTINGS:
-        return replace(wishes, policy=with_setting(wishes.policy, name, value))
+        return replace(marked, policy=with_setting(marked.policy, name, value))
     if name == "enabled":
         if not isinstance(value, bool):
             raise MemprofileError(f"use True or False, not {value!r}")
-        return replace(wishes, enabled=value)
+        return replace(marked, enabled=value)
     if name == "devices":
         if type(value) is not int or value < 1:
             raise MemprofileError(f"use a whole number from 1 up, not {value!r}")
-        return replace(wishes, devices=value)
+        return replace(marked, devices=value)
     raise MemprofileError(f"unknown; the marker takes enabled, devices, {', '.join(_SETTINGS)}")
 
 

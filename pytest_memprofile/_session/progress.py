@@ -22,7 +22,7 @@ class Progress:
     def phase_of(self, engine_id: str) -> str | None:
         return self._starting[engine_id][1] if engine_id in self._starting else None
 
-    def hear(self, reading: Reading) -> None:
+    def update(self, reading: Reading) -> None:
         if reading.profile.rank:
             return
         known = self._starting.get(reading.engine_id)

@@ -17,8 +17,8 @@ from typing import Any
 
 from pytest_memprofile._errors import InstanceError
 from pytest_memprofile._patching import wrapping
-from pytest_memprofile._processes import Placement, lending, steps
-from pytest_memprofile._processes.lending import Lent, Local, Method, Mixed, Remote
+from pytest_memprofile._processes import Placement, part_access, steps
+from pytest_memprofile._processes.part_access import Local, Method, Mixed, PartReference, Remote
 
 __tracebackhide__ = True  # a failing test shows its own frames and the engine's
 
@@ -42,14 +42,14 @@ class Channel:
         if not self.placement.alive:
             raise InstanceError(f"{self.name} has been closed, or has died; start another")
         self.on_use()
-        self.give_back()
+        self.release_parts()
         return self.placement.send(doing, function, *args)
 
-    def give_back(self) -> None:
+    def release_parts(self) -> None:
         """Let the instance's process free the parts that the test has dropped."""
         if self._dropped and self.placement.alive:
             keys = [self._dropped.pop() for _ in range(len(self._dropped))]
-            self.placement.send("freeing results", lending.give_back, keys)
+            self.placement.send("freeing results", part_access.release_parts, keys)
 
     def before_close(self) -> None:
         """Results stay usable after the instance's process has ended, if they can be copied."""
@@ -62,8 +62,8 @@ class Channel:
 
     def received(self, value: Any, *, direct: bool = False) -> Any:
         if type(value) is Mixed:
-            return lending.map_items(value.items, self.received)
-        if type(value) is not Lent:
+            return part_access.map_items(value.items, self.received)
+        if type(value) is not PartReference:
             return value
         if value.held is None:
             return self.itself()
@@ -112,7 +112,7 @@ class Channel:
         done = [True] * len(pending)  # if it cannot be asked, each future is told why
         with contextlib.suppress(Exception):
             if pending and self.placement.alive:
-                done = self.placement.send("working", lending.are_done, list(pending.values()))
+                done = self.placement.send("working", part_access.are_done, list(pending.values()))
         for (future, remote), is_done in zip(pending.items(), done, strict=True):
             if (is_done or future.cancelled()) and self._futures.pop(future, None) is not None:
                 with contextlib.suppress(InvalidStateError):  # the test has cancelled it
@@ -121,9 +121,9 @@ class Channel:
     def _resolve(self, future: Future[Any], remote: Remote) -> None:
         try:
             if future.cancelled():
-                self.send("cancelling", lending.apply, remote, Future.cancel, ())
+                self.send("cancelling", part_access.apply, remote, Future.cancel, ())
                 return
-            result = self.received(self.send("working", lending.outcome, remote))
+            result = self.received(self.send("working", part_access.outcome, remote))
         except CancelledError:
             future.cancel()
         except Exception as error:
@@ -135,9 +135,13 @@ class Channel:
 class Part:
     """One object of an instance's."""
 
-    def __init__(self, channel: Channel, lent: Lent, *, direct: bool) -> None:
-        self.channel, self.held, self.is_copyable = channel, lent.held, lent.is_copyable
-        self.type = type(lent.held.value) if isinstance(lent.held, Local) else _class_of(lent)
+    def __init__(self, channel: Channel, reference: PartReference, *, direct: bool) -> None:
+        self.channel, self.held, self.is_copyable = channel, reference.held, reference.is_copyable
+        self.type = (
+            type(reference.held.value)
+            if isinstance(reference.held, Local)
+            else _class_of(reference)
+        )
         self._direct = direct  # it is the instance's object, or an attribute of that
         self._methods: set[str] = set()
 
@@ -150,7 +154,7 @@ class Part:
         if self._is_loose:
             return getattr(self.held.value, name)
         if name not in self._methods:
-            value = self.channel.send(f"reading {name}", lending.read, self.held, name)
+            value = self.channel.send(f"reading {name}", part_access.read, self.held, name)
             if type(value) is not Method:
                 return self.channel.received(value, direct=self.held is None)
             self._methods.add(name)
@@ -169,15 +173,17 @@ class Part:
         if not channel.placement.is_local and name in ("__exit__", "__aexit__", "throw"):
             args = (*args[:2], None) if len(args) == 3 else args  # a traceback cannot be pickled
         direct = self.held is None or (self._direct and name == "__call__")
-        arguments = (lending.map_items(each, channel.outgoing) for each in (args, kwargs))
-        sent = channel.send(f"running {name}", lending.call, self.held, name, *arguments, direct)
+        arguments = (part_access.map_items(each, channel.outgoing) for each in (args, kwargs))
+        sent = channel.send(
+            f"running {name}", part_access.call, self.held, name, *arguments, direct
+        )
         return channel.received(sent)
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
         if self._is_loose:
             return function(self.held.value, *args)
-        args = lending.map_items(args, self.channel.outgoing)
-        return self.channel.send("being read", lending.apply, self.held, function, args)
+        args = part_access.map_items(args, self.channel.outgoing)
+        return self.channel.send("being read", part_access.apply, self.held, function, args)
 
     def awaited(self, is_a_request: bool = False) -> Any:
         channel = self.channel
@@ -192,17 +198,17 @@ class Part:
         if not self.channel.placement.alive:
             return result
         return self.channel.received(
-            self.channel.send("working", lending.finish, result, is_a_request)
+            self.channel.send("working", part_access.finish, result, is_a_request)
         )
 
     async def _awaited_apart(self, is_a_request: bool) -> Any:
-        sent = self.channel.send("working", lending.await_apart, self.held, is_a_request)
+        sent = self.channel.send("working", part_access.await_apart, self.held, is_a_request)
         return await asyncio.wrap_future(self.channel.received(sent))
 
     def _step(self, function: Callable[..., Any], *args: Any) -> Any:
         if not self.channel.placement.alive:
             return function(*args)
-        return self.channel.send("working", lending.step, function, *args)
+        return self.channel.send("working", part_access.step, function, *args)
 
 
 class Proxy:
@@ -265,7 +271,7 @@ def compile_in_instance(original: Callable[..., Any], /, *args: Any, **options: 
     if part is None or not (part.channel.placement.is_local and part.channel.placement.alive):
         return original(*args, **options)
     compiled = part.channel.send(
-        "compiling", lending.derive, part.held, partial(original, **options)
+        "compiling", part_access.derive, part.held, partial(original, **options)
     )
     return part.channel.received(compiled)
 
@@ -310,9 +316,9 @@ def _with_special_methods(base: type, names: frozenset[str]) -> type:
     return type(base.__name__, (base,), {**methods, "__module__": base.__module__})
 
 
-def _class_of(lent: Lent) -> type | None:
+def _class_of(reference: PartReference) -> type | None:
     """The nearest that this process has imported."""
-    for module, name in lent.classes[:-1]:
+    for module, name in reference.classes[:-1]:
         with contextlib.suppress(KeyError, AttributeError):
             found: Any = functools.reduce(getattr, name.split("."), sys.modules[module])
             if isinstance(found, type):

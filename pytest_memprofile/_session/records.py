@@ -8,11 +8,11 @@ from pytest_memprofile._baselines.file_format import Entries
 from pytest_memprofile._baselines.layout import split_id
 from pytest_memprofile._checks import judge
 from pytest_memprofile._checks.case import message
-from pytest_memprofile._checks.unanswered import (
+from pytest_memprofile._checks.unmeasured import (
     overruled,
-    unanswered_limit,
+    unmeasured_limit,
     vanished_instance,
-    with_unanswered,
+    with_unmeasured,
 )
 from pytest_memprofile._data.figures import COUNTING, SHARED, Figures
 from pytest_memprofile._data.names import number_in
@@ -22,7 +22,7 @@ from pytest_memprofile._data.report import TestRecord, Verdict
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._session.naming import named
-from pytest_memprofile._session.policies import Wishes
+from pytest_memprofile._session.policies import MarkerOptions
 from pytest_memprofile._session.settings import Settings
 from pytest_memprofile._session.sharing import Use, with_set_up
 
@@ -34,7 +34,7 @@ class Records:
         self._devices = {spec.virtual_device().label} if spec.kind == "virtual" else set()
 
     def judged(
-        self, blank: TestRecord, uses: Sequence[Use], wishes: Wishes, *, counts: bool
+        self, blank: TestRecord, uses: Sequence[Use], marked: MarkerOptions, *, counts: bool
     ) -> TestRecord:
         """`counts` says whether a failure of this test would fail the run."""
         verdicts, recording, policy = list(blank.verdicts), self._settings.update, blank.policy
@@ -46,8 +46,8 @@ class Records:
             if any(use.involved for use in uses):
                 verdicts.append(run_error("baseline", str(error)))
             recording = True  # the checks that need none still run
-        promised = self._promised(blank.id) if entries else {}
-        stored = {key: figures for (_, key), figures in promised.items()}
+        expected = self._stored_for(blank.id) if entries else {}
+        stored = {key: figures for (_, key), figures in expected.items()}
         if not blank.body_passed:  # a missing baseline is the least of its troubles
             policy = replace(policy, missing_baseline="warn")
 
@@ -55,7 +55,7 @@ class Records:
         baselines: dict[str, Figures] = {}
         for use in named(uses, stored, recording=recording):
             own = {
-                p.key: promised[p.device, p.key] for p in use.ranks if (p.device, p.key) in promised
+                p.key: expected[p.device, p.key] for p in use.ranks if (p.device, p.key) in expected
             }
             ranks = [self._whole(rank, use, own.get(rank.key), blank) for rank in use.ranks]
             use_policy, held_to = policy, own
@@ -68,17 +68,17 @@ class Records:
             ranks = [_as_first(rank, first) for rank in ranks]
             found = list(judge(ranks, held_to, use_policy, recording=recording))
             if blank.body_passed and not recording:
-                found = with_unanswered(found, ranks, own, policy)
+                found = with_unmeasured(found, ranks, own, policy)
             verdicts, profiles, baselines = verdicts + found, profiles + ranks, baselines | held_to
 
-        vanished = sorted(promised.keys() - {(p.device, p.key) for p in profiles})
+        vanished = sorted(expected.keys() - {(p.device, p.key) for p in profiles})
         if not blank.body_passed or any(p.raised or p.errors for p in profiles):
             vanished = []
         if not recording:
             verdicts += [vanished_instance(key, device) for device, key in vanished]
-        if blank.body_passed and wishes.limit_stated_on:
-            own_limit = wishes.limit_stated_on == "test"
-            verdicts = overruled(verdicts, unanswered_limit(profiles, policy, own=own_limit))
+        if blank.body_passed and marked.limit_stated_on:
+            own_limit = marked.limit_stated_on == "test"
+            verdicts = overruled(verdicts, unmeasured_limit(profiles, policy, own=own_limit))
         if len({device for device, _ in vanished}) > 1:
             vanished = []  # which of them this machine has is unknown, so none may be pruned
         # Every test of a shared instance stores its start-up, so they are recorded together.
@@ -94,7 +94,7 @@ class Records:
 
     def has_baseline(self, test_id: str) -> bool:
         try:
-            return bool(self._promised(test_id))
+            return bool(self._stored_for(test_id))
         except MemprofileError:  # judging the test says what is wrong with the file
             return True
 
@@ -131,7 +131,7 @@ class Records:
         module = split_id(use.history.last_test)[0]
         yield from self._with_remedies([verdict for verdict in found if verdict.fails], module)
 
-    def _promised(self, test_id: str) -> dict[tuple[str, str], Figures]:
+    def _stored_for(self, test_id: str) -> dict[tuple[str, str], Figures]:
         """The test's entries for this run's device, by device and instance."""
         return {
             (key.device, key.instance): figures

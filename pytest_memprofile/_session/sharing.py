@@ -70,7 +70,7 @@ class Sharing:
             taken.add(name)
             history.fixture, history.identity, history.shared = fixture, f"{label}: {name}", True
 
-    def void_verdicts_of(self, test_id: str) -> None:
+    def forget_verdicts_of(self, test_id: str) -> None:
         for history in self._histories.values():
             history.judged.pop(test_id, None)
 

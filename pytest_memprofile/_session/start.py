@@ -10,26 +10,26 @@ from pytest_memprofile._session.collection import Collection
 from pytest_memprofile._session.controller import Controller
 from pytest_memprofile._session.gate import Gate
 from pytest_memprofile._session.options import GATE, someone_else_has_alias
+from pytest_memprofile._session.run_environment import RunEnvironment
 from pytest_memprofile._session.settings import read_device, read_models, read_settings
-from pytest_memprofile._session.surroundings import Surroundings
 
-_SURROUNDINGS = pytest.StashKey[Surroundings]()
+_RUN_ENVIRONMENT = pytest.StashKey[RunEnvironment]()
 
 
-def prepare(config: pytest.Config, flags: argparse.Namespace) -> Surroundings:
+def prepare(config: pytest.Config, flags: argparse.Namespace) -> RunEnvironment:
     """Call before conftests load: vLLM chooses its platform when one of them imports it."""
-    if _SURROUNDINGS not in config.stash:
+    if _RUN_ENVIRONMENT not in config.stash:
         spec = read_device(config, flags)
         try:
-            config.stash[_SURROUNDINGS] = Surroundings(spec, read_models(config, flags))
+            config.stash[_RUN_ENVIRONMENT] = RunEnvironment(spec, read_models(config, flags))
         except MemprofileError as error:
             raise pytest.UsageError(f"memprofile: {error}") from None
         except OSError as error:
             raise pytest.UsageError(
                 f"memprofile cannot make its temporary folder ({error}); set TMPDIR"
             ) from None
-        config.add_cleanup(config.stash[_SURROUNDINGS].close)
-    return config.stash[_SURROUNDINGS]
+        config.add_cleanup(config.stash[_RUN_ENVIRONMENT].close)
+    return config.stash[_RUN_ENVIRONMENT]
 
 
 def prepare_if_possible(config: pytest.Config, flags: argparse.Namespace) -> None:
@@ -37,20 +37,20 @@ def prepare_if_possible(config: pytest.Config, flags: argparse.Namespace) -> Non
         prepare(config, flags)
 
 
-def stand_down(config: pytest.Config) -> None:
-    if _SURROUNDINGS in config.stash:
-        config.stash[_SURROUNDINGS].close()
-        del config.stash[_SURROUNDINGS]
+def undo_prepare(config: pytest.Config) -> None:
+    if _RUN_ENVIRONMENT in config.stash:
+        config.stash[_RUN_ENVIRONMENT].close()
+        del config.stash[_RUN_ENVIRONMENT]
 
 
 def start(config: pytest.Config) -> None:
     settings = read_settings(config, alias_is_taken=someone_else_has_alias(config._parser))
-    surroundings = prepare(config, config.option)
-    gate, collection = Gate(config, settings, surroundings), Collection(config)
+    environment = prepare(config, config.option)
+    gate, collection = Gate(config, settings, environment), Collection(config)
     config.add_cleanup(gate.close)
     config.pluginmanager.register(gate, GATE)
     config.pluginmanager.register(collection, "memprofile-collection")
     if not hasattr(config, "workerinput"):
-        controller = Controller(config, settings, surroundings.spec, collection)
+        controller = Controller(config, settings, environment.spec, collection)
         config.pluginmanager.register(controller, "memprofile-controller")
         config.pluginmanager.register(controller.outcomes, "memprofile-outcomes")

@@ -7,11 +7,11 @@ import pytest
 
 from pytest_memprofile._baselines.file_format import Key, read_entries, render_entries
 from pytest_memprofile._checks import judge
-from pytest_memprofile._checks.limits import settle
+from pytest_memprofile._checks.limits import figures_to_store
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.places import Line, Place
 from pytest_memprofile._data.policy import Policy, Tolerance
-from pytest_memprofile._data.profile import Kept, Phase, Stack
+from pytest_memprofile._data.profile import Phase, Retained, Stack
 from pytest_memprofile._data.sections import added, places_in
 from pytest_memprofile._data.sizes import GiB, KiB, MiB
 from pytest_memprofile._errors import MemprofileError
@@ -50,7 +50,7 @@ def placed(mode="virtual", *, buffers=BUFFERS, weights=0, work=None, **changes):
 
 
 def stored(profile):
-    return settle(None, figures_of(profile), profile, Policy())
+    return figures_to_store(None, figures_of(profile), profile, Policy())
 
 
 def failures(profile, baseline=None, **policy):
@@ -139,7 +139,7 @@ def test_a_cache_that_shrank_by_more_than_the_rise_is_a_finding_of_its_own():
 
 def test_growth_a_layer_explains_the_peak_that_it_raises():
     name = "mlp.py: forward: self.saved = clone"
-    kept = (Kept(1, MiB, place=Place(name, Line("mlp.py", 3, "forward"))),)
+    kept = (Retained(1, MiB, place=Place(name, Line("mlp.py", 3, "forward"))),)
     stacks = (Stack("layers", "profile_run", 32, MiB, kept=kept),)
     found = failures(placed(work={WORK: ACTIVATION, name: 32 * MiB}, stacks=stacks))
     assert found["peak"].caused_by == found["kv_floor"].caused_by == "layer_growth"
@@ -161,7 +161,7 @@ def test_places_alone_fail_nothing_and_change_no_entry():
     shuffled = placed(buffers={"elsewhere.py: f: x = ones": sum(BUFFERS.values())})
     assert failures(shuffled) == {}
     entry = stored(placed())
-    assert settle(entry, figures_of(shuffled), shuffled, Policy()) is entry
+    assert figures_to_store(entry, figures_of(shuffled), shuffled, Policy()) is entry
 
 
 def test_hardware_has_slack_for_noise_but_none_for_its_weights():
@@ -187,7 +187,10 @@ def test_an_entry_of_format_1_is_judged_as_it_was_until_it_is_recorded_again():
     old = figures_of(replace(placed(), places=None, kv_cache_tokens=None))
     assert failures(with_buffer(148 * MiB), old) == {}
     assert "peak" in failures(with_buffer(GiB), old)
-    assert settle(old, figures_of(placed()), placed(), Policy()).places == stored(placed()).places
+    assert (
+        figures_to_store(old, figures_of(placed()), placed(), Policy()).places
+        == stored(placed()).places
+    )
 
 
 def test_the_same_bytes_with_half_the_tokens_fail():

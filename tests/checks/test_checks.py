@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_memprofile._checks import CHECKS, judge
-from pytest_memprofile._checks.limits import DEFAULTS, settle
+from pytest_memprofile._checks.limits import DEFAULTS, figures_to_store
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.policy import Policy, Tolerance
 from pytest_memprofile._data.profile import Requests, Sizing, Sleep, Stack, Stray, Teardown
@@ -198,7 +198,7 @@ def test_versions_that_differ_are_shown_and_excuse_nothing():
 def test_an_update_moves_only_the_figures_that_left_their_tolerance():
     stored = figures_of(engine())
     noisy = engine(phases=phases(profile_run=MiB), context={"torch": "3"}, **growing(KiB))
-    assert settle(stored, figures_of(noisy), noisy, Policy()) == stored
+    assert figures_to_store(stored, figures_of(noisy), noisy, Policy()) == stored
     grown = replace(noisy, phases=phases(profile_run=MiB, requests=GiB))
     expected = replace(stored, requests_peak_bytes=OWN + GiB, context={"torch": "3"})
-    assert settle(stored, figures_of(grown), grown, Policy()) == expected
+    assert figures_to_store(stored, figures_of(grown), grown, Policy()) == expected

@@ -50,7 +50,7 @@ def test_says_what_it_would_not_record(command, save):
     )
 
     assert result.status == 1
-    assert "not recorded t.py::test_over: no baseline can settle fraction" in result.out
+    assert "not recorded t.py::test_over: no baseline can fix fraction" in result.out
     assert "not recorded t.py::test_broken: the test itself failed" in result.out
     assert list(json.loads(Path("b/t.json").read_text())["tests"]) == ["test_a"]
 

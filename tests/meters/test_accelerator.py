@@ -10,8 +10,8 @@ from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters.accelerator import history
+from pytest_memprofile._meters.accelerator.attribution import STEADY_AFTER_TURNS
 from pytest_memprofile._meters.accelerator.backend import NpuBackend
-from pytest_memprofile._meters.accelerator.books import STEADY_AFTER_TURNS
 from pytest_memprofile._meters.proof import prove
 from tests.meters import forked
 from tests.meters.rigs import SPEC, charged, count_calls, only_on_cuda
@@ -263,7 +263,7 @@ def test_an_engine_that_starts_the_runtime_pays_for_its_workspace(stand_in):
 
 
 def real_peak(rig):
-    return rig.meter.books.peaks.real_statistics(0)["requested_bytes"]["all"]["peak"]
+    return rig.meter.attribution.peaks.real_statistics(0)["requested_bytes"]["all"]["peak"]
 
 
 def test_every_reader_of_torch_keeps_its_peak(stand_in):
@@ -404,7 +404,7 @@ def test_a_forked_child_is_outside_its_parents_scope(stand_in):
     ("field", "complaint"), [("current", "read an allocation as 0"), ("peak", "read the peak as")]
 )
 def test_the_proof_fails_where_the_statistics_are_wrong(stand_in, monkeypatch, field, complaint):
-    peaks = stand_in.meter.books.peaks
+    peaks = stand_in.meter.attribution.peaks
 
     def count_wrongly(index, real=peaks.real_statistics):
         statistics = real(index)

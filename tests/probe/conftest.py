@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_memprofile._data.messages import Claim
+from pytest_memprofile._data.messages import InstanceTag
 from pytest_memprofile._devices.spec import parse_device
 from pytest_memprofile._probe.watch import watching
 from pytest_memprofile._processes import link
@@ -19,7 +19,7 @@ def watch(tmp_path, monkeypatch):
 
     def watch(module, run, raises=None):
         expected = pytest.raises(raises) if raises else contextlib.nullcontext()
-        with expected, watching(spec, Claim(uuid.uuid4().hex, "watched"), module) as recorder:
+        with expected, watching(spec, InstanceTag(uuid.uuid4().hex, "watched"), module) as recorder:
             run()
         return recorder.ask("take").profile
 

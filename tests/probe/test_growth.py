@@ -107,7 +107,7 @@ def test_interleaved_tasks_show_the_growth_of_one_pass(watch, size):
 
 
 def test_threads_that_need_each_other_go_on_and_warn(watch, monkeypatch):
-    monkeypatch.setattr("pytest_memprofile._probe.solo._PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("pytest_memprofile._probe.exclusive_pass._WAIT_SECONDS", 0.05)
     model, barrier = Encoder(8, depth=4), threading.Barrier(2)
     after_each(model.blocks, lambda *_: barrier.wait(60))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pytest_memprofile._checks import judge
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.policy import Policy
-from pytest_memprofile._data.profile import Device, Kept, Phase, Profile, Sizing, Stack
+from pytest_memprofile._data.profile import Device, Phase, Profile, Retained, Sizing, Stack
 from pytest_memprofile._data.report import Report, TestRecord
 from pytest_memprofile._data.sizes import GiB, MiB
 
@@ -32,7 +32,7 @@ HOSTILE_NAMES = [
 def encoder(name="vit", *, growth=0, weights=8 * MiB, device=VIRTUAL, **changes):
     """A watched module of 8 layers that keeps `growth` bytes after each."""
     peak = weights + 2 * MiB + 8 * growth
-    kept = Kept(1, growth, "[256, 1024] float32", "mlp", "model.py:40", "Encoder.cache")
+    kept = Retained(1, growth, "[256, 1024] float32", "mlp", "model.py:40", "Encoder.cache")
     stack = Stack(
         "blocks",
         "requests",

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from pytest_memprofile._data.profile import Kept, Requests, Teardown
+from pytest_memprofile._data.profile import Requests, Retained, Teardown
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._reports import render
 from tests.reports.parsing import Page
@@ -54,7 +54,7 @@ def test_growth_is_drawn_against_the_baseline_beside_the_tensors_kept():
 def test_a_leak_over_requests_and_what_outlived_the_instance():
     served = tuple(range(1, 1001))
     requests = Requests(1000, served, tuple(n * MiB for n in served), (0,) * 1000)
-    left = Teardown(64 * MiB, (Kept(2, 64 * MiB, holder="registry"),))
+    left = Teardown(64 * MiB, (Retained(2, 64 * MiB, holder="registry"),))
     text = page_of(record("t.py::t", encoder(requests=requests, teardown=left))).text
     assert "Device memory between requests" in text
     assert "Host memory" not in text

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_memprofile._cli import main
 from pytest_memprofile._data.messages import Reading
-from pytest_memprofile._processes import contacts, link
+from pytest_memprofile._processes import clients, link
 from tests.checks.profiles import engine
 from tests.session.suites import write_suite
 from tests.session.test_interruptions import wait_for
@@ -17,7 +17,7 @@ from tests.session.test_interruptions import wait_for
 
 def test_a_late_answer_is_not_taken_for_the_next(monkeypatch):
     ours, theirs = socket.socketpair()
-    contact = contacts.RemoteContact(ours, lambda reading: None)
+    client = clients.RemoteClient(ours, lambda reading: None)
 
     def say(name, is_answer):
         reading = Reading("id", replace(engine(), name=name), True, False, is_answer=is_answer)
@@ -25,13 +25,13 @@ def test_a_late_answer_is_not_taken_for_the_next(monkeypatch):
 
     with theirs:
         say("hello", is_answer=False)
-        assert contact.engine_id == "id"
+        assert client.engine_id == "id"
         with monkeypatch.context() as impatient:
-            impatient.setattr(contacts, "_ANSWER_SECONDS", 0.01)
-            assert "did not answer" in contact.ask("settle").profile.errors[0]
+            impatient.setattr(clients, "_ANSWER_SECONDS", 0.01)
+            assert "did not answer" in client.ask("after_test").profile.errors[0]
         say("settled", is_answer=True)
         say("taken", is_answer=True)
-        assert contact.ask("take").profile.name == "taken"
+        assert client.ask("take").profile.name == "taken"
 
 
 def test_the_probes_thread_reads_only_between_an_instances_calls():
@@ -100,7 +100,7 @@ def test_our_own_bugs_fail_the_run_without_ending_it(project):
 
         def test_unsendable(memprofile):
             instance = memprofile.start(list)
-            instance._contacts[0]._source.context["odd"] = object()
+            instance._clients[0]._source.context["odd"] = object()
 
         def test_next(memprofile): encode(memprofile)
         """,

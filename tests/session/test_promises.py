@@ -8,7 +8,7 @@ import pytest
 
 from pytest_memprofile._baselines.file_format import SIZES
 from pytest_memprofile._checks import judge
-from pytest_memprofile._checks.unanswered import with_unanswered
+from pytest_memprofile._checks.unmeasured import with_unmeasured
 from pytest_memprofile._cli import main
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.policy import Policy
@@ -19,7 +19,7 @@ from tests.session.suites import write_suite
 
 def failures(profile, baseline, **policy):
     arguments = [profile], {profile.key: baseline}, Policy(**policy)
-    return [v for v in with_unanswered(judge(*arguments), *arguments) if v.fails]
+    return [v for v in with_unmeasured(judge(*arguments), *arguments) if v.fails]
 
 
 def removals(profile):
@@ -58,7 +58,7 @@ def test_one_replica_may_answer_for_the_requests_of_all():
     idle = replace(busy, phases=tuple(p for p in busy.phases if p.name != "requests"))
 
     def missing(*replicas):
-        return with_unanswered([], replicas, {busy.key: figures_of(busy)}, Policy())
+        return with_unmeasured([], replicas, {busy.key: figures_of(busy)}, Policy())
 
     assert missing(idle, busy) == missing(busy, idle) == []
     assert [verdict.check for verdict in missing(idle, idle)] == ["peak"]

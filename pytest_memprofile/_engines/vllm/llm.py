@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from pytest_memprofile._data.messages import CLAIM_VARIABLE, Claim
+from pytest_memprofile._data.messages import TAG_VARIABLE, InstanceTag
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines.vllm import caches
 from pytest_memprofile._environment import changed_environment
@@ -36,18 +36,18 @@ class VllmEngine:
         "pytest_memprofile._engines.vllm.serving",
     )
 
-    def start(self, spec: DeviceSpec, claim: Claim) -> "_Llm":
-        return _Llm(self, claim)
+    def start(self, spec: DeviceSpec, tag: InstanceTag) -> "_Llm":
+        return _Llm(self, tag)
 
 
 class _Llm:
-    def __init__(self, engine: VllmEngine, claim: Claim) -> None:
+    def __init__(self, engine: VllmEngine, tag: InstanceTag) -> None:
         from pytest_memprofile._engines.vllm.probe import live_probes
         from pytest_memprofile._engines.vllm.serving import claimed
 
         variables = {
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or the weights would move to a child
-            CLAIM_VARIABLE: msgspec.json.encode(claim).decode(),
+            TAG_VARIABLE: msgspec.json.encode(tag).decode(),
         }
         earlier = caches.left_by_compiling()
         try:
@@ -60,15 +60,15 @@ class _Llm:
                 self.target = llm_class(model=engine.model, **engine.arguments)
         except BaseException as error:
             gc.unfreeze()
-            if probe := live_probes.get(claim.engine_id):
+            if probe := live_probes.get(tag.engine_id):
                 probe.forget()
                 with probe.recorder.closing(collect=True):
                     traceback.clear_frames(error.__traceback__)  # they hold the weights
                 probe.recorder.on_change(True)
             raise
-        claimed[str(self.target.llm_engine.vllm_config.instance_id)] = claim.engine_id
+        claimed[str(self.target.llm_engine.vllm_config.instance_id)] = tag.engine_id
         self._leftovers = caches.left_by_compiling() - earlier
-        self._probe = live_probes.get(claim.engine_id)  # None if its workers are processes
+        self._probe = live_probes.get(tag.engine_id)  # None if its workers are processes
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         method = getattr(self.target, name)

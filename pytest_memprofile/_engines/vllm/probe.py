@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from torch import nn
 
-from pytest_memprofile._data.messages import CLAIM_VARIABLE, Claim, Command, Reading
+from pytest_memprofile._data.messages import TAG_VARIABLE, Command, InstanceTag, Reading
 from pytest_memprofile._data.names import short_model_name
 from pytest_memprofile._data.profile import Phase, PhaseName, Sizing
 from pytest_memprofile._data.sizes import format_size
@@ -43,11 +43,11 @@ class WorkerProbe:
             getattr(worker, name)
         spec, config = spec_from_environment(), worker.vllm_config
         assert spec is not None
-        claimed = os.environ.get(CLAIM_VARIABLE)
+        claimed = os.environ.get(TAG_VARIABLE)
         if claimed:
-            claim = msgspec.json.decode(claimed, type=Claim)
+            tag = msgspec.json.decode(claimed, type=InstanceTag)
         else:
-            claim = Claim(str(config.instance_id), short_model_name(config.model_config.model))
+            tag = InstanceTag(str(config.instance_id), short_model_name(config.model_config.model))
 
         self.instance_id = str(config.instance_id)
         self.parts = Parts()
@@ -60,7 +60,7 @@ class WorkerProbe:
         self._first_snapshot = FirstSnapshot()
         self._scaled_away = 0
         self._has_graphs = False
-        self.recorder = recorder = Recorder(spec, claim, "vllm")
+        self.recorder = recorder = Recorder(spec, tag, "vllm")
         recorder.facts = EngineFacts(
             rank=worker.rank,
             observed=not claimed,
@@ -74,10 +74,10 @@ class WorkerProbe:
         recorder.mapped_kv_cache = lambda: releases.mapped_kv_cache_bytes(self._worker())
         self._sleeping = Sleeping(recorder)
         if not claimed:  # the test may hold on to an engine that it has shut down
-            recorder.is_let_go = lambda: self._worker() is None
+            recorder.is_unreferenced = lambda: self._worker() is None
         self._leads = releases.leads_start_up(worker)
         self._intercept(worker)
-        live_probes[claim.engine_id] = self
+        live_probes[tag.engine_id] = self
 
     def ask(self, command: Command) -> Reading:
         if self._worker() is None and not self.recorder.closed:  # dropped without a shutdown
@@ -282,14 +282,14 @@ class WorkerProbe:
             self.recorder.context["compile cache"] = "warm"
 
     def _estimate_graphs(self, method: Method, args: Any, kwargs: Any) -> Any:
-        with self.recorder.interlude("graph_estimate"):
+        with self.recorder.nested_phase("graph_estimate"):
             return method(*args, **kwargs)
 
     def _capture_graphs(self, method: Method, args: Any, kwargs: Any) -> Any:
         recorder = self.recorder
         if recorder.open_phase == "profile_run":  # a trial, whose graphs are dropped
             return self._estimate_graphs(method, args, kwargs)
-        with recorder.interlude("graph_capture"):
+        with recorder.nested_phase("graph_capture"):
             before = recorder.account.usage()
             result = method(*args, **kwargs)
             with recorder.measuring("could not measure the graphs"):
@@ -311,7 +311,7 @@ class WorkerProbe:
     def _sample_tokens(self, method: Method, args: Any, kwargs: Any) -> Any:
         if self.recorder.open_phase != "warm_up":
             return self._serve(method, args, kwargs, 0)
-        with self.recorder.interlude("sampler_warm_up"):  # only the V2 runner's comes this way
+        with self.recorder.nested_phase("sampler_warm_up"):  # only the V2 runner's comes this way
             return method(*args, **kwargs)
 
     def _serve(self, method: Method, args: Any, kwargs: Any, arriving: int) -> Any:
@@ -340,7 +340,7 @@ class WorkerProbe:
             return method(*args, **kwargs)
 
     def forget(self) -> None:
-        live_probes.pop(self.recorder.claim.engine_id, None)
+        live_probes.pop(self.recorder.tag.engine_id, None)
         self._start_lock.release()
 
 

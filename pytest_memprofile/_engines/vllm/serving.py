@@ -14,7 +14,7 @@ from pytest_memprofile._data.messages import Command, Reading
 from pytest_memprofile._data.profile import Device, Profile
 from pytest_memprofile._engines.vllm.parts import CORE, FRONT_END, Parts
 from pytest_memprofile._engines.vllm.probe import WorkerProbe, live_probes
-from pytest_memprofile._probe.climbs import Holders
+from pytest_memprofile._probe.growth import Holders
 from pytest_memprofile._probe.host_memory import HostShare
 from pytest_memprofile._probe.requests import RequestLog
 from pytest_memprofile._processes import link
@@ -102,7 +102,7 @@ class HostProbe:
                 if command in ("pause", "resume"):
                     self._paused = command == "pause"
                 elif command != "peek" and self._log:
-                    self._log.settle()
+                    self._log.after_test()
             profile = Profile(
                 name=self._role,
                 pid=os.getpid(),

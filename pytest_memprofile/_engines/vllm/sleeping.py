@@ -27,7 +27,7 @@ class Sleeping:
         recorder = self._recorder
         used = partial(recorder.meter.device_used_bytes, recorder.account.device.index)
         was_awake = not self.asleep
-        with recorder.interlude("sleep", repeats=was_awake):
+        with recorder.nested_phase("sleep", repeats=was_awake):
             self._note_awake()
             before, own = used(), recorder.account.usage().on_device
             result = method(*args, **kwargs)
@@ -40,14 +40,14 @@ class Sleeping:
         return result
 
     def discard(self, method: Method, args: Any, kwargs: Any) -> Any:
-        with self._recorder.interlude("sleep"):
+        with self._recorder.nested_phase("sleep"):
             self._note_awake()
             result = method(*args, **kwargs)
             self._note_asleep(self.asleep | _pools_named(args, kwargs))
         return result
 
     def wake_up(self, method: Method, args: Any, kwargs: Any) -> Any:
-        with self._recorder.interlude("sleep"):
+        with self._recorder.nested_phase("sleep"):
             result = method(*args, **kwargs)
             self._note_asleep(self.asleep - _pools_named(args, kwargs))
         return result
@@ -56,7 +56,7 @@ class Sleeping:
         recorder, cache = self._recorder, None
         if "kv_cache" in self.asleep:
             cache = max((recorder.facts.kv_cache_bytes or 0) - self._asleep_bytes, 0)
-        with recorder.interlude(
+        with recorder.nested_phase(
             "weight_update", repeats=begins, asleep_bytes=self._asleep_bytes, kv_cache_bytes=cache
         ):
             return method(*args, **kwargs)

@@ -6,9 +6,9 @@ import os
 import time
 from pathlib import Path
 
-from pytest_memprofile._data.messages import HUB_VARIABLE
+from pytest_memprofile._data.messages import PROBE_VARIABLE
 
-_PATIENCE_SECONDS = 600
+_WAIT_SECONDS = 600
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 
 
@@ -19,9 +19,9 @@ class StartLock:
     def acquire(self) -> bool:
         """False if the other start-up took so long that this one goes ahead regardless."""
         devices = hashlib.sha256(repr([os.environ.get(name) for name in _VISIBLE]).encode())
-        path = Path(os.environ[HUB_VARIABLE]).with_name(f"start-{devices.hexdigest()[:8]}")
+        path = Path(os.environ[PROBE_VARIABLE]).with_name(f"start-{devices.hexdigest()[:8]}")
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _WAIT_SECONDS
         while time.monotonic() < deadline:
             try:
                 # Held by the process, so that a failed start never blocks the next one in it.

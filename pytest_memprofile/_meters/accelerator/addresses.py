@@ -6,7 +6,7 @@ from typing import Any
 
 from pytest_memprofile._data.sizes import MiB, format_size
 from pytest_memprofile._meters.accelerator import history
-from pytest_memprofile._meters.accelerator.holdings import Owner
+from pytest_memprofile._meters.accelerator.owners import Owner
 from pytest_memprofile._meters.accelerator.peaks import Levels
 from pytest_memprofile._meters.accelerator.segments import Reserved, Segments, Totals
 from pytest_memprofile._meters.protocol import Block
@@ -135,10 +135,10 @@ class Addresses:
             total[ran] += of_all - total.total()
         earlier, self._owners = self._owners, set(reserved.total)
         for owner in filter(None, {ran, *earlier, *self._owners}):
-            holding = owner.on[self._index]
-            holding.settle(Levels(*(total[owner] for total in totals)))
-            holding.listed = requested[owner]
-            holding.set_pools(reserved.in_pools[owner], reserved.idle_in_pools[owner])
+            owned = owner.on[self._index]
+            owned.set_levels(Levels(*(total[owner] for total in totals)))
+            owned.listed = requested[owner]
+            owned.set_pools(reserved.in_pools[owner], reserved.idle_in_pools[owner])
 
     def _note_foreign_frees(self, before: dict[int, _Entry], ran: Owner | None, gap: Gap) -> int:
         gone = (entry for address, entry in before.items() if address not in self._entries)
@@ -180,8 +180,8 @@ class Addresses:
         if ran.trace_from is None or not (peak := history.find_peak(events, foreign)):
             return
         count, fall = peak
-        holding = ran.on[self._index]
-        if holding.now.requested + fall < holding.peak_explained:
+        owned = ran.on[self._index]
+        if owned.now.requested + fall < owned.peak_explained:
             return
         # An earlier block was alive then if it still is, or if its free comes later.
         freed_later = {event["addr"] for event in events[count:]}
@@ -192,8 +192,8 @@ class Addresses:
             if entry.owner is ran and entry.block.line and address not in last_event
             if self._entries.get(address) is entry or address in freed_later
         ]
-        holding.peak_explained = holding.now.requested + fall
-        holding.peak_blocks = earlier + [
+        owned.peak_explained = owned.now.requested + fall
+        owned.peak_blocks = earlier + [
             self._block(address, event["size"], serial, history.site_of(event))
             for address, event in last_event.items()
             if event["action"] == "alloc" and event["size"] >= ran.trace_from

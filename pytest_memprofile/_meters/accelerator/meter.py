@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from pytest_memprofile._data.profile import Device
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters.accelerator.addresses import NEGLIGIBLE
+from pytest_memprofile._meters.accelerator.attribution import Attribution
 from pytest_memprofile._meters.accelerator.backend import Backend
-from pytest_memprofile._meters.accelerator.books import Books
-from pytest_memprofile._meters.accelerator.holdings import Holding, Owner
 from pytest_memprofile._meters.accelerator.outside import OutsideTorch
+from pytest_memprofile._meters.accelerator.owners import Owner, OwnerUsage
 from pytest_memprofile._meters.protocol import Account, Block, Usage
 from pytest_memprofile._meters.sites import Site
 
@@ -24,7 +24,7 @@ class AcceleratorMeter:
         self.description = backend.description
         self.backend = backend
         self.lock = threading.RLock()
-        self.books = Books(backend, self.lock, self._note)
+        self.attribution = Attribution(backend, self.lock, self._note)
         self.outside: dict[int, OutsideTorch] = {}  # of the devices that have been bound
         self._scopes: list[tuple[Owner, int]] = []  # of all threads, each with its thread's id
         self._notes: list[str] = []
@@ -38,23 +38,26 @@ class AcceleratorMeter:
 
     @contextlib.contextmanager
     def unseen(self) -> Iterator[None]:
-        books = self.books
+        attribution = self.attribution
         with self.lock:
-            books.read()
-            seen = {index: books.peaks.as_others_see(index) for index in range(len(books.readings))}
-            reserved = sum(reading.now.reserved for reading in books.readings)
+            attribution.read()
+            seen = {
+                index: attribution.peaks.as_others_see(index)
+                for index in range(len(attribution.readings))
+            }
+            reserved = sum(reading.now.reserved for reading in attribution.readings)
             self._unseen += 1
         try:
             yield
         finally:
             with self.lock:
                 self._unseen -= 1
-                books.read()
-                if sum(reading.now.reserved for reading in books.readings) > reserved:
+                attribution.read()
+                if sum(reading.now.reserved for reading in attribution.readings) > reserved:
                     self.backend.empty_cache()
-                    books.read()
-                for index in range(len(books.readings)):
-                    books.peaks.put_back(index, seen.get(index, {}))
+                    attribution.read()
+                for index in range(len(attribution.readings)):
+                    attribution.peaks.put_back(index, seen.get(index, {}))
 
     def device_used_bytes(self, index: int) -> int:
         if not self.backend.is_initialised():
@@ -66,7 +69,7 @@ class AcceleratorMeter:
 
     def host_bytes_of_device(self) -> tuple[int, int]:
         with self.lock:
-            self.books.empty_history()  # it grows with every request, and would read as a leak
+            self.attribution.empty_history()  # it grows with every request, and would read as a leak
         return 0, 0
 
     def take_notes(self) -> list[str]:
@@ -75,35 +78,35 @@ class AcceleratorMeter:
 
     def bind(self, owner: Owner, owns_process: bool | None) -> int:
         with self.lock:
-            self.books.read()
+            self.attribution.read()
             if owns_process is None:
-                owns_process = self.books.initialiser is owner and not self.outside
+                owns_process = self.attribution.initialiser is owner and not self.outside
             index = self.backend.current_device()
-            self.books.read()
+            self.attribution.read()
             if not owns_process and not self._unseen:
-                self._level_the_start(index)
+                self._reset_device_state(index)
             if index not in self.outside:
                 process_owner = owner if owns_process else None
                 self.outside[index] = OutsideTorch(
-                    self.backend, self.books, index, self._note, process_owner=process_owner
+                    self.backend, self.attribution, index, self._note, process_owner=process_owner
                 )
         return index
 
-    def _level_the_start(self, index: int) -> None:
+    def _reset_device_state(self, index: int) -> None:
         """Have an instance find the device the same, whichever tests ran before it."""
-        running = self.books.running
+        running = self.attribution.running
         self._switch(None)
         try:
             with self.unseen():
                 self.backend.empty_cache()
                 if index not in self.outside:
-                    self.books.make_workspaces(index)
+                    self.attribution.make_workspaces(index)
         finally:
             self._switch(running)
 
     def forget(self, owner: Owner) -> None:
         with self.lock:
-            self.books.trace(owner, None)
+            self.attribution.trace(owner, None)
             for outside in self.outside.values():
                 if outside.process_owner is owner:
                     outside.process_owner = None
@@ -128,9 +131,9 @@ class AcceleratorMeter:
                 self._switch(self._scopes[-1][0] if self._scopes else None)
 
     def _switch(self, owner: Owner | None) -> None:
-        if owner is self.books.running:
+        if owner is self.attribution.running:
             return
-        self.books.switch(owner)
+        self.attribution.switch(owner)
         if self.backend.is_initialised():
             for outside in self.outside.values():
                 outside.switch(owner)
@@ -142,14 +145,14 @@ class AcceleratorMeter:
     def _leave_parents_scopes(self) -> None:
         self.lock._at_fork_reinit()  # type: ignore[attr-defined]  # another thread may have held it
         self._scopes.clear()
-        self.books.running = None
+        self.attribution.running = None
 
 
 class AcceleratorAccount:
     def __init__(self, meter: AcceleratorMeter) -> None:
         self._meter = meter
-        self._books = meter.books
-        self._owner = meter.books.new_owner()
+        self._attribution = meter.attribution
+        self._owner = meter.attribution.new_owner()
         self._index = 0
         self._device: Device | None = None
 
@@ -172,12 +175,12 @@ class AcceleratorAccount:
         return self._read
 
     def _read(self) -> int:
-        books, index = self._books, self._index
+        attribution, index = self._attribution, self._index
         with self._meter.lock:
-            if books.running is not self._owner or not books.readings:
-                return self._settled().now.in_use
-            statistics = books.peaks.real_statistics(index)
-            own, then = self._owner.on[index].now, books.readings[index].now
+            if attribution.running is not self._owner or not attribution.readings:
+                return self._refreshed().now.in_use
+            statistics = attribution.peaks.real_statistics(index)
+            own, then = self._owner.on[index].now, attribution.readings[index].now
             # `Levels.in_use`, spelt out since this runs after every layer.
             in_use: int = (
                 statistics["requested_bytes"]["all"]["current"]
@@ -187,12 +190,12 @@ class AcceleratorAccount:
             in_use += own.requested - own.active + own.allocated
             return max(in_use - (then.requested - then.active + then.allocated), 0)
 
-    def _settled(self) -> Holding:
-        self._books.settle(self._owner, NEGLIGIBLE)
+    def _refreshed(self) -> OwnerUsage:
+        self._attribution.refresh(self._owner, NEGLIGIBLE)
         return self._owner.on[self._index]
 
-    def _listed(self) -> Holding:
-        self._books.list_blocks()
+    def _listed(self) -> OwnerUsage:
+        self._attribution.list_blocks()
         return self._owner.on[self._index]
 
     def _outside(self) -> OutsideTorch | None:
@@ -201,10 +204,10 @@ class AcceleratorAccount:
 
     def usage(self) -> Usage:
         with self._meter.lock:
-            holding = self._listed()
-            if not self._books.readings:
+            owned = self._listed()
+            if not self._attribution.readings:
                 return Usage(0, 0, 0, 0)  # without a runtime there is nothing on the device
-            own, waiting = holding.now, self._books.waiting_bytes(self._owner, self._index)
+            own, waiting = owned.now, self._attribution.waiting_bytes(self._owner, self._index)
             beyond = outside.bytes_of(self._owner) if (outside := self._outside()) else 0
             return Usage(
                 own.allocated,
@@ -212,18 +215,18 @@ class AcceleratorAccount:
                 own.reserved,
                 outside_torch=max(beyond, 0),
                 unmapped=max(-beyond, 0),
-                in_pools=holding.in_pools,
-                idle_in_pools=holding.idle_in_pools,
+                in_pools=owned.in_pools,
+                idle_in_pools=owned.idle_in_pools,
             )
 
     def read_outside_torch(self) -> int:
         with self._meter.lock:
-            self._books.read()
+            self._attribution.read()
             return outside.estimate(self._owner) if (outside := self._outside()) else 0
 
     def take_peak(self) -> int:
         with self._meter.lock:
-            return self._settled().take_peak()
+            return self._refreshed().take_peak()
 
     def take_fragmentation(self) -> int | None:
         with self._meter.lock:
@@ -231,8 +234,10 @@ class AcceleratorAccount:
 
     def elsewhere(self) -> dict[int, int] | None:
         with self._meter.lock:
-            self._books.read()
-            others = (index for index in range(len(self._books.readings)) if index != self._index)
+            self._attribution.read()
+            others = (
+                index for index in range(len(self._attribution.readings)) if index != self._index
+            )
             return {i: self._owner.on[i].highest or self._context_on(i) for i in others} or None
 
     def _context_on(self, index: int) -> int:
@@ -245,27 +250,27 @@ class AcceleratorAccount:
 
     def trace(self, min_size: int | None) -> None:
         with self._meter.lock:
-            self._books.trace(self._owner, min_size)
+            self._attribution.trace(self._owner, min_size)
 
     def serial(self) -> int:
         with self._meter.lock:
-            self._books.list_blocks()
-            return self._books.snapshots
+            self._attribution.list_blocks()
+            return self._attribution.snapshots
 
     def blocks(self) -> list[Block]:
         with self._meter.lock:
-            return self._books.blocks_of(self._owner)
+            return self._attribution.blocks_of(self._owner)
 
     def take_peak_blocks(self) -> list[Block]:
         with self._meter.lock:
             if self._owner.trace_from is not None:
-                self._books.list_blocks()
+                self._attribution.list_blocks()
             return self._owner.on[self._index].take_peak_blocks()
 
     def take_largest_blocks(self) -> dict[Site, int]:
         with self._meter.lock:
-            holding = self._listed()
-            largest, holding.largest_blocks = holding.largest_blocks, {}
+            owned = self._listed()
+            largest, owned.largest_blocks = owned.largest_blocks, {}
             return largest
 
     def close(self) -> None:

@@ -8,29 +8,34 @@ growth came; the driver says how much of it was this process's.
 from collections import Counter
 from collections.abc import Callable
 
+from pytest_memprofile._meters.accelerator.attribution import Attribution
 from pytest_memprofile._meters.accelerator.backend import Backend
-from pytest_memprofile._meters.accelerator.books import Books
-from pytest_memprofile._meters.accelerator.holdings import Owner
+from pytest_memprofile._meters.accelerator.owners import Owner
 
 
 class OutsideTorch:
     def __init__(
         self,
         backend: Backend,
-        books: Books,
+        attribution: Attribution,
         index: int,
         note: Callable[[str], None],
         *,
         process_owner: Owner | None,
     ) -> None:
-        self._backend, self._books, self._index, self._note = backend, books, index, note
+        self._backend, self._attribution, self._index, self._note = (
+            backend,
+            attribution,
+            index,
+            note,
+        )
         self.process_owner = process_owner  # has the context, and what comes between turns
         self._unexplained = self._read_unexplained()
         self._growth = Counter[Owner | None]()  # of `_unexplained`, since the driver was asked
         self._doubt: str | None = None  # why the driver could not say, last time
         self._ask_again = False
         self._total = self._ask_driver()
-        self._charged = self._charged_in_turn_of(books.running)
+        self._charged = self._charged_in_turn_of(attribution.running)
         self._shares = Counter[Owner | None]({process_owner: self._total or 0})
 
     def switch(self, owner: Owner | None) -> None:
@@ -84,12 +89,12 @@ class OutsideTorch:
         return self._backend.used_bytes(self._index) - self._reserved()
 
     def _reserved(self) -> int:
-        return self._books.readings[self._index].now.reserved
+        return self._attribution.readings[self._index].now.reserved
 
     def _ask_driver(self) -> int | None:
         before = self._reserved()
         answer = self._backend.process_bytes(self._index, before)
-        self._books.read()  # the engine may be at work in another thread, and the driver is slow
+        self._attribution.read()  # the engine may be at work in another thread, and the driver is slow
         self._ask_again = self._reserved() != before
         self._doubt = answer if isinstance(answer, str) else None
         return None if isinstance(answer, str) else answer - max(before, self._reserved())

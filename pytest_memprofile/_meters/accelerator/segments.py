@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_memprofile._meters.accelerator.holdings import Owner
+from pytest_memprofile._meters.accelerator.owners import Owner
 
 Totals = Counter[Owner | None]
 

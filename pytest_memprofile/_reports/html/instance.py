@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from pytest_memprofile._data.figures import Figures
-from pytest_memprofile._data.profile import Kept, Profile, Stack
+from pytest_memprofile._data.profile import Profile, Retained, Stack
 from pytest_memprofile._data.sections import IN_ORDER, highest_in_start_up, sections_of, whole_peak
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._reports.digest import (
@@ -130,7 +130,7 @@ def _figure(title: str, keys: dict[str, str], chart: Html) -> Html:
     return tag("figure", "", tag("figcaption", "", tag("h4", "", title), legend), chart)
 
 
-def _kept(profile: Profile) -> Iterator[tuple[str, tuple[Kept, ...]]]:
+def _kept(profile: Profile) -> Iterator[tuple[str, tuple[Retained, ...]]]:
     for stack in profile.stacks:
         yield f"after each layer of {stack.path}", stack.kept
     if profile.requests:
@@ -146,7 +146,7 @@ def _kept(profile: Profile) -> Iterator[tuple[str, tuple[Kept, ...]]]:
         yield f"at the peak of {phase.name.replace('_', ' ')}", phase.largest
 
 
-def _kept_row(when: str, group: Kept) -> list[Content]:
+def _kept_row(when: str, group: Retained) -> list[Content]:
     places = {"in": group.module, "at": group.line, "held by": group.holder}
     where = [tag("div", "", f"{word} ", tag("code", "", at)) for word, at in places.items() if at]
     what = tag("code", "", f"{group.count} × {group.tensor or 'block'}")

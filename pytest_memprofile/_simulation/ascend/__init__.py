@@ -54,7 +54,7 @@ def install() -> None:
             "turn off the plugin that imports torch, with `-p no:NAME`"
         )
     before_import("torch_npu", _before_torch_npu)
-    before_import("torch", _spare_a_mock)
+    before_import("torch", _skip_autoload_of_mock)
     _supply_values.apply_on_import()
     when_imported("triton", _stand_in_for_triton_ascend)
     provide_module("acl")  # CANN's Python binding, through which sleep mode copies
@@ -90,7 +90,7 @@ def _in_front(variable: str, folder: str) -> str:
     return os.pathsep.join([folder, *filter(None, rest)])
 
 
-def _spare_a_mock() -> None:
+def _skip_autoload_of_mock() -> None:
     """torch would fail to load a conftest's mock as its backend. Child processes have none."""
     if "torch_npu" in sys.modules and not hasattr(sys.modules["torch_npu"], "__file__"):
         os.environ[_AUTOLOAD] = "0"

@@ -24,7 +24,7 @@ from pytest_memprofile._simulation.models.folder import assumptions, completed
 
 # The engine gets its true budget on a device this large, so that a model that does not fit is
 # still measured, and the answer says by how much it misses.
-_ROOMY_BYTES = 4 * TiB
+_OVERSIZED_BYTES = 4 * TiB
 
 Enter = Callable[[DeviceSpec], None]  # puts this process on a virtual device
 
@@ -142,8 +142,8 @@ class _StartUp:
         """Returns why the KV cache is too small, if it is."""
         from vllm.v1.engine.core import EngineCore
 
-        self._enter(dataclasses.replace(self._spec, total_bytes=_ROOMY_BYTES))
-        self._config.cache_config.gpu_memory_utilization = self._budget / _ROOMY_BYTES
+        self._enter(dataclasses.replace(self._spec, total_bytes=_OVERSIZED_BYTES))
+        self._config.cache_config.gpu_memory_utilization = self._budget / _OVERSIZED_BYTES
         try:
             EngineCore(self._config, self._load, False)  # no statistics; its name varies
         except ValueError as error:

@@ -39,7 +39,7 @@ class VirtualPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        from pytest_memprofile._engines.vllm.generic.hosting import configure
+        from pytest_memprofile._engines.vllm.generic.adapting import configure
 
         spec, model, cache = active_spec(), vllm_config.model_config, vllm_config.cache_config
         if model is not None and model.quantization and not spec.dry_run:

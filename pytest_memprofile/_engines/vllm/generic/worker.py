@@ -11,11 +11,11 @@ from vllm.v1.worker import gpu_worker
 
 from pytest_memprofile._devices.spec import active_spec
 from pytest_memprofile._engines.vllm.generic import vendors, versions
+from pytest_memprofile._engines.vllm.generic.adapting import adapt_worker
 from pytest_memprofile._engines.vllm.generic.host_memory import (
     HostBuffers,
     multimodal_batches_to_device,
 )
-from pytest_memprofile._engines.vllm.generic.hosting import host_worker
 from pytest_memprofile._engines.vllm.generic.kernels import experts, layers
 from pytest_memprofile._simulation.generic.memory import DeviceMemory, untouched_zeros
 from pytest_memprofile._simulation.generic.sleep import SleepPools
@@ -25,7 +25,7 @@ class VirtualWorker(gpu_worker.Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._pools = self._sleep_mode_backend = SleepPools()
-        host_worker(self)
+        adapt_worker(self)
 
     def init_device(self) -> None:
         DeviceMemory(active_spec()).serve(torch.accelerator)

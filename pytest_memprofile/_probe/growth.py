@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import psutil
 
-from pytest_memprofile._data.profile import Kept
+from pytest_memprofile._data.profile import Retained
 from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._meters.protocol import Account, Block
 from pytest_memprofile._probe import host_inspection
 from pytest_memprofile._probe.bounds import Bound
-from pytest_memprofile._probe.containers import Census, Grown, KnownCache, addresses_in
+from pytest_memprofile._probe.containers import ContainerSizes, Grown, KnownCache, addresses_in
 from pytest_memprofile._probe.holders import Roots, apart_from
 from pytest_memprofile._probe.host_memory import HostShare
 from pytest_memprofile._probe.retention import explain_growth, held_only_by
@@ -37,7 +37,7 @@ class Holders:
         return addresses_in({str(id(c)): c.container for c in sized if c.keeps_to_its_limit()})
 
 
-def with_bound(kept: Kept, bounds: Sequence[Bound], served: int, room: int) -> Kept:
+def with_bound(kept: Retained, bounds: Sequence[Bound], served: int, room: int) -> Retained:
     size = kept.total_bytes
     return replace(
         kept, bound=next((str(b) for b in bounds if _holds(b, size, served, room)), None)
@@ -53,17 +53,17 @@ def host_room() -> int:
     return int(psutil.virtual_memory().total)
 
 
-class DeviceClimb:
+class DeviceGrowthWatch:
     """Made when the allocator's bytes first look like climbing."""
 
     def __init__(self, account: Account, tracing: Tracing, holders: Holders, served: int) -> None:
         self._account, self._tracing, self._holders = account, tracing, holders
         self._since, self._before = served, set(account.blocks())
         self._not_leaked: set[Block] | None = None
-        self.kept: tuple[Kept, ...] = ()
+        self.kept: tuple[Retained, ...] = ()
         tracing.want(self, 1)
 
-    def go_on(self, served: int) -> None:
+    def advance(self, served: int) -> None:
         if served >= self._since + _REQUESTS_INSPECTED:
             self.stop()
 
@@ -103,7 +103,7 @@ class DeviceClimb:
         return blocks - self._not_leaked
 
 
-class OutsideClimb:
+class OutsideTorchGrowthWatch:
     """Asks the driver, at ever longer intervals, whether the climb is this process's."""
 
     def __init__(self, account: Account, served: int) -> None:
@@ -111,7 +111,7 @@ class OutsideClimb:
         self._before, self._next = self._read(), served + 2
         self.confirmed: int | None = None
 
-    def go_on(self, served: int) -> None:
+    def advance(self, served: int) -> None:
         if served >= self._next:
             self.confirmed = max(self._read() - self._before, 0) // (served - self._since)
             self._next = 2 * served - self._since
@@ -121,22 +121,22 @@ class OutsideClimb:
         return usage.outside_torch - usage.unmapped
 
 
-class HostClimb:
+class HostGrowthWatch:
     """Made when host memory first looks like climbing."""
 
     def __init__(
         self, host: HostShare, holders: Holders, on_device: Callable[[], set[int]], served: int
     ) -> None:
         self._host, self._holders, self._on_device, self._since = host, holders, on_device, served
-        self._census = Census(holders.roots(), holders.caches(), served)
+        self._container_sizes = ContainerSizes(holders.roots(), holders.caches(), served)
         self._cached = holders.cached(on_device=False)
         self._before = host.read()
         self._inspecting = host_inspection.start_inspection()
         self._growth: host_inspection.HostGrowth | None = None
         self._bytes_of_test = 0  # a request
-        self.kept: tuple[Kept, ...] = ()
+        self.kept: tuple[Retained, ...] = ()
 
-    def go_on(self, served: int) -> None:
+    def advance(self, served: int) -> None:
         if self._inspecting and served >= self._since + _REQUESTS_INSPECTED:
             self.explain(served)  # the process may be killed before the test is over
 
@@ -158,7 +158,9 @@ class HostClimb:
             self.kept = (with_bound(growth.kept, growth.bounds, served, host_room()),)
             self._bytes_of_test = growth.kept.total_bytes if growth.is_the_tests else 0
         if not growth or not growth.kept.holder:
-            grown = self._census.grown(holders.roots(), holders.caches(), served, on_device)
+            grown = self._container_sizes.grown(
+                holders.roots(), holders.caches(), served, on_device
+            )
             line = growth.kept.line if growth else None
             if kept := on_one_side(grown, served, on_device=False, room=host_room()):
                 self.kept = (replace(kept[0], line=line), *kept[1:])
@@ -166,7 +168,7 @@ class HostClimb:
 
 def on_one_side(
     grown: Sequence[Grown], served: int, *, on_device: bool, room: int
-) -> tuple[Kept, ...]:
+) -> tuple[Retained, ...]:
     return tuple(
         with_bound(each.kept, each.bounds, served, room)
         for each in grown

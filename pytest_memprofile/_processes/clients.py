@@ -18,7 +18,7 @@ _EXIT_SECONDS = 20
 OnReading = Callable[[Reading], None]
 
 
-class LocalContact:
+class LocalClient:
     def __init__(self, source: Source, on_reading: OnReading) -> None:
         self._source, self._on_reading = source, on_reading
         first = source.ask("peek")
@@ -39,11 +39,11 @@ class LocalContact:
     def ask(self, command: Command) -> Reading | None:
         return self._source.ask(command)
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """There is no line to close."""
 
 
-class RemoteContact:
+class RemoteClient:
     """Keeps the last thing that the probe said, for when its process is gone."""
 
     def __init__(self, connection: socket.socket, on_reading: OnReading) -> None:
@@ -52,19 +52,19 @@ class RemoteContact:
         self._answers: queue.SimpleQueue[Reading | None] = queue.SimpleQueue()
         self._asking = threading.Lock()
         self._unanswered = 0
-        self._heard, self._gone = threading.Event(), threading.Event()
+        self._has_reported, self._gone = threading.Event(), threading.Event()
         self._last: Reading | None = None
         self._final: Reading | None = None
         threading.Thread(target=self._listen, name="memprofile-probe", daemon=True).start()
 
     @property
     def engine_id(self) -> str | None:
-        self._heard.wait(_ANSWER_SECONDS)  # a probe speaks as soon as it has connected
+        self._has_reported.wait(_ANSWER_SECONDS)  # a probe speaks as soon as it has connected
         return self._last.engine_id if self._last else None
 
     @property
     def role(self) -> str | None:
-        self._heard.wait(_ANSWER_SECONDS)
+        self._has_reported.wait(_ANSWER_SECONDS)
         return self._last.role if self._last else None
 
     @property
@@ -79,7 +79,7 @@ class RemoteContact:
         with self._asking:
             if self._final:
                 return self._final
-            self._heard.wait(_ANSWER_SECONDS)
+            self._has_reported.wait(_ANSWER_SECONDS)
             last = self._last
             if last and last.closed and last.own_process and command in ("take", "discard"):
                 if not self._gone.wait(_EXIT_SECONDS):
@@ -99,7 +99,7 @@ class RemoteContact:
         if self._final and survivors:
             self._final = _with_survivors(self._final, survivors)
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
 
@@ -124,22 +124,22 @@ class RemoteContact:
             with contextlib.suppress(OSError), self._connection.makefile("rb") as lines:
                 for line in lines:
                     if line.endswith(b"\n"):  # else it was killed in mid-sentence
-                        self._hear(msgspec.json.decode(line, type=Reading))
+                        self._receive(msgspec.json.decode(line, type=Reading))
         finally:
             self._connection.close()
             self._gone.set()
-            self._heard.set()
+            self._has_reported.set()
             self._answers.put(None)
 
-    def _hear(self, reading: Reading) -> None:
+    def _receive(self, reading: Reading) -> None:
         self._last = reading
-        self._heard.set()
+        self._has_reported.set()
         self._on_reading(reading)
         if reading.is_answer:
             self._answers.put(reading)
 
 
-Contact = LocalContact | RemoteContact
+ProbeClient = LocalClient | RemoteClient
 
 
 def is_starting(reading: Reading) -> bool:

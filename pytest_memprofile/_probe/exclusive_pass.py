@@ -9,14 +9,14 @@ import threading
 import time
 from collections.abc import Callable
 
-_PATIENCE_SECONDS = 1.0
+_WAIT_SECONDS = 1.0
 _QUIET_SECONDS = 0.02  # for threads that are between requests to reach their first layer
 _ATTEMPTS = 3
 
 
-class Solo:
+class ExclusivePass:
     def __init__(self) -> None:
-        self.is_crowded = False  # passes have overlapped in this phase
+        self.has_overlap = False  # passes have overlapped in this phase
         self.thread: int | None = None  # that is running alone
         self.disturbances = 0  # a pass was alone if this did not change during it
         self._changed = threading.Condition()
@@ -27,7 +27,7 @@ class Solo:
 
     def begin_phase(self) -> None:
         with self._changed:
-            self.is_crowded, self.thread = False, None
+            self.has_overlap, self.thread = False, None
             self._open.clear()
             self._attempts.clear()
             self._changed.notify_all()
@@ -46,12 +46,12 @@ class Solo:
             self._wait(thread)
             is_outermost = thread not in self._open
             self._open[thread] = self._open.get(thread, 0) + 1
-            if len(self._open) > 1 and not self.is_crowded:
-                self.is_crowded = True
+            if len(self._open) > 1 and not self.has_overlap:
+                self.has_overlap = True
                 self.disturbances += 1
-            if self.is_crowded and self.thread is None and is_outermost:
+            if self.has_overlap and self.thread is None and is_outermost:
                 self._try_alone(thread, path, read)
-            return self.disturbances if self.thread == thread or not self.is_crowded else None
+            return self.disturbances if self.thread == thread or not self.has_overlap else None
 
     def end_pass(self, thread: int, path: str, mark: int | None) -> bool:
         """Whether the pass was alone from start to end."""
@@ -80,7 +80,7 @@ class Solo:
             return
         self._attempts[path] = self._attempts.get(path, 0) + 1
         self.thread, before = thread, None
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _WAIT_SECONDS
         while self.thread == thread:
             now = read(), len(self._waiting)
             if now == before and self._open.keys() <= {thread, *self._waiting}:
@@ -98,7 +98,7 @@ class Solo:
         try:
             while self.thread is not None:
                 progress = self._progress
-                if not self._changed.wait(_PATIENCE_SECONDS) and progress == self._progress:
+                if not self._changed.wait(_WAIT_SECONDS) and progress == self._progress:
                     self._give_up()
         finally:
             self._waiting.discard(thread)

@@ -1,6 +1,6 @@
 """The instance's side of following its parts: it keeps them, and works on them when asked.
 
-Every public function here that takes a `Lender` is sent to where the instance lives.
+Every public function here that takes a `InstanceWithParts` is sent to where the instance lives.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_memprofile._processes import parts
-from pytest_memprofile._processes.engine import Lender
+from pytest_memprofile._processes.engine import InstanceWithParts
 from pytest_memprofile._processes.steps import steps_of
 
 __tracebackhide__ = True  # a failing test shows its own frames and the engine's
@@ -26,7 +26,7 @@ _FURTHER_WORK = (
 _QUESTIONS = ("__len__", "__contains__", "__bool__", "__reversed__")
 SPECIAL_METHODS = (*_REQUESTS, *_FURTHER_WORK, *_QUESTIONS, "__await__")
 
-_on_loan: dict[int, "Local"] = {}  # in a separate instance's process
+_referenced: dict[int, "Local"] = {}  # in a separate instance's process
 _keys = itertools.count()
 
 
@@ -37,7 +37,7 @@ class Local:
     value: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _on_loan[key := next(_keys)] = self
+        _referenced[key := next(_keys)] = self
         return Remote, (key,)
 
 
@@ -50,11 +50,11 @@ class Remote:
 
 
 def _local(key: int) -> Local:
-    return _on_loan[key]
+    return _referenced[key]
 
 
 @dataclass(frozen=True)
-class Lent:
+class PartReference:
     """Goes out in place of a part."""
 
     kind: parts.Kind
@@ -79,121 +79,127 @@ class Method:
     """An attribute that is to be called by its name."""
 
 
-def describe(lender: Lender, reserved: Iterable[str] = ()) -> Lent:
-    target = lender.target
+def describe(instance: InstanceWithParts, reserved: Iterable[str] = ()) -> PartReference:
+    target = instance.target
     shadowed = any(inspect.getattr_static(target, name, None) is not None for name in reserved)
-    return _lent("object", target, None, is_shadowed=shadowed)
+    return _reference("object", target, None, is_shadowed=shadowed)
 
 
-def read(lender: Lender, held: Local | None, name: str) -> Any:
-    subject = held.value if held else lender.target
+def read(instance: InstanceWithParts, held: Local | None, name: str) -> Any:
+    subject = held.value if held else instance.target
     declared = inspect.getattr_static(type(subject), name, None)
     if isinstance(declared, (property, functools.cached_property)):
-        value = lender.work(getattr, (subject, name), {}, arriving=0, direct=False)
+        value = instance.work(getattr, (subject, name), {}, arriving=0, direct=False)
     else:
         value = getattr(subject, name)
     if name.startswith("_") and not _is_separate and not inspect.ismethod(value):
         return value  # as torch reads a module's tables
     if inspect.isroutine(value) or isinstance(value, type):
         return Method()
-    lent = lend(lender, value, is_attribute=True)
-    return Method() if lent is value and callable(value) else lent
+    reference = refer_to(instance, value, is_attribute=True)
+    return Method() if reference is value and callable(value) else reference
 
 
 def call(
-    lender: Lender, held: Local | None, name: str, args: Any, kwargs: Any, direct: bool
+    instance: InstanceWithParts, held: Local | None, name: str, args: Any, kwargs: Any, direct: bool
 ) -> Any:
-    subject = held.value if held else lender.target
+    subject = held.value if held else instance.target
     function, args, kwargs = getattr(subject, name), _returned(args), _returned(kwargs)
     if name in _QUESTIONS or (held and parts.is_container(subject)):
-        return lend(lender, function(*args, **kwargs), is_attribute=True)
+        return refer_to(instance, function(*args, **kwargs), is_attribute=True)
     is_step = name in _FURTHER_WORK or inspect.isgenerator(subject) or inspect.isasyncgen(subject)
     # Coroutines are often all made before any has run, so they are counted as they end.
     later = not is_step and inspect.iscoroutinefunction(function)
     arriving = 0 if is_step or later or _is_housekeeping(function) else 1
-    result = lender.work(function, args, kwargs, arriving=arriving, direct=direct)
+    result = instance.work(function, args, kwargs, arriving=arriving, direct=direct)
     if later:
-        return _lent("coroutine", result, Local(result), is_a_request=True)
-    lent = lend(lender, result, is_attribute=name == "__getitem__")
-    if isinstance(lent, Lent) and lent.held is None:  # what is done with it was once unmeasured
-        lender.work(int, (), {}, arriving=0, direct=False)
-    return lent
+        return _reference("coroutine", result, Local(result), is_a_request=True)
+    reference = refer_to(instance, result, is_attribute=name == "__getitem__")
+    if (
+        isinstance(reference, PartReference) and reference.held is None
+    ):  # what is done with it was once unmeasured
+        instance.work(int, (), {}, arriving=0, direct=False)
+    return reference
 
 
-def run(lender: Lender, function: Callable[..., Any], args: Any) -> Any:
+def run(instance: InstanceWithParts, function: Callable[..., Any], args: Any) -> Any:
     """The function chooses what to give out, so only what has yet to run is followed."""
-    result = lender.run(function, _returned(args))
+    result = instance.run(function, _returned(args))
     is_deferred = (
         inspect.isgenerator(result) or inspect.iscoroutine(result) or inspect.isasyncgen(result)
     )
-    return lend(lender, result) if is_deferred and not _is_separate else result
+    return refer_to(instance, result) if is_deferred and not _is_separate else result
 
 
-def apply(lender: Lender, held: Local | None, function: Callable[..., Any], args: Any) -> Any:
+def apply(
+    instance: InstanceWithParts, held: Local | None, function: Callable[..., Any], args: Any
+) -> Any:
     """For what is no work of the instance's, such as `repr` or `setattr`."""
-    return function(held.value if held else lender.target, *_returned(args))
+    return function(held.value if held else instance.target, *_returned(args))
 
 
-def derive(lender: Lender, held: Local | None, function: Callable[[Any], Any]) -> Any:
+def derive(instance: InstanceWithParts, held: Local | None, function: Callable[[Any], Any]) -> Any:
     """Lend what the function makes of a part."""
-    return lend(lender, function(held.value if held else lender.target))
+    return refer_to(instance, function(held.value if held else instance.target))
 
 
-def step(lender: Lender, function: Callable[..., Any], *args: Any) -> Any:
-    return lender.work(function, args, {}, arriving=0, direct=False)
+def step(instance: InstanceWithParts, function: Callable[..., Any], *args: Any) -> Any:
+    return instance.work(function, args, {}, arriving=0, direct=False)
 
 
-def finish(lender: Lender, result: object, is_a_request: bool) -> Any:
+def finish(instance: InstanceWithParts, result: object, is_a_request: bool) -> Any:
     if is_a_request:
-        lender.work(int, (), {}, arriving=1, direct=False)
-    return lend(lender, result)
+        instance.work(int, (), {}, arriving=1, direct=False)
+    return refer_to(instance, result)
 
 
-def await_apart(lender: Lender, held: Local | None, is_a_request: bool) -> Any:
+def await_apart(instance: InstanceWithParts, held: Local | None, is_a_request: bool) -> Any:
     """Await it in this process's own event loop, and give a future for its result."""
 
     async def drive() -> Any:
-        awaited = held.value if held else lender.target
+        awaited = held.value if held else instance.target
         steps = awaited if hasattr(awaited, "send") else awaited.__await__()
-        result = await steps_of(steps, functools.partial(step, lender))
+        result = await steps_of(steps, functools.partial(step, instance))
         if is_a_request:
-            lender.work(int, (), {}, arriving=1, direct=False)
+            instance.work(int, (), {}, arriving=1, direct=False)
         return result
 
-    return lend(lender, asyncio.run_coroutine_threadsafe(drive(), _event_loop()))
+    return refer_to(instance, asyncio.run_coroutine_threadsafe(drive(), _event_loop()))
 
 
-def outcome(lender: Lender, future: Local) -> Any:
-    return lend(lender, future.value.result())
+def outcome(instance: InstanceWithParts, future: Local) -> Any:
+    return refer_to(instance, future.value.result())
 
 
-def are_done(_: Lender, futures: Iterable[Local]) -> list[bool]:
+def are_done(_: InstanceWithParts, futures: Iterable[Local]) -> list[bool]:
     return [future.value.done() for future in futures]
 
 
-def give_back(_: object, keys: Iterable[int] | None) -> None:
-    for key in list(_on_loan) if keys is None else keys:
-        _on_loan.pop(key, None)
+def release_parts(_: object, keys: Iterable[int] | None) -> None:
+    for key in list(_referenced) if keys is None else keys:
+        _referenced.pop(key, None)
 
 
-def lend(lender: Lender, value: Any, *, is_attribute: bool = False, depth: int = 2) -> Any:
-    owner = lender.target
+def refer_to(
+    instance: InstanceWithParts, value: Any, *, is_attribute: bool = False, depth: int = 2
+) -> Any:
+    owner = instance.target
     kind = parts.kind_of(value, owner, is_attribute=is_attribute)
     if _is_separate and isinstance(value, (threading.Thread, threading.Event)):
         kind = "object"  # to be waited for where it is
     if kind == "future" and not _is_separate:
         return value  # its thread is charged already
     if kind == "object" and value is owner:
-        return _lent(kind, value, None)
+        return _reference(kind, value, None)
     if kind:
         copyable = kind == "object" and not parts.is_of_the_model(value, owner)
-        return _lent(kind, value, Local(value), is_copyable=copyable)
+        return _reference(kind, value, Local(value), is_copyable=copyable)
     if (
         depth
         and type(value) in (list, tuple, dict)
         and parts.holds_parts(value, owner, is_attribute=False)
     ):
-        return Mixed(map_items(value, lambda item: lend(lender, item, depth=depth - 1)))
+        return Mixed(map_items(value, lambda item: refer_to(instance, item, depth=depth - 1)))
     return value
 
 
@@ -221,10 +227,10 @@ def _returned(arguments: Any) -> Any:
     return map_items(arguments, lambda item: item.value if type(item) is Local else item)
 
 
-def _lent(kind: parts.Kind, value: object, held: Local | None, **flags: bool) -> Lent:
+def _reference(kind: parts.Kind, value: object, held: Local | None, **flags: bool) -> PartReference:
     classes = tuple((base.__module__, base.__qualname__) for base in type(value).__mro__)
     special = parts.special_methods(type(value), SPECIAL_METHODS)
-    return Lent(kind, held, id(value), classes, special, **flags)
+    return PartReference(kind, held, id(value), classes, special, **flags)
 
 
 @functools.cache

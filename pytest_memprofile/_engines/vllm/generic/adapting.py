@@ -42,7 +42,7 @@ def configure(vllm_config: Any) -> None:
         one_rank.configure(vllm_config.parallel_config)
 
 
-def host_worker(worker: Any) -> None:
+def adapt_worker(worker: Any) -> None:
     """Call once on a new worker. A dry run is on during its calls only, never in between."""
     outside = _OutsideTorch(worker.vllm_config.parallel_config.tensor_parallel_size)
     _surround(worker, "load_model", outside.taken_before)

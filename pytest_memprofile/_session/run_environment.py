@@ -5,18 +5,18 @@ import os
 import tempfile
 from dataclasses import replace
 
-from pytest_memprofile._data.messages import HUB_VARIABLE
+from pytest_memprofile._data.messages import PROBE_VARIABLE
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._private_files import run_folder
-from pytest_memprofile._processes.hub import Hub
+from pytest_memprofile._processes.probe_registry import ProbeRegistry
 from pytest_memprofile._simulation.models.hubs import MODELS_VARIABLE
 from pytest_memprofile._startup import device_environment, join_run
 
 _LONGEST_TEMP_FOLDER = 70  # a socket's whole path must fit in 108 bytes
 
 
-class Surroundings:
+class RunEnvironment:
     def __init__(self, spec: DeviceSpec, models: str | None = None) -> None:
         parent = None if len(os.fsencode(tempfile.gettempdir())) < _LONGEST_TEMP_FOLDER else "/tmp"
         self._undo = contextlib.ExitStack()
@@ -24,9 +24,9 @@ class Surroundings:
         self._folder = folder = self._undo.enter_context(run_folder(parent))
         # A virtual device is this process's own, so parallel workers never share one.
         self.spec = replace(spec, ledger=str(folder / "ledger")) if spec.kind == "virtual" else spec
-        self.hub = Hub(folder / "hub")
-        self._undo.callback(self.hub.close)
-        variables = {**device_environment(self.spec), HUB_VARIABLE: str(folder / "hub")}
+        self.probes = ProbeRegistry(folder / "hub")
+        self._undo.callback(self.probes.close)
+        variables = {**device_environment(self.spec), PROBE_VARIABLE: str(folder / "hub")}
         if models:
             variables[MODELS_VARIABLE] = models
         if spec.kind == "cuda":  # or torch.cuda.is_available() would fix the devices before a lease
@@ -40,14 +40,14 @@ class Surroundings:
             return False
         self._pid = os.getpid()
         address = self._folder / f"hub{self._pid}"
-        self.hub, os.environ[HUB_VARIABLE] = Hub(address), str(address)
+        self.probes, os.environ[PROBE_VARIABLE] = ProbeRegistry(address), str(address)
         return True
 
     def close(self) -> None:
         self._undo.close()
 
 
-def shut_out_by_vllm_plugins(spec: DeviceSpec, allowed: str | None) -> str | None:
+def excluded_by_vllm_plugins(spec: DeviceSpec, allowed: str | None) -> str | None:
     """The complaint, if this value of VLLM_PLUGINS keeps the gate out of vLLM."""
     needed = ["memprofile", *(["memprofile_virtual"] if spec.kind == "virtual" else [])]
     if allowed is None or set(needed) <= set(allowed.split(",")):

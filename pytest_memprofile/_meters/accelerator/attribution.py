@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pytest_memprofile._meters.accelerator.addresses import Addresses, Gap
 from pytest_memprofile._meters.accelerator.backend import Backend
 from pytest_memprofile._meters.accelerator.history import History
-from pytest_memprofile._meters.accelerator.holdings import Owner
+from pytest_memprofile._meters.accelerator.owners import Owner
 from pytest_memprofile._meters.accelerator.peaks import Reading, SharedPeaks
 from pytest_memprofile._meters.protocol import Block
 
@@ -23,7 +23,7 @@ STEADY_AFTER_TURNS = 8
 _CHECKS_GROW_BY = 4
 
 
-class Books:
+class Attribution:
     """Call everything with the lock held."""
 
     def __init__(
@@ -91,7 +91,7 @@ class Books:
             if allocated or after.now != before.now or after.peak != after.now:
                 self._account_for(index, before, after)
 
-    def settle(self, owner: Owner, tolerance: int) -> None:
+    def refresh(self, owner: Owner, tolerance: int) -> None:
         """Make the owner's totals right to within the tolerance, by snapshot only if need be."""
         self.read()
         if self.running is owner and self.steady and self._thread != threading.get_ident():
@@ -163,24 +163,24 @@ class Books:
             # The second figure stands in for the first if someone has reset the running totals.
             made = after.requested_ever - before.requested_ever
             gap.allocated += max(made, after.peak.requested - before.now.requested, 1)
-            self._lose_steadiness()
+            self._end_steady_state()
 
     def _likely_owner_of_frees(self, index: int, before: Reading, after: Reading) -> Owner | None:
         """Whose blocks a gap freed, where that needs no snapshot yet."""
         if self._latest is None:
             return None
-        holding = self._latest.on[index]
-        if holding.now == before.now:  # it has every byte
+        owned = self._latest.on[index]
+        if owned.now == before.now:  # it has every byte
             return self._latest
         # Each step's output is freed after the step, which leaves the owner where it was before.
-        left = holding.now.requested - (before.now.requested - after.now.requested)
-        if self.steady and left >= holding.listed and after.now.reserved == before.now.reserved:
+        left = owned.now.requested - (before.now.requested - after.now.requested)
+        if self.steady and left >= owned.listed and after.now.reserved == before.now.reserved:
             self._assumed = True
             self._assumed_gaps += 1
             return self._latest
         return None
 
-    def _lose_steadiness(self) -> None:
+    def _end_steady_state(self) -> None:
         self._patience *= 2 if self.steady else 1
         self._start_counting_again()
 
@@ -205,6 +205,6 @@ class Books:
             whole = self.readings[index].now if self.running and self.running is self._ran else None
             foreign = addresses.update(snapshot, self.snapshots, events, self._ran, gap, whole)
             if foreign and self._assumed:
-                self._lose_steadiness()
+                self._end_steady_state()
         self._ran, self._allocated_on, self._gaps, self._assumed = None, set(), {}, False
         self._history.restart(bool(self._tracing))

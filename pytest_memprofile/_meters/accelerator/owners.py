@@ -9,7 +9,7 @@ from pytest_memprofile._meters.sites import Site
 
 
 @dataclass
-class Holding:
+class OwnerUsage:
     """One owner's bytes on one device."""
 
     now: Levels = field(default_factory=Levels)
@@ -30,9 +30,9 @@ class Holding:
         """Take all that the allocator did between two readings as this owner's doing."""
         offsets = [own - whole for own, whole in zip(self.now, before.now, strict=True)]
         self._reach(Levels(*map(sum, zip(offsets, after.peak, strict=True))))
-        self.settle(Levels(*map(sum, zip(offsets, after.now, strict=True))))
+        self.set_levels(Levels(*map(sum, zip(offsets, after.now, strict=True))))
 
-    def settle(self, levels: Levels) -> None:
+    def set_levels(self, levels: Levels) -> None:
         # Blocks cut from memory that someone else left in the cache count as reserved too.
         self.now = levels._replace(reserved=max(levels.reserved, levels.allocated))
         self._reach(self.now)
@@ -68,5 +68,5 @@ class Holding:
 
 @dataclass(eq=False)
 class Owner:
-    on: defaultdict[int, Holding] = field(default_factory=lambda: defaultdict(Holding))
+    on: defaultdict[int, OwnerUsage] = field(default_factory=lambda: defaultdict(OwnerUsage))
     trace_from: int | None = None

@@ -26,7 +26,7 @@ _FIGURES = {
 }
 
 
-def with_unanswered(
+def with_unmeasured(
     verdicts: Iterable[Verdict],
     profiles: Iterable[Profile],
     baselines: Mapping[str, Figures],
@@ -101,7 +101,7 @@ def vanished_instance(key: str, device: str) -> Verdict:
     )
 
 
-def unanswered_limit(profiles: Sequence[Profile], policy: Policy, *, own: bool) -> list[Verdict]:
+def unmeasured_limit(profiles: Sequence[Profile], policy: Policy, *, own: bool) -> list[Verdict]:
     """For a marker's `max_layer_growth`. A class's or a module's may be meant for other tests."""
     if policy.max_layer_growth is None or "layer_growth" in policy.disabled:
         return []

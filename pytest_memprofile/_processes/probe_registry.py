@@ -11,13 +11,13 @@ from pathlib import Path
 
 from pytest_memprofile._data.messages import Command, Reading, Source
 from pytest_memprofile._processes import link
-from pytest_memprofile._processes.contacts import Contact, LocalContact, RemoteContact
+from pytest_memprofile._processes.clients import LocalClient, ProbeClient, RemoteClient
 
 
-class Hub:
+class ProbeRegistry:
     def __init__(self, address: Path) -> None:
         self.on_reading: Callable[[Reading], None] = lambda reading: None
-        self._contacts: list[Contact] = []
+        self._clients: list[ProbeClient] = []
         self._lock = threading.Lock()
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(address))
@@ -30,42 +30,42 @@ class Hub:
         link.local_gate[os.getpid()] = self._register
         threading.Thread(target=self._listen, name="memprofile-hub", daemon=True).start()
 
-    def contacts(self, engine_id: str | None = None) -> list[Contact]:
+    def clients(self, engine_id: str | None = None) -> list[ProbeClient]:
         """Those that measure an instance on a device."""
         return [c for c in self._all() if not c.role and engine_id in (None, c.engine_id)]
 
-    def _all(self) -> list[Contact]:
+    def _all(self) -> list[ProbeClient]:
         self._accept()
         with self._lock:
-            return list(self._contacts)
+            return list(self._clients)
 
     def tell_all(self, command: Command) -> None:
-        for contact in self._all():
-            contact.ask(command)
+        for client in self._all():
+            client.ask(command)
 
     def collect(
-        self, command: Command, wanted: Callable[[Contact], bool] = lambda contact: True
+        self, command: Command, wanted: Callable[[ProbeClient], bool] = lambda client: True
     ) -> list[Reading]:
         """Take these instances' figures. What has ended is forgotten."""
         readings = []
-        for contact in filter(wanted, self.contacts()):
-            reading = contact.ask(command)
+        for client in filter(wanted, self.clients()):
+            reading = client.ask(command)
             if reading:
                 is_first = reading.profile.rank == 0
                 readings.append(
                     self._with_host_processes(reading, command) if is_first else reading
                 )
             if reading is None or reading.closed:
-                self._forget(contact)
+                self._forget(client)
         return readings
 
     def _with_host_processes(self, reading: Reading, command: Command) -> Reading:
         """An engine's front end and scheduler are judged with its first rank."""
         profile = reading.profile
-        for contact in [c for c in self._all() if c.role and c.engine_id == reading.engine_id]:
-            other = contact.ask(command)
+        for client in [c for c in self._all() if c.role and c.engine_id == reading.engine_id]:
+            other = client.ask(command)
             if other is None or other.closed or reading.closed:
-                self._forget(contact)
+                self._forget(client)
             if other is None:
                 continue
             profile = replace(profile, errors=(*profile.errors, *other.profile.errors))
@@ -76,27 +76,27 @@ class Hub:
                 profile = replace(profile, requests=replace(profile.requests, processes=processes))
         return replace(reading, profile=profile)
 
-    def _forget(self, contact: Contact) -> None:
+    def _forget(self, client: ProbeClient) -> None:
         with self._lock:
-            self._contacts.remove(contact)
-        contact.hang_up()
+            self._clients.remove(client)
+        client.disconnect()
 
     def close(self) -> None:
         self._closed = True
         link.local_gate.pop(os.getpid(), None)
         if self._outer_gate:
             link.local_gate[os.getpid()] = self._outer_gate
-        for contact in self._all():
-            contact.hang_up()
+        for client in self._all():
+            client.disconnect()
         with self._lock:
             self._listener.shutdown(socket.SHUT_RDWR)
             self._listener.close()
 
     def _register(self, source: Source) -> link.OnChange:
-        contact = LocalContact(source, lambda reading: self.on_reading(reading))
+        client = LocalClient(source, lambda reading: self.on_reading(reading))
         with self._lock:
-            self._contacts.append(contact)
-        return contact.changed
+            self._clients.append(client)
+        return client.changed
 
     def _listen(self) -> None:
         while self._arrivals.poll() and not self._closed:
@@ -106,5 +106,5 @@ class Hub:
         with self._lock, contextlib.suppress(OSError):
             while True:
                 connection, _ = self._listener.accept()
-                contact = RemoteContact(connection, lambda reading: self.on_reading(reading))
-                self._contacts.append(contact)
+                client = RemoteClient(connection, lambda reading: self.on_reading(reading))
+                self._clients.append(client)
