@@ -96,7 +96,7 @@ soak: venv
 	$(BIN)/python -m tests.gallery --soak $(ARGS)
 
 # The peers stay out of .venv, where every pytest run would load them.
-bench: venv
+bench: venv venv-ascend-newest
 	$(UV) pip install --quiet --python .venv --target .tools/peers --group peers
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 

@@ -1,6 +1,5 @@
 """Compiles the native parts on first use, and keeps them in the user's cache."""
 
-import fcntl
 import hashlib
 import os
 import platform
@@ -84,8 +83,9 @@ def _cache_folder() -> Path:
 
 def _find_or_build(target: Path, build: Callable[[Path], None]) -> Path:
     if not target.exists():
-        with target.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        from filelock import FileLock  # imports asyncio, which every process of a run would pay for
+
+        with FileLock(target.with_suffix(".lock")):
             if not target.exists():
                 # A killed builder's compiler may still be writing to its own.
                 partial = target.with_suffix(f".{os.getpid()}.partial")

@@ -33,8 +33,9 @@ def join_run() -> None:
     if spec and spec.driver == "ascend":
         from pytest_memprofile._engines.vllm import ascend as vllm_ascend
         from pytest_memprofile._simulation import ascend
+        from pytest_memprofile._simulation.ascend.chips import chip_of
 
-        ascend.install()
+        ascend.install(chip_of(spec))
         vllm_ascend.install(spec)
     elif spec and spec.driver == "cuda":
         from pytest_memprofile._simulation import cuda

@@ -8,6 +8,7 @@ from tests.project import ROOT
 
 PACKAGE = ROOT / "pytest_memprofile"
 BASE = {
+    "_collector",
     "_compiler",
     "_data",
     "_environment",

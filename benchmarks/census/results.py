@@ -50,7 +50,7 @@ def summary(results: Sequence[Result], listed: int) -> Iterator[str]:
         f"{counts['failed']} failed, {listed - len(results)} not run."
     )
     if times := [result.seconds for result in results if result.status == "gated"]:
-        yield f"The median gated test took {statistics.median(times):.0f} s, imports included."
+        yield f"The median gated test took {statistics.median(times):.0f} s, after imports."
     causes = Counter((r.status, r.cause) for r in results if r.status != "gated")
     for (status, cause), count in causes.most_common():
         yield f"{count:>4} {status:<8}{cause}"

@@ -1,4 +1,4 @@
-"""Prints each cost beside its target: python -m benchmarks.speed [PART ...]."""
+"""Prints each cost with its interval and its target: python -m benchmarks.speed [PART ...]."""
 
 import argparse
 import multiprocessing
@@ -7,9 +7,9 @@ import platform
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.speed.rows import rows_of
+from benchmarks.speed.rows import HEADING, exit_status, rows_of
 
-PARTS = ("forward", "idle", "scaling", "engine")
+PARTS = ("forward", "drivers", "idle", "scaling", "engine")
 
 
 def main() -> int:
@@ -18,14 +18,14 @@ def main() -> int:
     parts = parser.parse_args().parts or PARTS
     if unknown := set(parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
-    print(f"On a virtual device, with {len(os.sched_getaffinity(0))} {platform.machine()} cores.\n")
-    print("| what | measured | target |\n| --- | --- | --- |", flush=True)
+    print(f"On virtual devices, with {len(os.sched_getaffinity(0))} {platform.machine()} cores.\n")
+    print(HEADING, flush=True)
     rows = []
     for part in parts:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             rows += (measured := fresh.submit(rows_of, part).result())
         print(*measured, sep="\n", flush=True)
-    return int(any(row.missed for row in rows))
+    return exit_status(rows)
 
 
 if __name__ == "__main__":

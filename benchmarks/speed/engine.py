@@ -2,7 +2,6 @@
 
 import gc
 import os
-import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -28,12 +27,17 @@ def measure() -> list[Row]:
 def _gated(memprofile: Any) -> Iterator[Row]:
     snapshot_download(_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     os.environ["HF_HUB_OFFLINE"] = "1"  # the network's speed is not under test
-    cold, *later = (_separate_start(memprofile) for _ in range(4))
-    second = statistics.median(later)
-    yield Row("a second separate vLLM start against a cold one", second / cold, at_most=0.25)
+    second = [_second_against_cold(memprofile) for _ in range(3)]
+    yield Row("a second separate vLLM start against a cold one", second, at_most=0.25)
     yield Row("vLLM's generation, probe on against off", _generation(memprofile), at_most=1.03)
     start_up = on_against_off(_start_up, pairs=10)
     yield Row("vLLM's start-up after imports, probe on against off", start_up, at_most=1.03)
+
+
+def _second_against_cold(memprofile: Any) -> float:
+    memprofile._gate.launchers.close()  # they have the imports
+    cold = _separate_start(memprofile)
+    return _separate_start(memprofile) / cold
 
 
 def _separate_start(memprofile: Any) -> float:
@@ -42,7 +46,7 @@ def _separate_start(memprofile: Any) -> float:
         return time.perf_counter() - began
 
 
-def _generation(memprofile: Any) -> float:
+def _generation(memprofile: Any) -> list[float]:
     """One engine, with the probe paused in turn: two engines differ by more than it costs."""
     from vllm import SamplingParams
 

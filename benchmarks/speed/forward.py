@@ -1,7 +1,7 @@
 """A forward pass under each tool, against the same pass under none.
 
 Each tool gets a fork of one warmed-up process, since a meter cannot be taken out again. They take
-turns on one core, and each turn enters the tool afresh.
+short turns on one core, so that a change in the machine's speed falls on both.
 """
 
 import contextlib
@@ -19,11 +19,9 @@ import torch
 import transformers
 
 from benchmarks.speed.inside_pytest import GATED, run_as_test
-from benchmarks.speed.rows import Row, paired_ratio
+from benchmarks.speed.rows import Row
 
 sys.path.append(str(Path(__file__).parents[2] / ".tools/peers"))  # `make bench` fills it
-
-_TURNS = 2
 
 
 class Workload(NamedTuple):
@@ -31,6 +29,7 @@ class Workload(NamedTuple):
     model: torch.nn.Module
     inputs: torch.Tensor
     passes: int  # in each turn
+    turns: int
     forks: int
     target: float
 
@@ -86,26 +85,26 @@ def measure() -> Iterator[Row]:
     tiny = transformers.GPT2Config(n_layer=6, n_embd=128, n_head=4, vocab_size=1000)
     gpt2, vit = transformers.GPT2Model(tiny), transformers.ViTModel(transformers.ViTConfig())
     for work in (
-        Workload("6-layer GPT-2", gpt2.eval(), torch.arange(16)[None], 100, 15, 1.05),
-        Workload("ViT-base", vit.eval(), torch.rand(1, 3, 224, 224), 2, 8, 1.02),
+        Workload("6-layer GPT-2", gpt2.eval(), torch.arange(16)[None], 10, 10, 20, 1.05),
+        Workload("ViT-base", vit.eval(), torch.rand(1, 3, 224, 224), 1, 4, 8, 1.02),
     ):
         _time_passes(work, Tool(_nothing), None)
         for name, tool in TOOLS.items():
+            # A process keeps its luck with its memory's layout, so two forks give one sample.
+            forks = work.forks if name in (OURS, NOISE) else 3
+            ratios = [_ratio(work, tool) for _ in range(forks)]
             target = work.target if name == OURS else None
-            yield Row(f"{work.title} under {name}", _ratio(work, tool, name), at_most=target)
+            yield Row(f"{work.title} under {name}", ratios, at_most=target)
 
 
-def _ratio(work: Workload, tool: Tool, name: str) -> float:
-    times: tuple[list[float], list[float]] = [], []
-    # A process keeps whatever luck it had with its memory's layout, so close figures take many.
-    for _ in range(work.forks if name in (OURS, NOISE) else 2):
-        with _serving(work, tool) as measured, _serving(work, Tool(_nothing)) as bare:
-            sides = list(zip((measured, bare), times, strict=True))
-            for turn in range(_TURNS):
-                for server, seconds in sides[:: -1 if turn % 2 else 1]:
-                    server.send(None)
-                    seconds.append(server.recv())
-    return paired_ratio(*times)
+def _ratio(work: Workload, tool: Tool) -> float:
+    seconds = [0.0, 0.0]
+    with _serving(work, tool) as measured, _serving(work, Tool(_nothing)) as bare:
+        for turn in range(work.turns):
+            for side, server in [(0, measured), (1, bare)][:: -1 if turn % 2 else 1]:
+                server.send(None)
+                seconds[side] += server.recv()
+    return seconds[0] / seconds[1]
 
 
 @contextlib.contextmanager
@@ -113,13 +112,14 @@ def _serving(work: Workload, tool: Tool) -> Iterator[Connection]:
     ours, theirs = multiprocessing.Pipe()
 
     def serve(request: Any) -> None:
-        for turn in range(_TURNS + 1):  # the first warms up
-            if turn:
+        with tool.enter(request, work.model) as entered:
+            _time_passes(work, tool, entered)  # warms up
+        with tool.enter(request, work.model) as entered:
+            theirs.send(None)
+            for _ in range(work.turns):
                 theirs.recv()
-            with tool.enter(request, work.model) as entered:
-                seconds = _time_passes(work, tool, entered)
-            theirs.send(seconds)
-        theirs.recv()  # judging and reporting must not disturb the other's last turn
+                theirs.send(_time_passes(work, tool, entered))
+            theirs.recv()  # leaving and judging must not disturb the other's last turn
 
     fork = multiprocessing.get_context("fork")
     server = fork.Process(target=run_as_test, args=(serve, *tool.flags), daemon=True)

@@ -1,7 +1,6 @@
 """What the plugin costs a pytest run that has no use for it."""
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,12 +21,17 @@ def measure() -> Iterator[Row]:
         (folder / "pytest.ini").touch()
         (folder / "test_one.py").write_text(_EMPTY_TESTS.format(1))
         (folder / "test_many.py").write_text(_EMPTY_TESTS.format(_TESTS))
-        installed = _extra_seconds(folder, "test_one.py", GATED[:2], pairs=60)
-        yield Row("pytest's start, with the plugin off", installed * 1000, " ms", 10)
-        start = _extra_seconds(folder, "test_one.py", GATED, pairs=10)
-        yield Row("pytest's start, with the gate on", start * 1000, " ms")
-        each = (_extra_seconds(folder, "test_many.py", GATED, pairs=7) - start) / _TESTS
-        yield Row("a test that uses no torch, with the gate on", each * 1000, " ms", 0.2)
+        installed = _extra_ms(folder, "test_one.py", GATED[:2], pairs=60)
+        yield Row("pytest's start, with the plugin off", installed, " ms", 10)
+        start = Row(
+            "pytest's start, with the gate on",
+            _extra_ms(folder, "test_one.py", GATED, pairs=10),
+            " ms",
+        )
+        yield start
+        many = _extra_ms(folder, "test_many.py", GATED, pairs=7)
+        each = [(extra - start.value) / _TESTS for extra in many]
+        yield Row("a test that uses no torch, with the gate on", each, " ms", 0.2)
 
 
 def _time_pytest(folder: Path, *arguments: str) -> float:
@@ -42,7 +46,8 @@ def _time_pytest(folder: Path, *arguments: str) -> float:
     return time.perf_counter() - began
 
 
-def _extra_seconds(folder: Path, module: str, flags: Sequence[str], *, pairs: int) -> float:
-    return statistics.median(
-        _time_pytest(folder, module, *flags) - _time_pytest(folder, module) for _ in range(pairs)
-    )
+def _extra_ms(folder: Path, module: str, flags: Sequence[str], *, pairs: int) -> list[float]:
+    return [
+        1000 * (_time_pytest(folder, module, *flags) - _time_pytest(folder, module))
+        for _ in range(pairs)
+    ]

@@ -1,41 +1,61 @@
-"""One line of the table."""
+"""One line of the table, and the interval of its figure."""
 
 import importlib
 import os
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+
+from scipy import stats
+
+_TRIMMED = 0.2  # of the samples at each end, since a shared machine stalls now and then
 
 
 @dataclass(frozen=True)
 class Row:
     what: str
-    value: float
+    samples: Sequence[float]  # each from a pair timed back to back, so that drift cancels
     unit: str = "×"
     at_most: float | None = None
 
     @property
-    def missed(self) -> bool:
-        return self.at_most is not None and self.value > self.at_most
+    def value(self) -> float:
+        return float(stats.trim_mean(self.samples, _TRIMMED))
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """At 95%. A figure that is counted and not timed has one sample."""
+        if len(self.samples) == 1:
+            return self.value, self.value
+        low, high = stats.mstats.trimmed_mean_ci(self.samples, (_TRIMMED, _TRIMMED))
+        return float(low), float(high)
+
+    @property
+    def verdict(self) -> str:
+        if self.at_most is None:
+            return ""
+        low, high = self.interval
+        return "met" if high <= self.at_most else "missed" if low > self.at_most else "not settled"
 
     def __str__(self) -> str:
-        target = "" if self.at_most is None else f"{self.at_most:g}{self.unit}"
-        mark = " (missed)" if self.missed else ""
-        digits = 1 if self.value > 2 else 3
-        return f"| {self.what} | {self.value:.{digits}f}{self.unit}{mark} | {target} |"
+        digits = 1 if abs(self.value) > 2 else 3
+        interval = " to ".join(f"{end:.{digits}f}" for end in self.interval)
+        target = "" if self.at_most is None else f"{self.at_most:g}{self.unit}, {self.verdict}"
+        return f"| {self.what} | {self.value:.{digits}f}{self.unit} | {interval} | {target} |"
 
 
-def paired_ratio(these: Sequence[float], those: Sequence[float]) -> float:
-    """Each pair was timed back to back, so a drift in the machine's speed cancels."""
-    return statistics.median(this / that for this, that in zip(these, those, strict=True))
+HEADING = "| what | measured | 95% interval | target |\n| --- | --- | --- | --- |"
 
 
-def on_against_off(seconds: Callable[[bool], float], *, pairs: int) -> float:
-    times: dict[bool, list[float]] = {True: [], False: []}
+def exit_status(rows: Iterable[Row]) -> int:
+    return int(any(row.verdict == "missed" for row in rows))
+
+
+def on_against_off(seconds: Callable[[bool], float], *, pairs: int) -> list[float]:
+    ratios = []
     for pair in range(pairs):
-        for probed in (True, False)[:: -1 if pair % 2 else 1]:
-            times[probed].append(seconds(probed))
-    return paired_ratio(times[True], times[False])
+        times = {probed: seconds(probed) for probed in (True, False)[:: -1 if pair % 2 else 1]}
+        ratios.append(times[True] / times[False])
+    return ratios
 
 
 def rows_of(part: str) -> list[Row]:

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from benchmarks.speed.inside_pytest import GATED, run_as_test
-from benchmarks.speed.rows import Row, paired_ratio
+from benchmarks.speed.rows import Row
 from pytest_memprofile._baselines import BaselineStore
 from pytest_memprofile._data.report import TestRecord
 from pytest_memprofile._data.sizes import KiB
@@ -31,12 +31,12 @@ def test_it(memprofile, n):
     with memprofile.watch(MODEL), torch.no_grad():
         MODEL(torch.ones(8))
 """
-_TESTS_A_MODULE = 1000
+_TESTS_PER_MODULE = 1000
 
 
 def measure() -> list[Row]:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    rows = [_tenfold("measured tests", 10_000, _tests, pairs=2)]
+    rows = [_tenfold("measured tests", 10_000, _tests, pairs=3)]
     run_as_test(lambda request: rows.extend(_gated(request.getfixturevalue("memprofile"))), *GATED)
     return rows
 
@@ -54,14 +54,13 @@ def _gated(memprofile: Any) -> Iterator[Row]:
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     growth = (held[1] - held[0]) / KiB
-    yield Row("the probe's growth from 10,000 to 100,000 requests", growth, " KiB", 16)
+    yield Row("the probe's growth from 10,000 to 100,000 requests", [growth], " KiB", 16)
     yield _tenfold("baseline entries", 100_000, partial(_entries, instance.profile), pairs=3)
 
 
 def _tenfold(what: str, most: int, seconds: Callable[[int], float], *, pairs: int) -> Row:
-    times = [(seconds(most), seconds(most // 10)) for _ in range(pairs)]
-    ratio = paired_ratio(*zip(*times, strict=True))
-    return Row(f"{most:,} {what} against {most // 10:,}", ratio, at_most=11)
+    ratios = [seconds(most) / seconds(most // 10) for _ in range(pairs)]
+    return Row(f"{most:,} {what} against {most // 10:,}", ratios, at_most=11)
 
 
 def _layers(memprofile: Any, count: int) -> float:
@@ -85,7 +84,7 @@ def _entries(profile: Any, count: int) -> float:
     """Record them, then look each one up."""
     records = [
         TestRecord(
-            id=f"test_{number // _TESTS_A_MODULE}.py::test_it[{number}]",
+            id=f"test_{number // _TESTS_PER_MODULE}.py::test_it[{number}]",
             outcome="passed",
             instances=(replace(profile, weights_bytes=number),),
         )

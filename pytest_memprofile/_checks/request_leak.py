@@ -74,24 +74,24 @@ def _series(case: Case) -> Iterator[_Series]:
 
 
 def _growths(log: Requests) -> Iterator[_Growth]:
-    def watch(held: Sequence[int], confirmed: int | None) -> int:
+    def growth_of(held: Sequence[int], confirmed: int | None) -> int:
         growth = request_growth(log.served, held)
         return growth if confirmed is None else min(growth, confirmed)
 
     if len(log.served) >= _MIN_BATCHES:
         few = len(log.served) < MIN_REQUEST_SAMPLES
         held, kept = log.device_bytes, log.kept_on_device
-        yield _Growth("device memory", watch(held, log.outlived_on_device), held, kept, few)
+        yield _Growth("device memory", growth_of(held, log.outlived_on_device), held, kept, few)
         held, kept = log.host_bytes, log.kept_on_host
         in_batches = few and log.count >= MIN_REQUEST_SAMPLES
         doubt = "so few batches may still be warming up; send more" if in_batches else None
         doubt = None if any(group.holder for group in kept) else doubt
-        yield _Growth("host memory", watch(held, log.outlived_on_host), held, kept, few, doubt)
+        yield _Growth("host memory", growth_of(held, log.outlived_on_host), held, kept, few, doubt)
         if held := log.outside_torch_bytes:
             confirmed = log.confirmed_outside_torch
             doubt = "it may be another process's; make more requests" if confirmed is None else None
             memory = "device memory outside torch"
-            yield _Growth(memory, watch(held, confirmed), held, is_new=True, doubt=doubt)
+            yield _Growth(memory, growth_of(held, confirmed), held, is_new=True, doubt=doubt)
     for memory, batch in (("device", log.batch_on_device), ("host", log.batch_on_host)):
         if batch is not None:
             size = sum(group.total_bytes for group in batch)
@@ -102,7 +102,7 @@ def _judge(case: Case, series: _Series, growth: _Growth) -> Finding:
     size, allowed, unit, kept = growth.size, series.allowed, series.unit, growth.kept
     over = f"over {series.log.count} {unit}s"
     if size <= allowed:
-        return Finding("pass", f"keeps {format_size(size)} a {unit} {over}", size, allowed)
+        return Finding("pass", f"keeps {format_size(size)} per {unit} {over}", size, allowed)
     headline = (
         f"{series.who} keeps {format_size(size)} more {growth.memory} "
         f"after every {unit} (allowed {format_size(allowed)})"
@@ -110,7 +110,7 @@ def _judge(case: Case, series: _Series, growth: _Growth) -> Finding:
     held = growth.held
     evidence = [
         (f"{over}  ", sparkline(held) if held else "sent in batches"),
-        *kept_lines("kept", kept, each=f" a {unit}"),
+        *kept_lines("kept", kept, each=f" per {unit}"),
     ]
     bounded = sum(group.total_bytes for group in kept if group.bound)
     # Growth and its holders are measured over different requests, so they agree only roughly.

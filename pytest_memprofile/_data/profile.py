@@ -75,9 +75,7 @@ class Phase:
     peak_bytes: int
     end_bytes: int
     largest: tuple[Retained, ...] = ()  # the largest allocations of this phase alive at its peak
-    kept: tuple[
-        Retained, ...
-    ] = ()  # what it left allocated, if it came after the KV cache was sized
+    kept: tuple[Retained, ...] = ()  # what it left allocated, if the KV cache was sized before it
     # The part of its bytes that is KV cache, where some of the cache was asleep or not yet mapped.
     kv_cache_bytes: int | None = None
     repeats: "Requests | None" = None  # what was held before each sleep, or each weight update

@@ -59,10 +59,16 @@ def spec_from_environment() -> DeviceSpec | None:
 
 
 def active_spec() -> DeviceSpec:
-    """For code that only runs on a virtual device."""
+    """For what vLLM makes by name, and so cannot be handed the device."""
     spec = spec_from_environment()
-    assert spec is not None, "the virtual platform was loaded without a virtual device"
+    assert spec is not None, "the gate has turned no device on"
     return spec
+
+
+def is_dry_run() -> bool:
+    """For patches, which stay in a process after its run has ended."""
+    spec = spec_from_environment()
+    return spec is not None and spec.dry_run
 
 
 def parse_device(text: str, *, dry_run: bool = False) -> DeviceSpec:

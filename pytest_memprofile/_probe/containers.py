@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._data.profile import Retained
 from pytest_memprofile._probe.bounds import Bound, bounds_in
 from pytest_memprofile._probe.holders import (
     Roots,
     Walk,
     attributes_of,
-    collector_paused,
     kind_of_container,
     loaded_modules,
 )

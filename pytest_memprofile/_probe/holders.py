@@ -3,7 +3,6 @@
 Outward, because vLLM freezes its heap and `gc.get_referrers` does not see frozen objects.
 """
 
-import contextlib
 import gc
 import inspect
 import sys
@@ -15,6 +14,7 @@ from typing import Any
 
 import torch
 
+from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._meters.sites import is_library_code
 
 Roots = Mapping[str, object]
@@ -168,15 +168,3 @@ def modules_of(files: Container[object]) -> dict[str, object]:
         for name, module in loaded_modules().items()
         if (attributes_of(module) or {}).get("__file__") in files
     }
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """A walk makes many objects, and a collection set off by them could hide what it looks for."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

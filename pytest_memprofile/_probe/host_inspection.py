@@ -9,11 +9,12 @@ from itertools import islice
 
 import torch
 
+from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._data.profile import Retained
 from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._meters.sites import describe_line, is_library_code
 from pytest_memprofile._probe.bounds import Bound, bounds_in
-from pytest_memprofile._probe.holders import Roots, Walk, collector_paused, loaded_modules
+from pytest_memprofile._probe.holders import Roots, Walk, loaded_modules
 from pytest_memprofile._probe.tensors import address_of
 
 _WORTH_NAMING = 8 * KiB

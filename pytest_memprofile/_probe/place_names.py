@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._data.places import PART_SEPARATOR, VIA, Line, Place
 from pytest_memprofile._meters.sites import Frame, Site, short_path
 from pytest_memprofile._probe.holders import collector_paused

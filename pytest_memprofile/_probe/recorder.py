@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._data.figures import COUNTING, THREADS
 from pytest_memprofile._data.messages import Command, InstanceTag, Reading
 from pytest_memprofile._data.profile import (
@@ -32,19 +33,18 @@ from pytest_memprofile._meters.protocol import Block
 from pytest_memprofile._probe import layers
 from pytest_memprofile._probe.containers import KnownCache, addresses_only_in
 from pytest_memprofile._probe.growth import Holders
-from pytest_memprofile._probe.holders import Roots, Walk, collector_paused
+from pytest_memprofile._probe.holders import Roots, Walk
 from pytest_memprofile._probe.host_memory import HostShare
 from pytest_memprofile._probe.phases import OpenPhase
 from pytest_memprofile._probe.places import PlaceLog
 from pytest_memprofile._probe.requests import OnDevice, RequestLog
 from pytest_memprofile._probe.retention import explain_blocks, group_blocks, held_only_by
 from pytest_memprofile._probe.tensors import describe_inputs, storages_in, storages_of
-from pytest_memprofile._probe.tracing import Tracing
+from pytest_memprofile._probe.tracing import TracedCalls, Tracing
 from pytest_memprofile._probe.versions import library_versions
 from pytest_memprofile._processes import link
 
 _LARGE = 256 * KiB  # naming the line costs microseconds, which only so large an operator hides
-_CALLS_TRACED_ON_HARDWARE = 32  # a device traces every allocation or none
 _AFTER_SIZING = ("graph_capture", "warm_up")  # what these keep is in no budget, so it is named
 _REPEATS_BEFORE_A_LOOK = 4
 
@@ -101,16 +101,17 @@ class Recorder:
         self._startup: list[Phase] = []
         self._open: OpenPhase | None = None
         self._nested: OpenPhase | None = None
-        self._interrupted: Phase | None = None  # the open phase, as the interlude began
+        self._interrupted: Phase | None = None  # the open phase, as the nested one began
         # This test's highest of each kind: by name, and by whether all of the KV cache was awake.
         self._nested_peaks: dict[tuple[PhaseName, bool], Phase] = {}
         self._requests: RequestLog | None = None
+        self._traced_calls: TracedCalls | None = None
         self._repeats: dict[PhaseName, RequestLog] = {}
         self._host = HostShare(self.meter)
         self._named: set[Block] = set()  # alive as warm-up began, or named by a phase since
         self._interrupted_blocks: set[Block] = set()
         self._kv_cache_outside_torch = 0
-        self._calls = self._outside_torch = self._unregistered = self._last_of_startup = 0
+        self._outside_torch = self._unregistered = self._last_of_startup = 0
         self._fragmentation: int | None = None
         self._startup_fragmentation: int | None = None
         self._strays: dict[int, Stray] | None = None
@@ -312,24 +313,23 @@ class Recorder:
         outer = self.enter()
         try:
             try:
-                self._count_call(arriving)
+                self._count_call(arriving, function, args, kwargs)
             except Exception as error:
                 self.fail(f"could not measure a request: {error}")
             return function(*args, **kwargs)
         finally:
-            if self.layers.compiled:
-                self.layers.end_compiled_passes()
+            self.layers.end_compiled_passes()
             self.exit(outer)
             self.on_change(False)
 
-    def _count_call(self, arriving: int) -> None:
+    def _count_call(self, arriving: int, *call: Any) -> None:
         with self._lock:
             if self._open is None and self._nested is None:
                 self.begin_requests()
             if self._requests is not None:  # else a warm-up phase is calling
-                self._calls += 1
-                if self._calls == _CALLS_TRACED_ON_HARDWARE and not self.spec.is_generic:
-                    self._tracing.want(self, None)
+                if self._traced_calls:
+                    is_traced = self._traced_calls.includes(*call)
+                    self._tracing.want(self, _LARGE if is_traced else None)
                 if arriving:
                     self._requests.arrive(arriving)
 
@@ -337,6 +337,7 @@ class Recorder:
         with self._lock:
             self._begin("requests")
             self._requests = self._new_log()
+            self._traced_calls = None if self.spec.is_generic else TracedCalls(self.account)
 
     def queue_request(self) -> None:
         """A request has been handed in, and will arrive later, perhaps with others."""
@@ -344,8 +345,9 @@ class Recorder:
             return
         with self.measuring("could not measure a request"):
             if self._open is None:
-                with self.charged():
-                    self._count_call(0)
+                with self.charged(), self._lock:
+                    if self._open is None and self._nested is None:
+                        self.begin_requests()
             with self._lock:
                 if self._requests:
                     self._requests.queue()
@@ -530,7 +532,6 @@ class Recorder:
             self.context.pop("input", None)
             self._fragmentation, self.indirect_work = self._startup_fragmentation, False
         self._active = self._test_has_returned = self._has_input = False
-        self._calls = 0
         if self.closed:
             self.account.close()
             self.roots, self.caches = dict, tuple
@@ -543,7 +544,7 @@ class Recorder:
         repeats = {name: log.summary(base) for name, log in self._repeats.items()}
         for phase in self._nested_peaks.values():
             phases.append(replace(phase, repeats=repeats.pop(phase.name, None)))
-        if self._nested:  # to read the peak now would take it from the interlude
+        if self._nested:  # to read the peak now would take it from the nested phase
             phases += [self._interrupted] if self._interrupted else []
         elif self._open:
             with self.measuring("could not read the peak"):

@@ -63,9 +63,7 @@ class RequestLog:
         self._on_device: DeviceGrowthWatch | None = None
         self._on_host: HostGrowthWatch | None = None
         self._outside: OutsideTorchGrowthWatch | None = None
-        self._container_sizes: ContainerSizes | None = (
-            None  # from when requests first came in a batch
-        )
+        self._container_sizes: ContainerSizes | None = None  # as the first batch came
         self._batch: tuple[tuple[Retained, ...], tuple[Retained, ...]] | None = None
         self._freed_by_close = [0, 0]
         self._explained = False
@@ -143,12 +141,8 @@ class RequestLog:
 
     def drop_references(self) -> None:
         self._kept = self._what_is_kept()
-        self._holders, self._on_device, self._on_host, self._container_sizes = (
-            Holders(),
-            None,
-            None,
-            None,
-        )
+        self._holders = Holders()
+        self._on_device = self._on_host = self._container_sizes = None
 
     def summary(self, base_bytes: int) -> Requests | None:
         samples = list(self._samples)

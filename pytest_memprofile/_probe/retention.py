@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 
+from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._data.profile import GARBAGE, Retained
 from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._meters.protocol import Block
@@ -17,7 +18,6 @@ from pytest_memprofile._probe.holders import (
     NEARBY_OBJECTS,
     Roots,
     Walk,
-    collector_paused,
     loaded_modules,
     modules_of,
 )

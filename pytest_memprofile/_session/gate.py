@@ -233,7 +233,7 @@ class Gate:
         __tracebackhide__ = True
         if not self.settings.memory_only:
             return
-        reasons = self._refusals() or (memory_only.missing_weights(error) if error else [])
+        reasons = self._refusals() or (memory_only.not_simulated(error, self.spec) if error else [])
         if reasons and not self._records.has_baseline(collected_id(item)):
             self._skip_judging(item)
             pytest.skip(f"{memory_only.SKIPPED}: {reasons[0]}")

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator
 import pytest
 
 from pytest_memprofile._data.profile import Profile
+from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError, NoWeights
+from pytest_memprofile._simulation.refusals import missing_for_lack_of_cann
 
 SKIPPED = "memprofile cannot simulate this test"
 
@@ -27,8 +29,12 @@ def is_tests_own(error: BaseException, profiles: Iterable[Profile]) -> bool:
     return not any(map(_is_engines, _causes(error)))
 
 
-def missing_weights(error: BaseException) -> list[str]:
-    return [str(cause) for cause in _causes(error) if isinstance(cause, NoWeights)]
+def not_simulated(error: BaseException, spec: DeviceSpec) -> list[str]:
+    """What the test asked for that a virtual device cannot give it."""
+    reasons = [str(cause) for cause in _causes(error) if isinstance(cause, NoWeights)]
+    if spec.driver == "ascend":
+        reasons += filter(None, (missing_for_lack_of_cann(str(cause)) for cause in _causes(error)))
+    return reasons
 
 
 def _is_engines(error: BaseException) -> bool:

@@ -5,11 +5,23 @@ file beside the ledger, which the gate reads after each test.
 """
 
 import contextlib
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 from pytest_memprofile._devices.spec import DeviceSpec, spec_from_environment
 from pytest_memprofile._errors import MemprofileError
+
+_MISSING = re.compile(
+    r"(?:No module named|No such file or directory:) "
+    r"'((?:cann_|flash_attn_npu|memfabric|memcache|mooncake|batch_invariant|xlite)\w*)"
+)
+
+
+def missing_for_lack_of_cann(traceback: str) -> str | None:
+    """The reason to give, if the error is of a package or a program that only runs with CANN."""
+    found = _MISSING.search(traceback)
+    return found and f"{found[1]} needs CANN, and has no stand-in; run this on an NPU"
 
 
 def file_of(spec: DeviceSpec) -> Path:

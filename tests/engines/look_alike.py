@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from pytest_memprofile._data.sizes import MiB
+from pytest_memprofile._devices.spec import active_spec
 from pytest_memprofile._engines.vllm.probe import WorkerProbe
 
 ACTIVATION, WEIGHTS, GRAPHS = 200 * MiB, 100 * MiB, 120 * MiB
@@ -149,7 +150,7 @@ def serve(kind):
     def run():
         gc.freeze()  # as vLLM does, which makes each collection quick
         worker = kind()
-        WorkerProbe(worker)
+        WorkerProbe(worker, active_spec())
         worker.start()
         worker.use()
         worker.shutdown()

@@ -12,6 +12,7 @@ from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters.accelerator import history
 from pytest_memprofile._meters.accelerator.attribution import STEADY_AFTER_TURNS
 from pytest_memprofile._meters.accelerator.backend import NpuBackend
+from pytest_memprofile._meters.accelerator.counters import Counters
 from pytest_memprofile._meters.proof import prove
 from tests.meters import forked
 from tests.meters.rigs import SPEC, charged, count_calls, only_on_cuda
@@ -263,7 +264,7 @@ def test_an_engine_that_starts_the_runtime_pays_for_its_workspace(stand_in):
 
 
 def real_peak(rig):
-    return rig.meter.attribution.peaks.real_statistics(0)["requested_bytes"]["all"]["peak"]
+    return rig.meter.attribution.peaks._real_statistics(0)["requested_bytes"]["all"]["peak"]
 
 
 def test_every_reader_of_torch_keeps_its_peak(stand_in):
@@ -279,6 +280,32 @@ def test_every_reader_of_torch_keeps_its_peak(stand_in):
         generic.reset_peak_memory_stats(0)
         assert api.max_memory_allocated(0) == 0
         assert account.take_peak() == MiB
+
+
+def test_peaks_of_later_steps_are_kept_though_like_steps_skip_the_statistics(stand_in):
+    with charged(stand_in.account(owns_process=True)) as account:
+        for size in (4 * MiB, 4 * MiB, 4 * MiB, 512):
+            stand_in.allocate(size - 32)
+            account.take_peak()
+        assert stand_in.meter.attribution.peaks.counters.read(0)[1], "not read natively"
+        assert stand_in.api.memory_stats(0)["allocation.small_pool.peak"] == 1
+        stand_in.api.reset_peak_memory_stats(0)
+        stand_in.allocate(4 * MiB - 32)
+        account.take_peak()
+        assert stand_in.api.max_memory_allocated(0) == 4 * MiB
+
+
+def test_an_untraced_repeat_keeps_the_line_of_what_it_replaces(stand_in):
+    with charged(stand_in.account()) as account:
+        account.trace(1)
+        kept = stand_in.allocate(9000)
+        account.trace(None)
+        kept = stand_in.allocate(9000)
+        assert [(block.address, bool(block.line)) for block in account.blocks()] == [
+            (kept.data_ptr(), True)
+        ]
+        kept = stand_in.allocate(7000)
+        assert [block.line for block in account.blocks()] == [None]
 
 
 def test_the_cache_is_not_emptied_while_the_meter_reads(stand_in):
@@ -406,12 +433,14 @@ def test_a_forked_child_is_outside_its_parents_scope(stand_in):
 def test_the_proof_fails_where_the_statistics_are_wrong(stand_in, monkeypatch, field, complaint):
     peaks = stand_in.meter.attribution.peaks
 
-    def count_wrongly(index, real=peaks.real_statistics):
+    def count_wrongly(index, real=peaks._real_statistics):
         statistics = real(index)
         statistics["requested_bytes"]["all"][field] = 0
         return statistics
 
-    monkeypatch.setattr(peaks, "real_statistics", count_wrongly)
+    monkeypatch.setattr(
+        peaks, "counters", Counters(count_wrongly, stand_in.meter.tensor_device_type)
+    )
     with pytest.raises(MemprofileError, match=complaint):
         prove(stand_in.meter, quick=True)
 

@@ -18,7 +18,7 @@ from pytest_memprofile._devices import nvml
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._meters import accelerator
 from pytest_memprofile._meters.accelerator import backend
-from pytest_memprofile._meters.accelerator.peaks import Levels
+from pytest_memprofile._meters.accelerator.counters import Levels
 
 TORCH_NPU = "torch-npu==2.10.0.post4"
 # What the meter looks up or compares with in statistics and snapshots.

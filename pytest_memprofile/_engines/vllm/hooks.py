@@ -9,6 +9,7 @@ from typing import Any
 
 from pytest_memprofile._data.messages import Command, Reading
 from pytest_memprofile._data.profile import Device, Profile
+from pytest_memprofile._devices.spec import active_spec
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._patching import Patch, when_imported, wrapping
 from pytest_memprofile._processes import link
@@ -76,7 +77,7 @@ def _attach(wrapper: Any) -> None:
     from pytest_memprofile._engines.vllm.probe import WorkerProbe
 
     try:
-        WorkerProbe(wrapper.worker)
+        WorkerProbe(wrapper.worker, active_spec())
     except AttributeError as error:
         _report(f"the probe does not recognise this vLLM's worker ({error}); {SUPPORTED}")
     except Exception as error:

@@ -11,11 +11,13 @@ _log = logging.getLogger("vllm.memprofile")  # so that it stands among the engin
 
 
 def stands_for_all(vllm_config: Any) -> bool:
-    """Stages and replicas differ, and each rank of a KV connector talks to a peer of its own."""
+    """Stages and replicas differ, a load balancer moves experts between ranks, and each rank of a
+    KV connector talks to a peer of its own."""
     parallel = vllm_config.parallel_config
     return (
         parallel.pipeline_parallel_size == parallel.data_parallel_size == 1
         and parallel.distributed_executor_backend != "external_launcher"
+        and not parallel.enable_eplb
         and vllm_config.kv_transfer_config is None
     )
 

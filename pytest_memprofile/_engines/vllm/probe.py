@@ -15,7 +15,7 @@ from pytest_memprofile._data.messages import TAG_VARIABLE, Command, InstanceTag,
 from pytest_memprofile._data.names import short_model_name
 from pytest_memprofile._data.profile import Phase, PhaseName, Sizing
 from pytest_memprofile._data.sizes import format_size
-from pytest_memprofile._devices.spec import spec_from_environment
+from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines.vllm import caches, compiled_layers, graph_lines, releases
 from pytest_memprofile._engines.vllm.first_snapshot import FirstSnapshot
 from pytest_memprofile._engines.vllm.parts import WORKER, Parts
@@ -38,14 +38,13 @@ live_probes: weakref.WeakValueDictionary[str, "WorkerProbe"] = weakref.WeakValue
 class WorkerProbe:
     """Holds its worker weakly, so that an engine is freed just when it would be without us."""
 
-    def __init__(self, worker: Any) -> None:
+    def __init__(self, worker: Any, spec: DeviceSpec) -> None:
         for name in releases.REQUIRED_METHODS:
             getattr(worker, name)
-        spec, config = spec_from_environment(), worker.vllm_config
-        assert spec is not None
-        claimed = os.environ.get(TAG_VARIABLE)
-        if claimed:
-            tag = msgspec.json.decode(claimed, type=InstanceTag)
+        config = worker.vllm_config
+        fixtures_tag = os.environ.get(TAG_VARIABLE)
+        if fixtures_tag:
+            tag = msgspec.json.decode(fixtures_tag, type=InstanceTag)
         else:
             tag = InstanceTag(str(config.instance_id), short_model_name(config.model_config.model))
 
@@ -63,7 +62,7 @@ class WorkerProbe:
         self.recorder = recorder = Recorder(spec, tag, "vllm")
         recorder.facts = EngineFacts(
             rank=worker.rank,
-            observed=not claimed,
+            observed=not fixtures_tag,
             fraction=releases.memory_fraction(config),
             stated_kv_cache_bytes=releases.stated_kv_cache_bytes(worker),
         )
@@ -73,7 +72,7 @@ class WorkerProbe:
         recorder.process_caches = caches.of_process
         recorder.mapped_kv_cache = lambda: releases.mapped_kv_cache_bytes(self._worker())
         self._sleeping = Sleeping(recorder)
-        if not claimed:  # the test may hold on to an engine that it has shut down
+        if not fixtures_tag:  # the test may hold on to an engine that it has shut down
             recorder.is_unreferenced = lambda: self._worker() is None
         self._leads = releases.leads_start_up(worker)
         self._intercept(worker)
@@ -210,12 +209,9 @@ class WorkerProbe:
             self.recorder.context["graph estimate"] = format_size(estimate)
         if available is None:  # it raised, perhaps on seeing its own result
             available = getattr(worker, "available_kv_cache_memory_bytes", None)
-        if (
-            available is None
-            or facts.budget_bytes is None
-            or facts.stated_kv_cache_bytes is not None
-        ):
+        if available is None or facts.stated_kv_cache_bytes is not None:
             return
+        assert facts.budget_bytes is not None
         left = round((available + self._scaled_away) / releases.kv_cache_share(worker))
         usage = self.recorder.account.usage()
         # The allocator's idle cache is the engine's own too, whatever its arithmetic calls it.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pytest_memprofile._devices.spec import active_spec
+from pytest_memprofile._devices.spec import is_dry_run
 from pytest_memprofile._patching import replacing, wrapping
 from pytest_memprofile._simulation.models.folder import completed, read_config
 from pytest_memprofile._simulation.models.hubs import local_folder
@@ -48,7 +48,7 @@ def adapters_without_weights(load: Callable[..., Any], manager: Any, request: An
 
     folder = Path(get_adapter_absolute_path(request.lora_path))
     lacks_weights = any(folder.glob("adapter_config.*")) and not any(folder.glob("adapter_model.*"))
-    if not (lacks_weights and active_spec().dry_run):
+    if not (lacks_weights and is_dry_run()):
         return load(manager, request)
     rank = manager.lora_config.max_lora_rank
     modules = manager.embedding_modules

@@ -6,8 +6,8 @@ from typing import Any
 
 from pytest_memprofile._data.sizes import MiB, format_size
 from pytest_memprofile._meters.accelerator import history
+from pytest_memprofile._meters.accelerator.counters import Levels
 from pytest_memprofile._meters.accelerator.owners import Owner
-from pytest_memprofile._meters.accelerator.peaks import Levels
 from pytest_memprofile._meters.accelerator.segments import Reserved, Segments, Totals
 from pytest_memprofile._meters.protocol import Block
 from pytest_memprofile._meters.sites import Site
@@ -85,8 +85,10 @@ class Addresses:
         new = [block for address, block in listed.items() if address not in self._entries]
         foreign_frees = self._note_foreign_frees(before, ran, gap)
         unowned = self._made_in_gap(new, ran, gap) if ran and gap.allocated else set()
+        replaced = {} if events or unowned else self._replaced_like_for_like(new, before, ran)
         for block in new:
-            self._add(block, serial, None if block["address"] in unowned else ran)
+            owner = None if block["address"] in unowned else ran
+            self._add(block, serial, owner, replaced.get(block["address"]))
         maker = None if gap.allocated and not gap.after_unlisted else ran
         reserved = self._segments.update(segments, lambda at: self._entries[at].owner, maker)
         self._set_totals(listed, reserved, ran, whole)
@@ -95,11 +97,22 @@ class Addresses:
             self._note_largest(ran, events)
         return foreign_frees
 
-    def _add(self, listed: _Listed, serial: int, owner: Owner | None) -> None:
+    def _replaced_like_for_like(
+        self, new: list[_Listed], before: dict[int, _Entry], ran: Owner | None
+    ) -> dict[int, Site | None]:
+        """An untraced repeat of a call makes anew what the traced one left, at the same lines."""
+        gone = [e.block for at, e in before.items() if at not in self._entries and e.owner is ran]
+        gone.sort(key=lambda block: block.size)
+        new = sorted(new, key=lambda block: block["requested_size"])
+        if [block.size for block in gone] != [block["requested_size"] for block in new]:
+            return {}
+        return {made["address"]: block.site for made, block in zip(new, gone, strict=True)}
+
+    def _add(self, listed: _Listed, serial: int, owner: Owner | None, site: Site | None) -> None:
         address, size = listed["address"], listed["requested_size"]
         traced = owner and owner.trace_from is not None and size >= owner.trace_from
-        block = self._block(address, size, serial, history.site_of(listed) if traced else None)
-        self._entries[address] = _Entry(owner, block)
+        site = (history.site_of(listed) if traced else None) or site
+        self._entries[address] = _Entry(owner, self._block(address, size, serial, site))
 
     def _block(self, address: int, size: int, serial: int, site: Site | None) -> Block:
         return Block(address, size, self._index, serial, site.line if site else None, site=site)

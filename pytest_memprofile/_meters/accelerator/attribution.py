@@ -8,11 +8,13 @@ of someone else's was freed, and a snapshot puts it right by address.
 import threading
 from collections.abc import Callable
 
+from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._meters.accelerator.addresses import Addresses, Gap
 from pytest_memprofile._meters.accelerator.backend import Backend
+from pytest_memprofile._meters.accelerator.counters import Reading
 from pytest_memprofile._meters.accelerator.history import History
 from pytest_memprofile._meters.accelerator.owners import Owner
-from pytest_memprofile._meters.accelerator.peaks import Reading, SharedPeaks
+from pytest_memprofile._meters.accelerator.peaks import SharedPeaks
 from pytest_memprofile._meters.protocol import Block
 
 # An owner that has had this many turns in a row, with nothing allocated in the gaps, is steady:
@@ -83,7 +85,7 @@ class Attribution:
             return
         if not self.readings:
             self._start()
-        # An onlooker must not reset: the owner could reach its peak between our read and our reset.
+        # Only the owner's thread may reset, or it could reach its peak between our read and reset.
         reset = self.running is None or self._thread == threading.get_ident()
         for index, before in enumerate(self.readings):
             after = self.readings[index] = self.peaks.read(index, reset=reset)
@@ -95,7 +97,7 @@ class Attribution:
         """Make the owner's totals right to within the tolerance, by snapshot only if need be."""
         self.read()
         if self.running is owner and self.steady and self._thread != threading.get_ident():
-            return  # an onlooker's figures are for the time being, and must not stall the owner
+            return  # another thread's reading is provisional, and must not stall the owner
         if self._gaps or self._ran is not owner or self._held_by_others(owner) > tolerance:
             self._reconcile()
 
@@ -195,8 +197,11 @@ class Attribution:
         return held - self._workspaces
 
     def _reconcile(self) -> None:
-        if not (self._ran or self._gaps) or not self._backend.is_initialised():
-            return
+        if (self._ran or self._gaps) and self._backend.is_initialised():
+            with collector_paused():
+                self._take_snapshot()
+
+    def _take_snapshot(self) -> None:
         snapshot = self._backend.snapshot()
         self.snapshots += 1
         for index, addresses in enumerate(self._addresses):

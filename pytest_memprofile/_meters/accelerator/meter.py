@@ -69,7 +69,7 @@ class AcceleratorMeter:
 
     def host_bytes_of_device(self) -> tuple[int, int]:
         with self.lock:
-            self.attribution.empty_history()  # it grows with every request, and would read as a leak
+            self.attribution.empty_history()  # it grows with each request, and would look leaked
         return 0, 0
 
     def take_notes(self) -> list[str]:
@@ -179,14 +179,9 @@ class AcceleratorAccount:
         with self._meter.lock:
             if attribution.running is not self._owner or not attribution.readings:
                 return self._refreshed().now.in_use
-            statistics = attribution.peaks.real_statistics(index)
             own, then = self._owner.on[index].now, attribution.readings[index].now
             # `Levels.in_use`, spelt out since this runs after every layer.
-            in_use: int = (
-                statistics["requested_bytes"]["all"]["current"]
-                - statistics["active_bytes"]["all"]["current"]
-                + statistics["allocated_bytes"]["all"]["current"]
-            )
+            in_use = attribution.peaks.counters.in_use(index)
             in_use += own.requested - own.active + own.allocated
             return max(in_use - (then.requested - then.active + then.allocated), 0)
 

@@ -23,12 +23,8 @@ class OutsideTorch:
         *,
         process_owner: Owner | None,
     ) -> None:
-        self._backend, self._attribution, self._index, self._note = (
-            backend,
-            attribution,
-            index,
-            note,
-        )
+        self._backend, self._attribution = backend, attribution
+        self._index, self._note = index, note
         self.process_owner = process_owner  # has the context, and what comes between turns
         self._unexplained = self._read_unexplained()
         self._growth = Counter[Owner | None]()  # of `_unexplained`, since the driver was asked
@@ -94,7 +90,7 @@ class OutsideTorch:
     def _ask_driver(self) -> int | None:
         before = self._reserved()
         answer = self._backend.process_bytes(self._index, before)
-        self._attribution.read()  # the engine may be at work in another thread, and the driver is slow
+        self._attribution.read()  # the driver is slow, and the engine may have allocated meanwhile
         self._ask_again = self._reserved() != before
         self._doubt = answer if isinstance(answer, str) else None
         return None if isinstance(answer, str) else answer - max(before, self._reserved())

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from pytest_memprofile._meters.accelerator.peaks import Levels, Reading
+from pytest_memprofile._meters.accelerator.counters import Levels, Reading
 from pytest_memprofile._meters.protocol import Block
 from pytest_memprofile._meters.sites import Site
 

@@ -6,33 +6,11 @@ back what those resets took away, and the meter reads them just before anyone el
 
 import functools
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from operator import le
 
 from pytest_memprofile._meters.accelerator.backend import Backend
-
-Statistics = dict[str, Any]
-
-
-class Levels(NamedTuple):
-    requested: int = 0
-    allocated: int = 0
-    reserved: int = 0
-    active: int = 0  # allocated, or freed and still waiting for another stream
-
-    @property
-    def in_use(self) -> int:
-        """Requested, less what waits. The statistics have that only as rounded by the allocator."""
-        return max(self.requested - (self.active - self.allocated), 0)
-
-
-class Reading(NamedTuple):
-    """One device's allocator, for the whole process."""
-
-    now: Levels = Levels()
-    peak: Levels = Levels()  # since the last reading that reset it
-    allocations_ever: int = 0
-    requested_ever: int = 0
+from pytest_memprofile._meters.accelerator.counters import Counters, Reading, Statistics
 
 
 class SharedPeaks:
@@ -43,11 +21,13 @@ class SharedPeaks:
         before_reset: Callable[[], None],
         before_use: Callable[[], None],
     ) -> None:
-        self.real_statistics: Callable[[int], Statistics] = getattr(*backend.statistics_readers[0])
+        self._real_statistics: Callable[[int], Statistics] = getattr(*backend.statistics_readers[0])
         self._real_reset: Callable[[int], None] = getattr(*backend.peak_resetters[0])
+        self.counters = Counters(self._real_statistics, backend.tensor_device_type)
         self._lock = lock
         self._before_reset, self._before_use = before_reset, before_use
         self._taken: dict[int, Statistics] = {}  # by device: the peaks that our resets took away
+        self._known: dict[int, Sequence[int]] = {}  # the same, as `Counters` lists them
         for bindings, wrapper in (
             (backend.statistics_readers, self._read_for_others),
             (backend.peak_resetters, self._reset_for_others),
@@ -58,24 +38,26 @@ class SharedPeaks:
                     setattr(module, name, functools.partial(wrapper, real))
 
     def read(self, index: int, *, reset: bool) -> Reading:
-        statistics = self.real_statistics(index)
-        counters = [statistics[f"{name}_bytes"]["all"] for name in Levels._fields]
-        now = Levels(*(counter["current"] for counter in counters))
-        peak = Levels(*(counter["peak"] for counter in counters))
-        if reset and peak != now:
+        reading, other_peaks = self.counters.read(index)
+        if reset and reading.peak != reading.now:
+            # A step like the last reaches no peak that has not been taken away before.
+            known = self._known.get(index)
+            if not (other_peaks and known and all(map(le, other_peaks, known))):
+                statistics = self._real_statistics(index)
+                _raise_peaks(statistics, self._taken.get(index))
+                self._taken[index] = statistics
+                self._known[index] = list(map(max, other_peaks or (), known or other_peaks or ()))
             self._real_reset(index)
-            _raise_peaks(statistics, self._taken.get(index))
-            self._taken[index] = statistics
-        allocations = statistics["allocation"]["all"]["allocated"]
-        return Reading(now, peak, allocations, counters[0]["allocated"])
+        return reading
 
     def as_others_see(self, index: int) -> Statistics:
-        return self._read_for_others(self.real_statistics, index)
+        return self._read_for_others(self._real_statistics, index)
 
     def put_back(self, index: int, seen: Statistics) -> None:
         """Make others see the peaks that they saw earlier."""
         self._real_reset(index)
         self._taken[index] = seen
+        self._known.pop(index, None)
 
     def _read_for_others(self, real: Callable[[int], Statistics], index: int) -> Statistics:
         with self._lock:
@@ -89,6 +71,7 @@ class SharedPeaks:
             self._before_reset()
             real(index)
             self._taken.pop(index, None)
+            self._known.pop(index, None)
 
     def _exclude_readers(self, empty_cache: Callable[[], None]) -> None:
         # torch_npu lets go of the GIL while it holds the allocator's lock. A thread that then read

@@ -1,5 +1,6 @@
-"""Compiles the native meter against the installed torch, once."""
+"""Compiles the meters' native parts against the installed torch, once."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,11 +10,11 @@ from pytest_memprofile._compiler import cached, compiler, fingerprint, run_compi
 SOURCES = Path(__file__).parent
 
 
-def built_library() -> Path:
+def built_library(name: str = "meter") -> Path:
     """The cached library, which is built now if this torch has none yet."""
     sources = [*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]
     version = fingerprint(sources, torch.__version__, torch.version.git_version)
-    return cached(f"meter-{version}.so", _compile)
+    return cached(f"{name}-{version}.so", partial(_compile, name))
 
 
 def compile_command(source: Path, output: Path, *flags: str) -> list[str]:
@@ -26,6 +27,6 @@ def compile_command(source: Path, output: Path, *flags: str) -> list[str]:
     ]
 
 
-def _compile(output: Path) -> None:
-    command = compile_command(SOURCES / "meter.cpp", output, "-O2", "-shared", "-fPIC")
+def _compile(name: str, output: Path) -> None:
+    command = compile_command(SOURCES / f"{name}.cpp", output, "-O2", "-shared", "-fPIC")
     run_compiler(command, output, f"the meter for torch {torch.__version__}")

@@ -3,7 +3,6 @@
 import functools
 import os
 import sys
-from types import ModuleType
 
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._devices.spec import DeviceSpec
@@ -17,7 +16,7 @@ from pytest_memprofile._patching import (
 )
 from pytest_memprofile._simulation import refusals
 from pytest_memprofile._simulation.ascend import library
-from pytest_memprofile._simulation.ascend.chips import chip_of
+from pytest_memprofile._simulation.ascend.chips import Chip, chip_of
 from pytest_memprofile._simulation.ascend.cuda_build import hide_cuda
 
 # A dry run computes tensors of fewer elements, since control flow may read them.
@@ -46,7 +45,7 @@ def environment(spec: DeviceSpec) -> dict[str, str]:
 
 
 @functools.cache
-def install() -> None:
+def install(chip: Chip) -> None:
     """Have the stand-in loaded when torch_npu is imported. Call with `environment` in force."""
     if "torch_npu._C" in sys.modules:
         raise MemprofileError(
@@ -56,7 +55,7 @@ def install() -> None:
     before_import("torch_npu", _before_torch_npu)
     before_import("torch", _skip_autoload_of_mock)
     _supply_values.apply_on_import()
-    when_imported("triton", _stand_in_for_triton_ascend)
+    when_imported("triton", lambda _: _stand_in_for_triton_ascend(chip))
     provide_module("acl")  # CANN's Python binding, through which sleep mode copies
     provide_module("acl.rt", memcpy=library.memcpy)
 
@@ -114,7 +113,7 @@ def _supply_values(initialise: Function) -> None:
     values.install()
 
 
-def _stand_in_for_triton_ascend(triton: ModuleType) -> None:
+def _stand_in_for_triton_ascend(chip: Chip) -> None:
     from pytest_memprofile._simulation.ascend import triton_backend
 
-    triton_backend.install()
+    triton_backend.install(chip)

@@ -7,7 +7,6 @@ call one, and whatever else the real kernels allocate is left out.
 import functools
 from typing import TYPE_CHECKING, Any
 
-from pytest_memprofile._devices.spec import active_spec
 from pytest_memprofile._patching import Function, provide_module
 from pytest_memprofile._simulation.refusals import refuse
 
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def install() -> None:
+def install(dry_run: bool) -> None:
     kernels = (
         causal_conv1d_fn,
         causal_conv1d_update,
@@ -26,20 +25,19 @@ def install() -> None:
     )
     provide_module("fla_npu")
     provide_module("fla_npu.ops")
-    provide_module("fla_npu.ops.ascendc", **{k.__name__: _in_dry_run_only(k) for k in kernels})
+    stand_ins = {kernel.__name__: kernel if dry_run else _refused(kernel) for kernel in kernels}
+    provide_module("fla_npu.ops.ascendc", **stand_ins)
 
 
-def _in_dry_run_only(kernel: Function) -> Function:
+def _refused(kernel: Function) -> Function:
     @functools.wraps(kernel)
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        if not active_spec().dry_run:
-            raise refuse(
-                f"the virtual NPU cannot compute fla_npu's {kernel.__name__}; "
-                "add --memprofile-dry-run, which needs no values"
-            )
-        return kernel(*args, **kwargs)
+    def refused(*_: object, **__: object) -> None:
+        raise refuse(
+            f"the virtual NPU cannot compute fla_npu's {kernel.__name__}; "
+            "add --memprofile-dry-run, which needs no values"
+        )
 
-    return checked
+    return refused
 
 
 def causal_conv1d_fn(x: "Tensor", *_: object, head_num: int = 0, **__: object) -> "Tensor":

@@ -11,39 +11,38 @@ import triton
 import triton.backends
 import triton.language.extra
 
-from pytest_memprofile._devices.spec import active_spec
 from pytest_memprofile._patching import Function, provide_module, replacing, wrapping
 from pytest_memprofile._simulation.ascend import triton_extensions as extensions
-from pytest_memprofile._simulation.ascend.chips import chip_of
+from pytest_memprofile._simulation.ascend.chips import Chip
 
 _STOCK_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook")
 
 
 class _Driver:
-    def __init__(self) -> None:
-        self.utils = self
+    def __init__(self, chip: Chip) -> None:
+        self.utils, self._chip = self, chip
 
-    @staticmethod
-    def is_active() -> bool:
+    def __call__(self) -> "_Driver":
+        return self  # Triton takes it for a class
+
+    def is_active(self) -> bool:
         return True
 
     def get_current_device(self) -> int:
         return 0  # only handed back to us, and every device is alike
 
     def get_device_properties(self, device: object) -> dict[str, int]:
-        chip = chip_of(active_spec())
-        return {"num_aicore": chip.cube_cores, "num_vectorcore": chip.vector_cores}
+        return {"num_aicore": self._chip.cube_cores, "num_vectorcore": self._chip.vector_cores}
 
     def get_current_target(self) -> SimpleNamespace:
-        return SimpleNamespace(
-            backend="npu", arch=active_spec().virtual_device().model, warp_size=0
-        )
+        return SimpleNamespace(backend="npu", arch=self._chip.model, warp_size=0)
 
 
-def install() -> None:
+def install(chip: Chip) -> None:
+    driver = _Driver(chip)
     triton.backends.backends.clear()
-    triton.backends.backends["ascend"] = SimpleNamespace(driver=_Driver)
-    triton.runtime.driver.set_active(_Driver())
+    triton.backends.backends["ascend"] = SimpleNamespace(driver=driver)
+    triton.runtime.driver.set_active(driver)
     for patch in (_launch, _call_from_kernel, _ascend_options, _first_config):
         patch.apply()
     provide_module("triton.language.extra.cann")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from pytest_memprofile._devices.spec import spec_from_environment
+from pytest_memprofile._devices.spec import is_dry_run
 from pytest_memprofile._errors import NoWeights
 from pytest_memprofile._patching import wrapping
 from pytest_memprofile._simulation.models.folder import WEIGHTS, completed, is_weights
@@ -36,19 +36,14 @@ def local_folder(model: object) -> str | None:
     folder = Path(models, model)
     if not folder.is_dir():
         return None
-    return str(completed(folder) if _is_dry_run() and (folder / "config.json").exists() else folder)
-
-
-def _is_dry_run() -> bool:
-    spec = spec_from_environment()
-    return spec is not None and spec.dry_run
+    return str(completed(folder) if is_dry_run() and (folder / "config.json").exists() else folder)
 
 
 def _snapshot(download: Download, ignore: str, args: Any, kwargs: dict[str, Any]) -> Any:
     model = args[0] if args else kwargs.get("repo_id") or kwargs.get("model_id")
     if folder := local_folder(model):
         return folder
-    if _is_dry_run():
+    if is_dry_run():
         given = kwargs.get(ignore) or []
         kwargs[ignore] = [*([given] if isinstance(given, str) else given), *WEIGHTS]
     return download(*args, **kwargs)
@@ -72,7 +67,7 @@ def _hub_file(download: Download, repo_id: str, filename: str, **options: Any) -
     if folder and (file := Path(folder, options.get("subfolder") or "", filename)).is_file():
         return str(file)
     is_model = options.get("repo_type") in (None, "model")
-    if _is_dry_run() and is_model and is_weights(filename):
+    if is_dry_run() and is_model and is_weights(filename):
         raise NoWeights(f"a dry run downloads no weights, and {repo_id}'s {filename} was asked for")
     return download(repo_id, filename, **options)
 
@@ -88,7 +83,7 @@ def _transformers_model(
 ) -> Any:
     """Builds from its config a model whose weights are not at hand, such as a test's reference."""
     name = pretrained_model_name_or_path
-    if name is None or not _is_dry_run() or _has_weights(Path(local_folder(name) or name)):
+    if name is None or not is_dry_run() or _has_weights(Path(local_folder(name) or name)):
         return load(cls, name, *args, **options)
     from transformers import initialization
 

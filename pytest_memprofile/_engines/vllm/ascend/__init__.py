@@ -33,11 +33,11 @@ def install(spec: DeviceSpec) -> None:
     # vLLM's key for a compiled graph does not have the chip in it.
     caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
     os.environ.setdefault("VLLM_CACHE_ROOT", str(caches / "vllm" / f"virtual-{spec.preset_name}"))
-    _install_once(chip_of(spec).family, spec.dry_run)
+    _install_once(chip_of(spec).family, spec.dry_run, spec.one_rank)
 
 
 @functools.cache
-def _install_once(family: str, dry_run: bool) -> None:
+def _install_once(family: str, dry_run: bool, one_rank: bool) -> None:
     for name in _CUDA_EXTENSIONS:
         before_import(f"vllm.{name}", functools.partial(_not_built, f"vllm.{name}"))
     # A build of vllm-ascend serves one family of chips, and PyPI has only A2's.
@@ -45,8 +45,10 @@ def _install_once(family: str, dry_run: bool) -> None:
     when_imported("vllm_ascend", lambda package: setattr(package, "_build_info", build_info))
     when_imported("vllm_ascend", checkout.borrow_extension)
     _supply_values.apply()
-    fla_npu.install()
+    fla_npu.install(dry_run)
     engines.install(dry_run)
+    if one_rank:
+        engines.run_one_rank.apply_on_import()
     like_graphs.install()
     if dry_run:
         forking.install()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import re
 import sys
 import time
@@ -9,13 +10,12 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_memprofile._devices.spec import active_spec
 from pytest_memprofile._engines.vllm import one_rank
 from pytest_memprofile._engines.vllm.weightless import load_no_weights
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._patching import Function, replacing, wrapping
-from pytest_memprofile._simulation.refusals import refuse
+from pytest_memprofile._simulation.refusals import missing_for_lack_of_cann, refuse
 
 _DUMMY_PASSES = ("determine_available_memory", "compile_or_warm_up_model")
 _WORK = (
@@ -23,13 +23,12 @@ _WORK = (
     *("init_device", "load_model", "initialize_from_config", "execute_model", "sample_tokens"),
     "wake_up",
 )
-_NEEDS_CANN = re.compile(r"cann_|flash_attn_npu|memfabric|memcache|mooncake|batch_invariant|xlite")
 
 
 def install(dry_run: bool) -> None:
     in_place_of_values = (_accept_one, _accept_one_in_v2, _even_routing, *_MULTIMODAL)
     for_dry_run = (_configure, _forward_pass, *in_place_of_values) if dry_run else ()
-    for patch in (_dummy_passes, _sleep_while_waiting, *for_dry_run):
+    for patch in (_dummy_passes, _sleep_while_waiting, *_COMPILING, *for_dry_run):
         patch.apply_on_import()
 
 
@@ -38,8 +37,13 @@ def _configure(update: Function, platform: type, vllm_config: Any) -> None:
     update(platform, vllm_config)
     if vllm_config.model_config is not None:
         load_no_weights(vllm_config)
-        if active_spec().one_rank and one_rank.stands_for_all(vllm_config):
-            one_rank.configure(vllm_config.parallel_config)
+
+
+@wrapping("vllm_ascend.platform", "NPUPlatform.check_and_update_config")
+def run_one_rank(update: Function, platform: type, vllm_config: Any) -> None:
+    update(platform, vllm_config)
+    if vllm_config.model_config is not None and one_rank.stands_for_all(vllm_config):
+        one_rank.configure(vllm_config.parallel_config)
 
 
 @wrapping("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_worker")
@@ -80,11 +84,8 @@ def _naming_what_is_missing() -> Iterator[None]:
                 f"the installed compiled extension of vllm-ascend has no operator {operator[1]}; "
                 "run this on an NPU until a release has it"
             ) from error
-        package = re.search(r"No module named '(\w+)", said)
-        if package and _NEEDS_CANN.match(package[1]):
-            raise refuse(
-                f"the package {package[1]} needs CANN, and has no stand-in; run this on an NPU"
-            ) from error
+        if reason := missing_for_lack_of_cann(said):
+            raise refuse(reason) from error
         raise
 
 
@@ -94,10 +95,29 @@ _sleep_while_waiting = replacing(
 )
 
 
+def _collecting_rarely(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """A compiler makes millions of lasting objects and no device tensor."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100 * thresholds[0], *thresholds[1:])
+    try:
+        return function(*args, **kwargs)
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+_COMPILING = tuple(
+    wrapping(*target)(_collecting_rarely)
+    for target in (
+        ("vllm.compilation.wrapper", "TorchCompileWithNoGuardsWrapper.aot_compile"),
+        ("torch._dynamo.aot_compile", "AOTCompiledFunction.save_compiled_function"),
+    )
+)
+
+
 @wrapping("vllm.forward_context", "override_forward_context")
 @contextlib.contextmanager
 def _forward_pass(override: Function, *args: Any, **kwargs: Any) -> Iterator[None]:
-    """The runner keeps its books outside the model, as it must for a graph to replay that."""
+    """The runner tracks requests outside the model, or a graph could not replay the model."""
     from pytest_memprofile._simulation.ascend.stream import results_unread
 
     with override(*args, **kwargs), results_unread():

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pytest_memprofile._devices.spec import active_spec, spec_from_environment
+from pytest_memprofile._devices.spec import DeviceSpec, spec_from_environment
 from pytest_memprofile._engines.vllm import one_rank
 from pytest_memprofile._engines.vllm.generic.host_memory import multimodal_processing_on_host
 from pytest_memprofile._engines.vllm.generic.limits import refuse_unmodelled
@@ -30,25 +30,25 @@ _CALLS_THAT_COMPUTE = (
 )
 
 
-def configure(vllm_config: Any) -> None:
+def configure(vllm_config: Any, spec: DeviceSpec) -> None:
     """Call at the end of a platform's `check_and_update_config`."""
     if vllm_config.model_config is None:
         return
     if vllm_config.model_config.is_multimodal_model:
         multimodal_processing_on_host.apply()
-    if active_spec().dry_run:
+    if spec.dry_run:
         refuse_unmodelled(vllm_config)
         load_no_weights(vllm_config)
         one_rank.configure(vllm_config.parallel_config)
 
 
-def adapt_worker(worker: Any) -> None:
+def adapt_worker(worker: Any, spec: DeviceSpec) -> None:
     """Call once on a new worker. A dry run is on during its calls only, never in between."""
-    outside = _OutsideTorch(worker.vllm_config.parallel_config.tensor_parallel_size)
+    outside = _OutsideTorch(spec, worker.vllm_config.parallel_config.tensor_parallel_size)
     _surround(worker, "load_model", outside.taken_before)
     _surround(worker, "shutdown", outside.returned_after)
     weakref.finalize(worker, outside.abandon).atexit = False
-    if active_spec().dry_run:
+    if spec.dry_run:
         if worker.vllm_config.parallel_config.world_size > 1:
             _surround(worker, "init_device", one_rank.other_ranks_absent)
         for name in _CALLS_THAT_COMPUTE:
@@ -73,8 +73,8 @@ def _surround(
 class _OutsideTorch:
     """The preset's figure for what libraries allocate behind torch's back."""
 
-    def __init__(self, ranks: int) -> None:
-        self._spec = active_spec()
+    def __init__(self, spec: DeviceSpec, ranks: int) -> None:
+        self._spec = spec
         self._size = self._spec.preset.outside_torch(ranks) if self._spec.preset else 0
         self._device: int | None = None
 

@@ -10,9 +10,9 @@ from vllm.v1.attention.backend import (
     AttentionType,
 )
 
+from pytest_memprofile._devices.spec import is_dry_run
 from pytest_memprofile._engines.vllm.generic.versions import keys_and_values
 from pytest_memprofile._meters.native import library as native
-from pytest_memprofile._simulation.generic.dry_run import is_dry_run
 from pytest_memprofile._simulation.paged_attention import attend, read_pages, write_slots
 
 

@@ -58,7 +58,7 @@ class VirtualPlatform(Platform):
         passes = compilation.pass_config
         passes.fuse_norm_quant = passes.fuse_act_quant = False  # they exist only for GPUs
         vllm_config.scheduler_config.async_scheduling = False
-        configure(vllm_config)
+        configure(vllm_config, spec)
         if vllm_config.lora_config is not None:
             raise MemprofileError(
                 "the generic virtual device has no kernels for LoRA adapters; "

@@ -25,10 +25,11 @@ class VirtualWorker(gpu_worker.Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._pools = self._sleep_mode_backend = SleepPools()
-        adapt_worker(self)
+        self._spec = active_spec()
+        adapt_worker(self, self._spec)
 
     def init_device(self) -> None:
-        DeviceMemory(active_spec()).serve(torch.accelerator)
+        DeviceMemory(self._spec).serve(torch.accelerator)
         multimodal_batches_to_device.apply()
         torch.accelerator.set_device_index(self.local_rank)
         self.device = torch.device("cpu")
@@ -53,7 +54,7 @@ class VirtualWorker(gpu_worker.Worker):
             quantised.replace_linear_layers(self.model_runner.get_model())
         else:
             super().load_model(*args, **kwargs)
-        preset = active_spec().preset
+        preset = self._spec.preset
         # Unless it runs eagerly, vLLM on CUDA turns its kernels off and leaves fusing to the
         # compiler, which by default does not see a multimodal encoder.
         compiled = preset and preset.vendor == "nvidia" and not self.model_config.enforce_eager

@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_memprofile._devices.spec import active_spec
-from pytest_memprofile._simulation.ascend.chips import chip_of
 from pytest_memprofile._simulation.paged_attention import attend, read_pages, write_slots
 
 _UNLIMITED = 2**31 - 1
@@ -166,7 +164,7 @@ def _as_pages(cache: Tensor, head_size: int) -> Tensor:
     The 310P declares [pages, heads * size / 16, page size, 16]. Only these operators look inside
     a page, so they need not keep to that order.
     """
-    page_size = cache.shape[2 if chip_of(active_spec()).family == "_310P" else 1]
+    page_size = cache.shape[2 if "310P" in torch.get_device_module("npu").get_device_name() else 1]
     return cache.view(len(cache), page_size, -1, head_size)
 
 

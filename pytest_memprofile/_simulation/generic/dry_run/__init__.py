@@ -5,13 +5,8 @@ from collections.abc import Iterator
 
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from pytest_memprofile._devices.spec import spec_from_environment
+from pytest_memprofile._devices.spec import is_dry_run
 from pytest_memprofile._simulation.generic.dry_run.mode import ShapesOnly
-
-
-def is_dry_run() -> bool:
-    spec = spec_from_environment()
-    return spec is not None and spec.dry_run
 
 
 def is_shapes_only() -> bool:

@@ -7,10 +7,10 @@ import torch
 from torch.nn import functional
 from vllm.v1.worker.workspace import current_workspace_manager
 
+from pytest_memprofile._devices.spec import is_dry_run
 from pytest_memprofile._engines.vllm.generic.kernels.fused import Kernel, fuse
 from pytest_memprofile._meters.native import library as native
 from pytest_memprofile._patching import replacing
-from pytest_memprofile._simulation.generic.dry_run import is_dry_run
 
 _GATES: dict[str, Kernel] = {"silu": functional.silu, "gelu": functional.gelu}
 

@@ -8,8 +8,8 @@ from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderA
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
+from pytest_memprofile._devices.spec import is_dry_run
 from pytest_memprofile._engines.vllm.generic.kernels.fused import Kernel, fuse, recorded_inputs
-from pytest_memprofile._simulation.generic.dry_run import is_dry_run
 
 _LAYERS = "vllm.model_executor.layers."
 
