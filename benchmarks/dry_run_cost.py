@@ -14,7 +14,7 @@ from typing import NamedTuple
 from benchmarks.forked import ask
 from pytest_memprofile._data.sizes import GiB
 from pytest_memprofile._devices.spec import parse_device
-from pytest_memprofile._engines.vllm.estimate.data import Question
+from pytest_memprofile._engines.vllm.estimate.answer import Question
 
 RESIDENT_TARGET = 3 * GiB
 
@@ -70,7 +70,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as parent:
         outcomes = ask([question_of(model, parent) for model in MODELS])
     print(f"On {len(os.sched_getaffinity(0))} {platform.machine()} cores.\n")
-    print("| model | tensor parallel | weights a rank | time after imports | peak resident |")
+    print("| model | tensor parallel | weights per rank | time after imports | peak resident |")
     print("| --- " * 5 + "|")
     met = True
     for model, outcome in zip(MODELS, outcomes, strict=True):

@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 
 from pytest_memprofile._devices.detect import with_driver
-from pytest_memprofile._engines.vllm.estimate.data import Estimate, Question
+from pytest_memprofile._engines.vllm.estimate.answer import Estimate, Question
 from pytest_memprofile._engines.vllm.estimate.engine import estimate
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._startup import enter_device

@@ -19,7 +19,7 @@ from benchmarks.forked import Outcome, ask
 from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._devices.presets import PRESETS
 from pytest_memprofile._devices.spec import parse_device
-from pytest_memprofile._engines.vllm.estimate.data import Question
+from pytest_memprofile._engines.vllm.estimate.answer import Question
 
 ROOT = Path(__file__).resolve().parent.parent
 Case = dict[str, Any]

@@ -1,4 +1,4 @@
-"""The exceptions that users see."""
+"""The exceptions and warnings that users see."""
 
 
 class MemprofileError(Exception):
@@ -15,3 +15,15 @@ class MemoryGateFailure(AssertionError):
 
 class NoWeights(MemprofileError):
     """Something other than an engine asked a dry run for a model's weights."""
+
+
+class MemprofileWarning(UserWarning):
+    """A check's finding that does not fail its test. pytest's warning filters can name it."""
+
+
+class BaselineWarning(MemprofileWarning):
+    """A finding that recording the baseline would put an end to."""
+
+
+class CheckWarning(MemprofileWarning):
+    """Any other finding that does not fail its test."""

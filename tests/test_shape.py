@@ -1,6 +1,8 @@
 """Imports follow the one-way flow of docs/architecture.md."""
 
 import ast
+import graphlib
+import re
 
 import pytest
 
@@ -47,32 +49,81 @@ MAY_IMPORT = {
 MAY_IMPORT_TORCH = {"_meters", "_simulation", "_probe", "_engines"}
 
 
-def imports_of(part):
-    files = (
-        (PACKAGE / part).rglob("*.py") if (PACKAGE / part).is_dir() else [PACKAGE / f"{part}.py"]
-    )
-    for file in files:
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                assert node.level == 0, f"{file} has a relative import"
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+# Where a process starts, where vLLM makes our objects by name, and what outlives a run.
+MAY_READ_THE_DEVICE = {
+    "_devices.spec",
+    "_startup",
+    "_engines.vllm.hooks",
+    "_engines.vllm.platforms",
+    "_engines.vllm.generic.adapting",
+    "_engines.vllm.generic.platform",
+    "_engines.vllm.generic.worker",
+    "_simulation.refusals",
+}
+FILES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in PACKAGE.rglob("*.py")
+}
 
 
-PARTS = sorted(
-    path.stem
-    for path in PACKAGE.iterdir()
-    if path.suffix == ".py" or (path / "__init__.py").exists()
-)
+def names_in(source, package):
+    """What it imports, however late, and the modules of ours that its strings name."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{package} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    for start, rest in re.findall(rf'"({PACKAGE.name}|{{__package__}})(\.[\w.]+)"', source):
+        yield start.format(__package__=package) + rest
+
+
+def imports_of(module):
+    file = FILES[module]
+    package = ".".join(file.parent.relative_to(ROOT).parts)
+    return set(names_in(file.read_text(encoding="utf-8"), package))
+
+
+def ours_among(names):
+    """A name is a module's, or that of something in a module."""
+    ours = (name for name in names if name.startswith(f"{PACKAGE.name}."))
+    return {name if name in FILES else name.rpartition(".")[0] for name in ours}
+
+
+def part_of(module):
+    return [*module.split("."), "__init__"][1]
+
+
+def imports_of_part(part):
+    return {name for module in FILES if part_of(module) == part for name in imports_of(module)}
+
+
+PARTS = sorted(set(map(part_of, FILES)))
 
 
 @pytest.mark.parametrize("part", PARTS)
 def test_a_part_imports_only_what_comes_before_it(part):
-    ours = {name.split(".")[1] for name in imports_of(part) if name.startswith(f"{PACKAGE.name}.")}
-    assert ours - {part} - BASE - MAY_IMPORT[part] == set()
+    imported = set(map(part_of, ours_among(imports_of_part(part))))
+    assert imported - {part} - BASE - MAY_IMPORT[part] == set()
 
 
 @pytest.mark.parametrize("part", sorted(set(PARTS) - MAY_IMPORT_TORCH))
 def test_nothing_right_of_the_profile_imports_torch(part):
-    assert not {name.split(".")[0] for name in imports_of(part)} & {"torch", "vllm", "torch_npu"}
+    packages = {name.split(".")[0] for name in imports_of_part(part)}
+    assert not packages & {"torch", "vllm", "torch_npu"}
+
+
+def test_no_import_runs_in_a_circle_or_names_a_missing_module():
+    graph = {module: ours_among(imports_of(module)) - {module} for module in FILES}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(FILES)
+
+
+def test_an_import_is_seen_in_a_function_and_in_a_string():
+    source = 'def f():\n    import a\n    return f"{__package__}.b.C", "pytest_memprofile.d"'
+    assert set(names_in(source, "p")) == {"a", "p.b.C", "pytest_memprofile.d"}
+
+
+def test_the_device_is_passed_in():
+    readers = ("active_spec", "spec_from_environment")
+    reading = {m for m in FILES for name in imports_of(m) if name.endswith(readers)}
+    assert {module.partition(".")[2] for module in reading} <= MAY_READ_THE_DEVICE

@@ -20,7 +20,7 @@ from tests.ascend.checkout import check_out
 from tests.project import ROOT
 
 RESULTS = ROOT / "reports/replay"
-_SECONDS_A_TEST = 600
+_SECONDS_PER_TEST = 600
 
 
 def gate(
@@ -42,7 +42,7 @@ def gate(
             env=os.environ | {"PYTHONPATH": path},
             stdout=log,
             stderr=log,
-            timeout=_SECONDS_A_TEST * len(tests),
+            timeout=_SECONDS_PER_TEST * len(tests),
         )
     return list(msgspec.json.decode(report.read_bytes(), type=Report).tests)
 

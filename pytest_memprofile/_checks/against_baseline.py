@@ -20,7 +20,7 @@ from pytest_memprofile._data.sizes import MiB, format_change, format_size
 
 _UNFINISHED = not_measured("start-up did not finish")
 # torch's CPU attention gives each thread a block of 256 × 512 scores in float32, and a few more.
-_SCRATCH_A_THREAD = 2 * MiB
+_SCRATCH_PER_THREAD = 2 * MiB
 
 # For each part of a peak: a short label, a headline's subject, and the phase that it comes from.
 _PARTS: dict[str, tuple[str, str, PhaseName]] = {
@@ -93,7 +93,7 @@ def _doubt(case: Case, phase: PhaseName, finding: Finding, *, is_work: bool) -> 
         return COUNTED_LESS
     before, now = (figures.context.get(THREADS, "") for figures in (case.baseline, case.figures))
     more_threads = int(now) - int(before) if before.isdecimal() and now.isdecimal() else 0
-    if is_work and excess <= more_threads * _SCRATCH_A_THREAD:
+    if is_work and excess <= more_threads * _SCRATCH_PER_THREAD:
         return "CPU kernels take scratch space for each thread; fix torch.set_num_threads to tell"
     return None
 
@@ -133,7 +133,7 @@ def kv_floor(case: Case) -> Finding:
         return no_baseline(f"the KV cache is {format_size(cache)}", cache)
     before = stored.kv_cache_bytes
     floor = before - allowance("kv_cache_bytes", stored, case.profile, case.policy)
-    against = f"baseline {format_size(before)}, floor {format_size(floor)}"
+    against = _against(before, floor, "floor")
     if cache >= floor:
         passed = Finding("pass", f"the KV cache is {format_size(cache)} ({against})", cache, floor)
         return _too_few_tokens(case, cache) or passed
@@ -183,7 +183,7 @@ def _ceiling(case: Case, subject: str, figure: str, evidence: Evidence) -> Findi
         return no_baseline(headline, measured)
     slack = allowance(figure, case.baseline, case.profile, case.policy)
     allowed, rise = stored + slack, measured - stored
-    against = f"baseline {format_size(stored)}, allowed {format_size(allowed)}"
+    against = _against(stored, allowed, "allowed")
     if abs(rise) <= slack:
         return Finding("pass", f"{headline} ({against})", measured, allowed)
     changes = () if figure == "fragmentation_bytes" else changes_in(case, figure)
@@ -193,6 +193,13 @@ def _ceiling(case: Case, subject: str, figure: str, evidence: Evidence) -> Findi
         return Finding("pass", text, measured, allowed, True, changes=changes, gained=-rise)
     text = message(f"{headline}, up by {format_size(rise)} ({against})", [*listed, *evidence])
     return Finding("fail", text, measured, allowed, needs_baseline=True, changes=changes)
+
+
+def _against(stored: int, limit: int, label: str) -> str:
+    """A limit that would round to the baseline is given as its difference from that."""
+    is_alike = limit != stored and format_size(limit) == format_size(stored)
+    shown = format_change(limit - stored) if is_alike else format_size(limit)
+    return f"baseline {format_size(stored)}, {label} {shown}"
 
 
 def _parts_changed(case: Case, *, but: str) -> Evidence:

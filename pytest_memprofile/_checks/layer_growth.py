@@ -101,7 +101,7 @@ def _hold(case: Case, stack: Stack, headline: str, growth: int, stored: int | No
         text = message(f"{headline} (limit {format_size(limit)})", _explain(case, stack, limit))
         return Finding("fail", text, growth, limit)
     if growth <= allowed:
-        text = f"{stack.path} keeps {format_size(growth)} a layer ({against})"
+        text = f"{stack.path} keeps {format_size(growth)} per layer ({against})"
         return Finding("pass", text, growth, allowed)
     if stored is None:
         return no_baseline(headline, growth, _explain(case, stack, allowed))
@@ -147,7 +147,7 @@ def _explain(case: Case, stack: Stack, allowed: int) -> Evidence:
         yield "stopped", f"in {stack.raised_in}: {stack.raised}"
     cause, fix = _cause_and_fix(stack)
     yield "cause", cause
-    yield from kept_lines("kept", stack.kept, each=" a layer")
+    yield from kept_lines("kept", stack.kept, each=" per layer")
     yield from context_changes(case)
     yield "fix", fix
 
@@ -158,7 +158,7 @@ def _cause_and_fix(stack: Stack) -> tuple[str, str]:
         if count == 0:
             source = "the layers' input requires grad"
         else:
-            noun = "parameters a layer require" if count > 1 else "parameter a layer requires"
+            noun = "parameters per layer require" if count > 1 else "parameter per layer requires"
             source = f"{count} {noun} grad ({_some(stack.trainable)})"
         which = "profile" if stack.phase == "profile_run" else "forward"
         return (

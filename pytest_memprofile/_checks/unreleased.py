@@ -24,10 +24,7 @@ def teardown(case: Case) -> Finding:
         return Finding("pass", f"holds {text}", closed.left_bytes, allowed)
     if closed.left_bytes - closed.known_bytes <= allowed:
         headline = f"{profile.name} still holds {text}, in caches that vLLM itself never clears"
-        fix = (
-            "fix",
-            "start it with memprofile.vllm, which clears them, or in a process of its own",
-        )
+        fix = "fix", "start it with memprofile.vllm, which clears them, or in a process of its own"
         text = message(headline, [*kept_lines("kept", closed.known), fix])
         return Finding("warn", text, closed.left_bytes, allowed)
     evidence = [*kept_lines("kept", closed.kept), ("fix", "clear that reference at shutdown")]

@@ -1,7 +1,6 @@
 """The `memprofile` command. Each subcommand is a module with `add_parser` and `run`."""
 
 import argparse
-import importlib
 import importlib.metadata
 import io
 import os
@@ -9,10 +8,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from pytest_memprofile._cli import diff, doctor, estimate, merge, report
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._printable import log_line
 
-_COMMANDS = ("doctor", "estimate", "merge", "diff", "report")
 _BAD_INPUT = 2  # as for a usage error; 1 is a result
 
 
@@ -43,6 +42,6 @@ def _parser() -> argparse.ArgumentParser:
     version = importlib.metadata.version("pytest-memprofile")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name in _COMMANDS:
-        importlib.import_module(f"{__name__}.{name}").add_parser(subparsers)
+    for command in (doctor, estimate, merge, diff, report):
+        command.add_parser(subparsers)
     return parser

@@ -13,8 +13,7 @@ from typing import Any, TextIO
 from pytest_memprofile._data.sizes import parse_size
 from pytest_memprofile._devices.presets import PRESETS
 from pytest_memprofile._devices.spec import MAX_VIRTUAL_DEVICES, DeviceSpec, parse_device
-from pytest_memprofile._engines.vllm.estimate.data import Question
-from pytest_memprofile._engines.vllm.estimate.output import as_json, as_text
+from pytest_memprofile._engines.vllm.estimate.answer import Question, as_json, as_text
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._startup import enter_device
 

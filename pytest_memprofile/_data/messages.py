@@ -8,10 +8,10 @@ from pytest_memprofile._data.profile import PhaseName, Profile
 PROBE_VARIABLE = "MEMPROFILE_PROBE"  # the gate's socket, and the probe's on-switch
 TAG_VARIABLE = "MEMPROFILE_INSTANCE"  # set while the fixture starts a vLLM engine
 
-# peek     the figures so far
-# settle   the test has returned: see what outlived it
-# take     the test's figures, after which the next test's begin
-# discard  as take, but start-up is still to be judged
+# peek        the figures so far
+# after_test  the test has returned: see what outlived it
+# take        the test's figures, after which the next test's begin
+# discard     as take, but start-up is still to be judged
 Command = Literal["peek", "after_test", "take", "discard", "pause", "resume"]
 
 

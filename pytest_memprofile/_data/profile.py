@@ -122,6 +122,7 @@ class Sizing:
     engine_figures: dict[str, int] = field(default_factory=dict)
     for_graphs_bytes: int = 0  # what the engine set aside for the graphs that it captures later
     line: str | None = None  # where the worker's method that does the sizing begins
+    available_bytes: int | None = None  # what it left for the cache; negative if nothing fits
 
 
 @dataclass(frozen=True)
@@ -132,19 +133,19 @@ class Requests:
     served: tuple[int, ...] = ()  # requests finished at each sample
     device_bytes: tuple[int, ...] = ()
     host_bytes: tuple[int, ...] = ()
-    # Bytes a request that were still held after the test had returned, so not by the test itself.
-    # Only looked into when the figure is climbing.
+    # Bytes per request that were still held after the test had returned, so not by the test itself.
+    # Only looked into when the figure is growing.
     outlived_on_device: int | None = None
     outlived_on_host: int | None = None
     kept_on_device: tuple[Retained, ...] = ()  # what one request left behind
     kept_on_host: tuple[Retained, ...] = ()
     collected_bytes: int = 0  # the most device memory that one run of the garbage collector freed
-    # Device memory outside torch. Other processes' growth may be in the samples, so a climb is
-    # confirmed with the driver, in bytes a request.
+    # Device memory outside torch. Other processes' growth may be in the samples, so growth is
+    # confirmed with the driver, in bytes per request.
     outside_torch_bytes: tuple[int, ...] = ()
     confirmed_outside_torch: int | None = None
     # Requests that arrive together show no trend. These are the containers that gained an entry
-    # for each, in bytes a request; None if there was no batch.
+    # for each, in bytes per request; None if there was no batch.
     batch_on_device: tuple[Retained, ...] | None = None
     batch_on_host: tuple[Retained, ...] | None = None
     # The host memory of the engine's processes that have no worker, by what runs in them.

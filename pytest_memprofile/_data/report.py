@@ -25,7 +25,7 @@ class Verdict:
     message: str  # a headline, then indented lines of evidence
     measured_bytes: int | None = None
     allowed_bytes: int | None = None
-    needs_baseline: bool = False  # recording a new baseline would settle it, or lock in its gain
+    needs_baseline: bool = False  # recording a new baseline would fix it, or lock in its gain
     changes: tuple[Change, ...] = ()  # against the baseline, largest first
     gained_bytes: int = 0  # by how much a figure fell, where that is beyond its tolerance
     caused_by: str | None = None  # the check whose failure explains this one

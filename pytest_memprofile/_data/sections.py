@@ -21,7 +21,7 @@ LARGEST_BLOCK = "largest block"  # tells a temporary that lives longer from a ne
 
 _GROWTH = "growth of "
 _SMALLEST_STORED = 512 * KiB
-_PLACES_STORED, _BLOCKS_STORED, _STORED_FOR_A_STACK = 26, 10, 4
+_PLACES_STORED, _BLOCKS_STORED, _STORED_PER_STACK = 26, 10, 4
 
 
 def kept_by(phase: str) -> str:
@@ -173,7 +173,7 @@ def abridged(sections: Sections) -> Sections:
         if section == LARGEST_BLOCK:
             short[section] = {n: s for n, s in ordered[:_BLOCKS_STORED] if s >= _SMALLEST_STORED}
         elif section.startswith(_GROWTH):
-            short[section] = dict(ordered[:_STORED_FOR_A_STACK])
+            short[section] = dict(ordered[:_STORED_PER_STACK])
         else:
             named = {name: size for name, size in ordered if (section, name) in chosen}
             short[section] = added(named, {OTHER: sum(sizes.values()) - sum(named.values())})

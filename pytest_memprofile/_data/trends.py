@@ -40,7 +40,7 @@ def mean_layer_growth(after_layer: Sequence[int]) -> int:
 
 
 def request_growth(served: Sequence[int], held: Sequence[int]) -> int:
-    """The bytes a request by which `held` is still climbing at the end; 0 if it has stopped."""
+    """The bytes per request by which `held` is still growing at the end; 0 if it has stopped."""
     # What was never given back afterwards; the first half is left to warm-up.
     floor = list(accumulate(reversed(held), min))[::-1]
     middle = len(floor) // 2

@@ -21,7 +21,7 @@ from pytest_memprofile._probe.holders import (
 from pytest_memprofile._probe.tensors import address_of, describe
 
 _LONGEST = 256  # a vocabulary or a pool is counted, and its entries are not visited
-_ENTRIES_A_REQUEST = 4  # a new container with more is a table that was built on first use
+_ENTRIES_PER_REQUEST = 4  # a new container with more is a table that was built on first use
 _NOT_THE_ENGINES = ("builtins", "torch", "abc", "typing", "collections")
 
 
@@ -85,7 +85,7 @@ class ContainerSizes:
                 if not (kind := kind_of_container(value)):
                     continue
                 gained = kind.__len__(value) - self._lengths.get(id(value), 0)
-                is_table = id(value) not in old and gained > _ENTRIES_A_REQUEST * served
+                is_table = id(value) not in old and gained > _ENTRIES_PER_REQUEST * served
                 if gained < max(requests * 3 // 4, 2) or is_table:
                     continue
                 chain = walk.chain_to(value)

@@ -1,4 +1,4 @@
-"""Looks closer at memory that keeps climbing from request to request: a class for each place."""
+"""Looks closer at memory that keeps growing from request to request: a class for each place."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from pytest_memprofile._probe.retention import explain_growth, held_only_by
 from pytest_memprofile._probe.tracing import Tracing
 from pytest_memprofile._processes import link
 
-HOST_NOISE = 8 * KiB  # a request
+HOST_NOISE = 8 * KiB  # per request
 _REQUESTS_INSPECTED = 4
 
 
@@ -44,9 +44,9 @@ def with_bound(kept: Retained, bounds: Sequence[Bound], served: int, room: int) 
     )
 
 
-def _holds(bound: Bound, bytes_a_request: int, served: int, room: int) -> bool:
-    grown = bytes_a_request * served
-    return bound.holds(entry_bytes=bytes_a_request, grown_bytes=grown, room_bytes=room)
+def _holds(bound: Bound, bytes_per_request: int, served: int, room: int) -> bool:
+    grown = bytes_per_request * served
+    return bound.holds(entry_bytes=bytes_per_request, grown_bytes=grown, room_bytes=room)
 
 
 def host_room() -> int:
@@ -54,7 +54,7 @@ def host_room() -> int:
 
 
 class DeviceGrowthWatch:
-    """Made when the allocator's bytes first look like climbing."""
+    """Made when the allocator's bytes first seem to be growing."""
 
     def __init__(self, account: Account, tracing: Tracing, holders: Holders, served: int) -> None:
         self._account, self._tracing, self._holders = account, tracing, holders
@@ -104,7 +104,7 @@ class DeviceGrowthWatch:
 
 
 class OutsideTorchGrowthWatch:
-    """Asks the driver, at ever longer intervals, whether the climb is this process's."""
+    """Asks the driver, at ever longer intervals, whether the growth is this process's."""
 
     def __init__(self, account: Account, served: int) -> None:
         self._account, self._since = account, served
@@ -122,7 +122,7 @@ class OutsideTorchGrowthWatch:
 
 
 class HostGrowthWatch:
-    """Made when host memory first looks like climbing."""
+    """Made when host memory first seems to be growing."""
 
     def __init__(
         self, host: HostShare, holders: Holders, on_device: Callable[[], set[int]], served: int
@@ -133,7 +133,7 @@ class HostGrowthWatch:
         self._before = host.read()
         self._inspecting = host_inspection.start_inspection()
         self._growth: host_inspection.HostGrowth | None = None
-        self._bytes_of_test = 0  # a request
+        self._bytes_of_test = 0  # per request
         self.kept: tuple[Retained, ...] = ()
 
     def advance(self, served: int) -> None:

@@ -58,7 +58,7 @@ class HostShare:
             HostShare._running, self._since = self, self._in_use()
 
     def count_objects(self) -> None:
-        """Count small objects too from now on. They are dear to read, so this waits for a cause."""
+        """Count small objects too from now on. That is slow, so it waits for a cause."""
         self.read()
         self.counts_objects = True
         self._since = self._in_use()

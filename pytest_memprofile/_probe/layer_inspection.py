@@ -82,9 +82,9 @@ class LayerInspection:
         variables = {name: v for name, v in running_locals().items() if id(v) not in parts}
         if all(block.address in addresses for block in staying):
             # Its output is kept, perhaps through a view, by more than the code that passes it on.
-            keepers = {n: v for n, v in variables.items() if not issubclass(type(v), Tensor)}
-            if len(find_near(staying, {**models, **keepers})) == len(staying):
-                return explain_blocks(staying, {**models, **keepers}, self._part_of)
+            holders = {n: v for n, v in variables.items() if not issubclass(type(v), Tensor)}
+            if len(find_near(staying, {**models, **holders})) == len(staying):
+                return explain_blocks(staying, {**models, **holders}, self._part_of)
         roots = {**models, "the layer's output": output, **variables}
         return explain_blocks(staying, {**roots, "the layer's input": args}, self._part_of)
 

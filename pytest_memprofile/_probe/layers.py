@@ -22,9 +22,9 @@ from pytest_memprofile._probe.stacks import Layout, find_stacks
 from pytest_memprofile._probe.tensors import first_tensor
 from pytest_memprofile._probe.tracing import Tracing
 
-_INSPECTIONS_A_STACK = 4  # only some layers may keep anything
-_INSPECTIONS_A_PHASE = 32
-_MOST_LAYERS_A_PASS = 4096
+_INSPECTIONS_PER_STACK = 4  # only some layers may keep anything
+_INSPECTIONS_PER_PHASE = 32
+_MOST_LAYERS_PER_PASS = 4096
 _GRAPH = "the compiled graph, for a later use or for its result"
 
 _Caller = tuple[int, int]  # a thread, and its asyncio task
@@ -113,9 +113,9 @@ class LayerLog:
             tracker.end_own_pass()
 
     def may_inspect(self, path: str) -> bool:
-        if self.kept.get((self.phase, path)) or len(self.inspected) >= _INSPECTIONS_A_PHASE:
+        if self.kept.get((self.phase, path)) or len(self.inspected) >= _INSPECTIONS_PER_PHASE:
             return False
-        return self.inspected.count(path) < _INSPECTIONS_A_STACK
+        return self.inspected.count(path) < _INSPECTIONS_PER_STACK
 
     def stacks(self) -> tuple[Stack, ...]:
         return tuple(
@@ -236,7 +236,7 @@ class _Tracker:
         except Exception as error:
             charged.fail(f"could not measure the layer {name}: {summarise(error)}")
         charged.latest = thread
-        finished = len(current.held) == (_MOST_LAYERS_A_PASS if self._shared else self._length)
+        finished = len(current.held) == (_MOST_LAYERS_PER_PASS if self._shared else self._length)
         if current.inspection and (finished or current.inspection.layers_since >= 2):
             self._conclude(current, args, kwargs, output)
         if finished:

@@ -13,7 +13,6 @@ from typing import NamedTuple
 from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._data.places import PART_SEPARATOR, VIA, Line, Place
 from pytest_memprofile._meters.sites import Frame, Site, short_path
-from pytest_memprofile._probe.holders import collector_paused
 
 _PROJECT_FILES = (".git", "pyproject.toml", "setup.py", "pytest.ini")
 _HASH = re.compile(r"[0-9a-f]{16,}")

@@ -22,7 +22,7 @@ from pytest_memprofile._probe.tracing import Tracing
 
 _MOST_SAMPLES = 64
 _FIRST_LOOK = MIN_REQUEST_SAMPLES // 2  # in requests
-_FEWEST_SAMPLES = 4  # that can show a climb
+_FEWEST_SAMPLES = 4  # that can show a trend
 
 
 @dataclass(frozen=True)

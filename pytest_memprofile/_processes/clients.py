@@ -40,7 +40,7 @@ class LocalClient:
         return self._source.ask(command)
 
     def disconnect(self) -> None:
-        """There is no line to close."""
+        """There is no connection to close."""
 
 
 class RemoteClient:
@@ -123,7 +123,7 @@ class RemoteClient:
         try:
             with contextlib.suppress(OSError), self._connection.makefile("rb") as lines:
                 for line in lines:
-                    if line.endswith(b"\n"):  # else it was killed in mid-sentence
+                    if line.endswith(b"\n"):  # else it was killed while sending
                         self._receive(msgspec.json.decode(line, type=Reading))
         finally:
             self._connection.close()

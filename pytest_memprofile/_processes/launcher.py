@@ -1,9 +1,9 @@
 """A process that does the slow imports once, then forks each separate instance.
 
-    pytest ── launcher ── keeper ── instance ── the engine's own workers
+    pytest ── launcher ── supervisor ── instance ── the engine's own workers
 
-The keeper adopts whatever the instance leaves behind, and kills it all when pytest hangs up. That
-holds however pytest ends, and however stuck the instance is.
+The supervisor adopts whatever the instance leaves behind, and kills it all when pytest hangs up.
+That holds however pytest ends, and however stuck the instance is.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ def main(descriptor: int, imports: list[str]) -> None:
     requests = socket.socket(fileno=descriptor)
     requests.set_inheritable(False)
     _import_ahead(imports)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # keepers need no burial
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that ended supervisors leave no zombies
     while descriptors := socket.recv_fds(requests, 1, 5)[1]:
         for received in descriptors:
             os.set_inheritable(received, False)

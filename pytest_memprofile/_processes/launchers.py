@@ -34,7 +34,7 @@ class Launchers:
     def _stop(self, key: _Key) -> None:
         process, requests = self._ready.pop(key)
         requests.close()
-        process.kill()  # its instances have keepers of their own
+        process.kill()  # its instances have supervisors of their own
         process.wait()
 
 

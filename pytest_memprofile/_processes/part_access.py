@@ -139,7 +139,7 @@ def apply(
 
 
 def derive(instance: InstanceWithParts, held: Local | None, function: Callable[[Any], Any]) -> Any:
-    """Lend what the function makes of a part."""
+    """Apply the function to a part, and return a reference to the result."""
     return refer_to(instance, function(held.value if held else instance.target))
 
 

@@ -28,7 +28,7 @@ class ProbeRegistry:
         self._closed = False
         self._outer_gate = link.local_gate.get(os.getpid())  # of a pytest run that runs this one
         link.local_gate[os.getpid()] = self._register
-        threading.Thread(target=self._listen, name="memprofile-hub", daemon=True).start()
+        threading.Thread(target=self._listen, name="memprofile-registry", daemon=True).start()
 
     def clients(self, engine_id: str | None = None) -> list[ProbeClient]:
         """Those that measure an instance on a device."""

@@ -46,7 +46,7 @@ class SeparateProcess:
         self._tag, self._env, self._timeout = tag, env, timeout
         self._launchers, self._phase = launchers, phase
         self._turn = threading.Lock()
-        self._pids: list[int] = []  # the keeper's and the instance's
+        self._pids: list[int] = []  # the supervisor's and the instance's
         self.alive = False
 
     def start(self, engine: Engine, spec: DeviceSpec) -> None:
@@ -96,7 +96,7 @@ class SeparateProcess:
         try:
             return self._survivors() if patient else ()
         finally:
-            _hang_up(self._control)  # the keeper kills whatever is left
+            _hang_up(self._control)  # the supervisor kills whatever is left
             self._fault_log.close()
             if self._pids:
                 _wait_until(lambda: not _is_running(self._pids[0]), _EXIT_SECONDS)
@@ -111,7 +111,7 @@ class SeparateProcess:
             ) from None
 
     def _receive(self, source: Connection, doing: str, timeout: float) -> bytes:
-        # The keeper's word too: the instance's workers may hold the channel open after its death.
+        # The supervisor too: the instance's workers may hold the channel open after its death.
         ready = wait({source, self._control}, timeout)
         if not ready:
             if self._pids:

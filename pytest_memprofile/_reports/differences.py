@@ -52,5 +52,6 @@ def _cells(stored: Figures, now: Figures) -> Iterator[tuple[str, str]]:
 
 def _largest_change(record: TestRecord, profile: Profile) -> str | None:
     own = [v for v in record.verdicts if v.instance_key == profile.key and v.changes]
-    first = min(own, key=lambda verdict: not verdict.fails).changes[0] if own else None
-    return str(first.line or first.name) if first and first.kind != "net" else None
+    firsts = [v.changes[0] for v in own if v.fails] or [v.changes[0] for v in own]
+    largest = max(firsts, key=lambda change: abs(change.change_bytes), default=None)
+    return str(largest.line or largest.name) if largest and largest.kind != "net" else None

@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
+
+import pytest
 
 from pytest_memprofile._data.messages import InstanceTag
 from pytest_memprofile._data.names import numbered, short_model_name
@@ -15,25 +18,43 @@ from pytest_memprofile._engines.watched import WatchEngine
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._processes import Placement
 from pytest_memprofile._processes.engine import Engine
+from pytest_memprofile._processes.launchers import Launchers
 from pytest_memprofile._processes.same import SameProcess
 from pytest_memprofile._processes.separate import SeparateProcess
+from pytest_memprofile._session.device_use import DeviceUse
 from pytest_memprofile._session.handles import Instance, following
+from pytest_memprofile._session.progress import Progress
 from pytest_memprofile._session.proxies import Channel, real
-from pytest_memprofile._session.run_environment import excluded_by_vllm_plugins
-from pytest_memprofile._session.settings import parse_seconds
-
-if TYPE_CHECKING:
-    from pytest_memprofile._session.gate import Gate
+from pytest_memprofile._session.run_environment import RunEnvironment, excluded_by_vllm_plugins
+from pytest_memprofile._session.settings import Settings, parse_seconds
+from pytest_memprofile._session.sharing import Sharing
 
 __tracebackhide__ = True  # a failing test shows its own frames and the engine's
 
 Process = Literal["same", "separate"]
 
 
+class GateState:
+    """What the gate shares with the fixtures of its process."""
+
+    def __init__(
+        self, config: pytest.Config, settings: Settings, environment: RunEnvironment
+    ) -> None:
+        self.settings, self.spec, self.probes = settings, environment.spec, environment.probes
+        self.sharing = Sharing()
+        self.devices = DeviceUse(self.spec, in_parallel=hasattr(config, "workerinput"))
+        self.launchers = Launchers()
+        self.progress = Progress(shown=config.getoption("verbose") >= 0)
+        self.probes.on_reading = self.progress.update
+        self.starting = threading.RLock()  # instances start one at a time
+        self.fixtures: list[Memprofile] = []
+        self.in_test_body = False
+
+
 class Memprofile:
     """Starts instances for the gate to measure, and closes them when its scope ends."""
 
-    def __init__(self, gate: "Gate", *, shared: bool = False) -> None:
+    def __init__(self, gate: GateState, *, shared: bool = False) -> None:
         self._gate, self._shared = gate, shared
         self._instances: list[Instance] = []
         self._started_by_test: list[Instance] = []

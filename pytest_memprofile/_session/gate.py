@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-import threading
 import traceback
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field, replace
@@ -25,14 +24,12 @@ from pytest_memprofile._reports import junit
 from pytest_memprofile._reports.terminal import failure_text
 from pytest_memprofile._session import benchmarks, memory_only
 from pytest_memprofile._session.collection import collected_id
-from pytest_memprofile._session.device_use import DeviceUse
-from pytest_memprofile._session.fixture import Memprofile
+from pytest_memprofile._session.fixture import GateState, Memprofile
 from pytest_memprofile._session.policies import MarkerOptions, marker_options_of
-from pytest_memprofile._session.progress import Progress
 from pytest_memprofile._session.records import Records, run_error
 from pytest_memprofile._session.run_environment import RunEnvironment, excluded_by_vllm_plugins
 from pytest_memprofile._session.settings import Settings
-from pytest_memprofile._session.sharing import Sharing, Use
+from pytest_memprofile._session.sharing import Use
 from pytest_memprofile._simulation import refusals
 
 _Wrapper = Generator[None, Any, Any]
@@ -47,20 +44,12 @@ class _Attempt:
     ended_early: list[Reading] = field(default_factory=list)  # taken while fixtures were set up
 
 
-class Gate:
+class Gate(GateState):
     def __init__(
         self, config: pytest.Config, settings: Settings, environment: RunEnvironment
     ) -> None:
-        self.settings, self.spec, self.probes = settings, environment.spec, environment.probes
+        super().__init__(config, settings, environment)
         self._environment = environment
-        self.sharing = Sharing()
-        self.devices = DeviceUse(self.spec, in_parallel=hasattr(config, "workerinput"))
-        self.launchers = Launchers()
-        self.progress = Progress(shown=config.getoption("verbose") >= 0)
-        self.probes.on_reading = self.progress.update
-        self.starting = threading.RLock()  # instances start one at a time
-        self.fixtures: list[Memprofile] = []
-        self.in_test_body = False
         self._of_test: Memprofile | None = None
         self._records = Records(
             settings, self.spec, BaselineStore(settings.baselines, config.rootpath)

@@ -35,6 +35,7 @@ class Instance:
 
     @property
     def name(self) -> str:
+        """What reports and baselines call it."""
         return self._tag.name
 
     @property

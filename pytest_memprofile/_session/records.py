@@ -25,6 +25,7 @@ from pytest_memprofile._session.naming import named
 from pytest_memprofile._session.policies import MarkerOptions
 from pytest_memprofile._session.settings import Settings
 from pytest_memprofile._session.sharing import Use, with_set_up
+from pytest_memprofile._session.warning_filters import filtered
 
 
 class Records:
@@ -87,7 +88,7 @@ class Records:
         return replace(
             blank,
             instances=tuple(profiles),
-            verdicts=self._with_remedies(verdicts, target),
+            verdicts=self._with_remedies(list(filtered(verdicts)), target),
             baselines=baselines,
             vanished=tuple(vanished),
         )
@@ -107,7 +108,7 @@ class Records:
         verdicts = [
             verdict
             for policy in policies
-            for verdict in judge(ended, {}, policy, recording=True)
+            for verdict in filtered(judge(ended, {}, policy, recording=True))
             if verdict.check == "teardown"
         ]
         if history.shared and not history.judged and history.fallback:

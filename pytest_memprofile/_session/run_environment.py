@@ -24,9 +24,9 @@ class RunEnvironment:
         self._folder = folder = self._undo.enter_context(run_folder(parent))
         # A virtual device is this process's own, so parallel workers never share one.
         self.spec = replace(spec, ledger=str(folder / "ledger")) if spec.kind == "virtual" else spec
-        self.probes = ProbeRegistry(folder / "hub")
+        self.probes = ProbeRegistry(folder / "probes")
         self._undo.callback(self.probes.close)
-        variables = {**device_environment(self.spec), PROBE_VARIABLE: str(folder / "hub")}
+        variables = {**device_environment(self.spec), PROBE_VARIABLE: str(folder / "probes")}
         if models:
             variables[MODELS_VARIABLE] = models
         if spec.kind == "cuda":  # or torch.cuda.is_available() would fix the devices before a lease
@@ -39,7 +39,7 @@ class RunEnvironment:
         if self._pid == os.getpid():
             return False
         self._pid = os.getpid()
-        address = self._folder / f"hub{self._pid}"
+        address = self._folder / f"probes{self._pid}"
         self.probes, os.environ[PROBE_VARIABLE] = ProbeRegistry(address), str(address)
         return True
 

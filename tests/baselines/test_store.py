@@ -83,7 +83,7 @@ def test_a_rewritten_file_keeps_its_permissions(folder):
     [record(TEST), record(TEST, against=[]), regression(TEST), regression(TEST, outcome="passed")],
     ids=["passed", "had no baseline", "passed its baseline", "report only"],
 )
-def test_what_a_baseline_can_settle_is_recorded(folder, test):
+def test_what_a_baseline_can_fix_is_recorded(folder, test):
     BaselineStore(folder).update([test])
     assert BaselineStore(folder).lookup(TEST, test.instances)
 

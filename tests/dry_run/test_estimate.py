@@ -10,7 +10,7 @@ from benchmarks.dry_run_cost import llama
 from benchmarks.forked import ask
 from pytest_memprofile._data.sizes import GiB
 from pytest_memprofile._devices.spec import parse_device
-from pytest_memprofile._engines.vllm.estimate.data import Question
+from pytest_memprofile._engines.vllm.estimate.answer import Question
 
 HIDDEN, INNER, LAYERS, VOCABULARY, KV_WIDTH, EXPERTS = 4096, 14336, 8, 128256, 1024, 8
 DENSE = llama(HIDDEN, INNER, LAYERS)
@@ -99,8 +99,8 @@ def test_json_alone_is_printed_from_a_config_alone(tmp_path):
     assert answer["weights_bytes"] == pytest.approx(2 * (EMBEDDINGS + ATTENTION + MLP), rel=0.01)
     parts = ("weights", "activation", "outside_torch", "kv_cache")
     assert sum(answer[f"{part}_bytes"] for part in parts) == pytest.approx(20 * GiB, rel=0.005)
-    a_token = 2 * 2 * KV_WIDTH * LAYERS
-    assert answer["kv_cache_tokens"] == answer["kv_cache_bytes"] // a_token // 128 * 128
+    per_token = 2 * 2 * KV_WIDTH * LAYERS
+    assert answer["kv_cache_tokens"] == answer["kv_cache_bytes"] // per_token // 128 * 128
     assert "GPU worker" in answer["worker"]
     assert [entry.name for entry in folder.iterdir()] == ["config.json"]
 

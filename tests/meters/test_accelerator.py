@@ -63,13 +63,13 @@ def test_a_lone_worker_takes_few_snapshots_and_asks_no_driver(stand_in, monkeypa
     backend = stand_in.meter.backend
     snapshots = count_calls(monkeypatch, backend, "snapshot")
     asked = [count_calls(monkeypatch, backend, name) for name in ("process_bytes", "used_bytes")]
-    with ThreadPoolExecutor(1) as onlooker:
+    with ThreadPoolExecutor(1) as other_thread:
         for step in range(1, 200):
             with charged(account):
                 assert account.reader()() == weights.nbytes
                 stand_in.allocate(5000)
                 output = stand_in.allocate(step)
-                assert onlooker.submit(account.take_peak).result() == weights.nbytes + 5000
+                assert other_thread.submit(account.take_peak).result() == weights.nbytes + 5000
             del output
     assert len(snapshots) <= (4 if strangers.nbytes else 0)
     assert asked == [[], []]
@@ -411,9 +411,9 @@ def test_what_is_allocated_just_before_a_snapshot_is_counted_once(stand_in, monk
 
 
 def test_another_thread_reads_a_running_owners_peak_without_resetting_the_counter(stand_in):
-    with ThreadPoolExecutor(1) as onlooker, charged(stand_in.account(True)) as account:
+    with ThreadPoolExecutor(1) as other_thread, charged(stand_in.account(True)) as account:
         stand_in.allocate(900)
-        assert onlooker.submit(account.take_peak).result() == 900
+        assert other_thread.submit(account.take_peak).result() == 900
         assert real_peak(stand_in) == 900
 
 

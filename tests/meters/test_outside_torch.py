@@ -86,8 +86,8 @@ def test_another_thread_can_ask_and_makes_no_context_elsewhere(stand_in, index):
     stand_in.select(index)
     account = stand_in.account()
     grow(stand_in, account, 40 * MiB)
-    with ThreadPoolExecutor(1) as onlooker:
-        assert onlooker.submit(outside, account).result() == about(40 * MiB)
+    with ThreadPoolExecutor(1) as other_thread:
+        assert other_thread.submit(outside, account).result() == about(40 * MiB)
     assert isinstance(stand_in.meter.backend.process_bytes(1 - index, 0), str)  # not listed there
 
 

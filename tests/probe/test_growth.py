@@ -31,7 +31,7 @@ def as_released(profile, **changes):
     return replace(figures_of(replace(profile, stacks=stacks, context=context)), **changes)
 
 
-class Keeper(nn.Linear):
+class Retaining(nn.Linear):
     def forward(self, x, kept, size):
         kept.append(block_of(size))
         return super().forward(x)
@@ -40,7 +40,7 @@ class Keeper(nn.Linear):
 class Net(nn.Module):
     def __init__(self, sizes):
         super().__init__()
-        self.sizes, self.layers = sizes, nn.ModuleList(Keeper(64, 64) for _ in sizes)
+        self.sizes, self.layers = sizes, nn.ModuleList(Retaining(64, 64) for _ in sizes)
 
     @torch.no_grad()
     def forward(self, x):

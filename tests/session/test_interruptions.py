@@ -54,6 +54,6 @@ def test_no_process_outlives_pytest(project, ending):
             assert run.wait(120) != 0
         finally:
             run.kill()
-    assert len(family) == 4  # the launcher, the keeper, the instance and its child
+    assert len(family) == 4  # the launcher, the supervisor, the instance and its child
     wait_for(lambda: all(map(is_gone, family)))
     assert baseline.read_text() == BASELINE

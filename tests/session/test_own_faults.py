@@ -62,12 +62,12 @@ def test_a_killed_run_leaves_no_folder(project):
         import os, pathlib
 
         def test_it():
-            pathlib.Path("hub").write_text(os.environ["MEMPROFILE_PROBE"])
+            pathlib.Path("socket").write_text(os.environ["MEMPROFILE_PROBE"])
             os.kill(os.getpid(), 9)
         """,
     )
     assert project.gate().status == -9
-    folder = (project.path / (project.path / "hub").read_text()).parent
+    folder = (project.path / (project.path / "socket").read_text()).parent
     wait_for(lambda: not folder.exists())
 
 

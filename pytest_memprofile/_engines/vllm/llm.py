@@ -43,7 +43,7 @@ class VllmEngine:
 class _Llm:
     def __init__(self, engine: VllmEngine, tag: InstanceTag) -> None:
         from pytest_memprofile._engines.vllm.probe import live_probes
-        from pytest_memprofile._engines.vllm.serving import claimed
+        from pytest_memprofile._engines.vllm.serving import engine_ids
 
         variables = {
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or the weights would move to a child
@@ -66,7 +66,7 @@ class _Llm:
                     traceback.clear_frames(error.__traceback__)  # they hold the weights
                 probe.recorder.on_change(True)
             raise
-        claimed[str(self.target.llm_engine.vllm_config.instance_id)] = tag.engine_id
+        engine_ids[str(self.target.llm_engine.vllm_config.instance_id)] = tag.engine_id
         self._leftovers = caches.left_by_compiling() - earlier
         self._probe = live_probes.get(tag.engine_id)  # None if its workers are processes
 

@@ -225,6 +225,7 @@ class WorkerProbe:
             engine_figures=releases.engine_figures(worker),
             for_graphs_bytes=estimate or 0,
             line=_sizing_line(worker),
+            available_bytes=int(available),
         )
 
     def _note_kv_cache(self, worker: Any, kv_cache_config: Any) -> None:

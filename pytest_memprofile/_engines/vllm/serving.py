@@ -20,7 +20,7 @@ from pytest_memprofile._probe.requests import RequestLog
 from pytest_memprofile._processes import link
 
 # The engine id of each engine that the fixture started, by vLLM's own id for it.
-claimed: dict[str, str] = {}
+engine_ids: dict[str, str] = {}
 
 _by_instance: "weakref.WeakValueDictionary[str, HostProbe]" = weakref.WeakValueDictionary()
 # By output processor, and by engine core.
@@ -54,7 +54,7 @@ def _probe_of(key: Any, name: str, part: Any) -> "HostProbe | WorkerProbe":
         probe = next(beside, None) or _by_instance.get(instance)
         if probe is None:
             role = "front end" if name == FRONT_END else "scheduler"
-            probe = _by_instance[instance] = HostProbe(claimed.get(instance, instance), role)
+            probe = _by_instance[instance] = HostProbe(engine_ids.get(instance, instance), role)
         _by_part[key] = probe
         probe.parts.add(name, part)
     return _by_part[key]

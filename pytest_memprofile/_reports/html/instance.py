@@ -35,7 +35,7 @@ def instance_section(profile: Profile, baseline: Figures | None, findings: list[
         _folded("Tensors kept", ("when", "tensors", "size", "where"), kept, shown=bool(failing)),
         _folded(
             "Layer stacks",
-            ("stack", "phase", "layers", "growth a layer", "baseline", "shape"),
+            ("stack", "phase", "layers", "growth per layer", "baseline", "shape"),
             [_stack_row(stack, baseline) for stack in profile.stacks],
         ),
         _folded("Checks", ("check", "result", "why"), list(map(_check_row, findings))),
@@ -109,7 +109,7 @@ def _stack_chart(stack: Stack, baseline: Figures | None, failed: bool) -> Html:
     stored = baseline.growth(stack.phase, stack.path) if baseline else None
     alarming = failed and stack.growth_bytes_per_layer > (stored or 0)
     keys = {
-        "grown" if alarming else "stays": f"{format_size(stack.growth_bytes_per_layer)} a layer"
+        "grown" if alarming else "stays": f"{format_size(stack.growth_bytes_per_layer)} per layer"
     }
     if stored is not None:
         keys["limit"] = f"baseline {format_size(stored)}"

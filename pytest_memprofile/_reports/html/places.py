@@ -1,6 +1,6 @@
 """A peak as one bar for each place."""
 
-from pytest_memprofile._data.matching import match
+from pytest_memprofile._data.matching import match, unchanged_as_stored
 from pytest_memprofile._data.places import OTHER
 from pytest_memprofile._data.profile import PhaseName, Profile
 from pytest_memprofile._data.sections import Sections, whole_peak
@@ -15,7 +15,8 @@ def place_bars(profile: Profile, phase: PhaseName, head: Sections, base: Section
     sizes = whole_peak(head, phase)
     rises = {}
     if base is not None:
-        matches = match(whole_peak(base, phase), sizes, base, profile.places or {})
+        after = whole_peak(unchanged_as_stored(head, base), phase)
+        matches = match(whole_peak(base, phase), after, base, profile.places or {})
         rises = {m.name: m.after - m.before for m in matches if m.after - m.before >= MiB}
     named = (name for name, size in sizes.items() if name != OTHER and size > 0)
     shown = sorted(named, key=lambda name: (-rises.get(name, 0), -sizes[name], name))[:_ROWS]

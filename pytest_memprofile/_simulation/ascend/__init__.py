@@ -19,8 +19,6 @@ from pytest_memprofile._simulation.ascend import library
 from pytest_memprofile._simulation.ascend.chips import Chip, chip_of
 from pytest_memprofile._simulation.ascend.cuda_build import hide_cuda
 
-# A dry run computes tensors of fewer elements, since control flow may read them.
-LARGE_FLOAT, LARGE_INTEGER = 2**14, 2**21
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
 
@@ -76,8 +74,8 @@ def _settings(spec: DeviceSpec) -> dict[str, object]:
         "CUBE_CORES": chip.cube_cores,
         "VECTOR_CORES": chip.vector_cores,
         "DRY_RUN": int(spec.dry_run),
-        "LARGE_FLOAT": LARGE_FLOAT,
-        "LARGE_INTEGER": LARGE_INTEGER,
+        "LARGE_FLOAT": library.LARGE_FLOAT,
+        "LARGE_INTEGER": library.LARGE_INTEGER,
         "LEDGER": spec.ledger,
         "REFUSALS": refusals.file_of(spec),
         "PYTHON": sys.executable,

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_memprofile._simulation.ascend import LARGE_FLOAT, LARGE_INTEGER
-from pytest_memprofile._simulation.ascend.library import driver
+from pytest_memprofile._simulation.ascend.library import LARGE_FLOAT, LARGE_INTEGER, driver
 
 _FIRST_ADDRESS, _ADDRESS_SPACE = 64, 2**57
 _CPU = torch.device("cpu")

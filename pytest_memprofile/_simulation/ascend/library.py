@@ -9,6 +9,8 @@ from pathlib import Path
 WorkRunner = ctypes.CFUNCTYPE(c_int, c_int64)
 
 DRIVER = "libascendcl.so"
+# A dry run computes tensors of fewer elements, since control flow may read them.
+LARGE_FLOAT, LARGE_INTEGER = 2**14, 2**21
 
 
 class ThreadState(ctypes.Structure):

@@ -1,7 +1,7 @@
 """Runs a Triton kernel in Triton's interpreter, directly on device memory.
 
-A kernel allocates nothing, so a dry run leaves out any that works on activations. Those that keep
-an engine's books read only integers and small tensors. So do those that clear or copy KV cache
+A kernel allocates nothing, so a dry run leaves out any that works on activations. Those that track
+an engine's requests read only integers and small tensors. So do those that clear or copy KV cache
 blocks, which they reach by address, and so they are known by name.
 """
 

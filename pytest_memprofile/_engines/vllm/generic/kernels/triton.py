@@ -34,7 +34,7 @@ _top_k_top_p = replacing(  # beyond the interpreter
 @wrapping("triton.runtime.interpreter", "InterpretedFunction.run")
 def _interpret(interpret: Kernel, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     # A kernel allocates nothing, so one that works on activations can be left out. Those that
-    # keep the runner's books read only integers.
+    # track the runner's requests read only integers.
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
     if is_shapes_only() and any(t.is_floating_point() and is_large(t) for t in tensors):
         return None

@@ -1,15 +1,49 @@
-"""An estimate as text and as JSON."""
+"""The question and the answer, and the answer as text and as JSON."""
 
 import dataclasses
 import json
 import textwrap
+from dataclasses import dataclass, field
+from typing import Any
 
 from pytest_memprofile._data.sizes import GiB, format_size
-from pytest_memprofile._engines.vllm.estimate.data import Estimate
+from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._printable import log_line
 
 _COLUMNS = ("rank", "weights", "activation", "outside torch", "KV cache", "tokens")
 _WRAPPER = textwrap.TextWrapper(100, subsequent_indent="  ", break_on_hyphens=False)
+
+
+@dataclass(frozen=True)
+class Question:
+    model: str
+    device: DeviceSpec
+    engine_args: dict[str, Any] = field(default_factory=dict)
+    offline: bool = False  # take the batch defaults of `vllm.LLM`, not those of `vllm serve`
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    weights_bytes: int
+    activation_bytes: int  # the profile run's peak over what was held before it
+    outside_torch_bytes: int
+    kv_cache_bytes: int  # what the budget leaves for it
+    kv_cache_tokens: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    model: str
+    device: str
+    device_bytes: int
+    budget_bytes: int
+    fits: bool
+    reason: str | None  # why it does not
+    worker: str
+    settings: dict[str, Any]  # as vLLM resolved them
+    ranks: list[Rank]
+    notes: list[str]
 
 
 def as_json(estimate: Estimate) -> str:
@@ -27,7 +61,7 @@ def as_text(estimate: Estimate) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     settings = ", ".join(f"{key}={value}" for key, value in estimate.settings.items() if value)
     remarks = [
-        f"Budget {format_size(estimate.budget_bytes)} a device; {settings}.",
+        f"Budget {format_size(estimate.budget_bytes)} per device; {settings}.",
         f"From a dry run of {estimate.worker}, not from hardware.",
         *estimate.notes,
     ]
