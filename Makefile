@@ -6,6 +6,7 @@ export UV
 
 BIN := .venv/bin
 EXTRAS := --extra torch --extra vllm --extra cuda --extra xdist --extra benchmark
+EVERY_PUSH := not slow and not ascend and not newest and not releases and not install
 DEMO := $(BIN)/pytest examples --memprofile --memprofile-device virtual:4GiB
 DRY_RUN := $(BIN)/pytest examples/dry_run --memprofile --memprofile-dry-run
 
@@ -20,8 +21,8 @@ KINDS := $(NEWEST)/pytest -m ascend tests/ascend/kinds --memprofile-dry-run \
 DEMO_ASCEND := $(NEWEST)/pytest examples/ascend --memprofile --memprofile-dry-run \
 	--memprofile-device virtual:910b3 --memprofile-baselines reports/demo-ascend
 
-.PHONY: venv venv-ascend-newest demo demo-ascend demo-dry-run test test-slow test-ascend \
-	test-ascend-newest test-ascend-short gate-kinds test-newest test-releases test-install gallery \
+.PHONY: venv venv-ascend-newest demo demo-ascend demo-dry-run test test-long test-vllm test-slow \
+	test-ascend test-ascend-newest test-ascend-short gate-kinds test-newest test-releases test-install gallery \
 	soak bench bench-ascend census replay truth lint lock
 
 venv: .venv/installed
@@ -51,8 +52,15 @@ demo-dry-run: venv
 	$(DRY_RUN) --memprofile-device virtual:32GiB --with-bugs --show-capture=no --tb=line; \
 		test $$? -eq 1
 
+# For before each commit. With the next two, it is all that runs in .venv on every push.
 test: venv
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m '$(EVERY_PUSH) and not long and not vllm' -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+test-long: venv
+	$(BIN)/pytest -m '$(EVERY_PUSH) and long and not vllm' $(ARGS)
+
+test-vllm: venv
+	$(BIN)/pytest -m '$(EVERY_PUSH) and vllm' $(ARGS)
 
 test-slow: venv
 	$(BIN)/pytest -m 'slow and not ascend and not newest' $(ARGS)

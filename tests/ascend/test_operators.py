@@ -11,14 +11,8 @@ HEADS, KV_HEADS, SIZE, PAGE = 4, 2, 16, 8
 
 
 @pytest.fixture(autouse=True)
-def use_device(device_environment, monkeypatch):
-    def use(preset="910b3", **options):
-        for name, value in device_environment(f"virtual:{preset}:1GiB", **options).items():
-            monkeypatch.setenv(name, value)
-
+def seeded():
     torch.manual_seed(0)
-    use()
-    return use
 
 
 def test_norms():
@@ -140,11 +134,11 @@ def test_packed_attention(batch):
 
 
 @pytest.mark.parametrize(
-    ("preset", "page"),
-    [("910b3", (PAGE, KV_HEADS, SIZE)), ("310p3", (KV_HEADS * SIZE // 16, PAGE, 16))],
+    ("chip", "page"),
+    [("Ascend910B3", (PAGE, KV_HEADS, SIZE)), ("Ascend310P3", (KV_HEADS * SIZE // 16, PAGE, 16))],
 )
-def test_paged_attention_reads_what_was_cached(batch, use_device, preset, page):
-    use_device(preset)
+def test_paged_attention_reads_what_was_cached(batch, monkeypatch, chip, page):
+    monkeypatch.setattr(attention, "_chip_name", lambda: chip)
     query, key, value = batch
     table, lengths = torch.tensor([[3, 1], [2, 0]]), torch.tensor([11, 4])
     slots = torch.tensor([*range(24, 32), 8, 9, 10, 16, 17, 18, 19])

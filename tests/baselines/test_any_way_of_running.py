@@ -10,6 +10,8 @@ from pytest_memprofile._baselines.file_format import read_entries
 from pytest_memprofile._cli import main
 from tests.reports.suites import write_suite
 
+pytestmark = pytest.mark.long
+
 WORKERS = {"-n 2": ("-n", "2"), "two --tx workers": ("--dist=load", "--tx=2*popen")}
 REGRESS = {"REGRESS": "1"}
 

@@ -7,7 +7,10 @@ from pytest_memprofile._data.sizes import GiB, MiB
 from tests.engines.look_alike import ACTIVATION, GRAPHS
 from tests.engines.worker_cases import CASES
 
-pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="torch is not a CUDA build")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(not torch.version.cuda, reason="torch is not a CUDA build"),
+]
 
 DEVICE, SEGMENT = "virtual:cuda:3GiB", 4 * MiB
 # The check that fails, and what it says.

@@ -5,6 +5,8 @@ import pytest
 from tests.gallery import scoring
 from tests.gallery.exhibit import EXHIBITS
 
+pytestmark = pytest.mark.long
+
 
 def needs(room):
     return pytest.mark.skipif(scoring.vendor_room() != room, reason=f"torch is not for {room} here")

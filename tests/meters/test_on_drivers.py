@@ -15,7 +15,10 @@ from pytest_memprofile._simulation.cuda.build import built_driver
 from tests.meters.rigs import DRIVER
 from tests.project import ROOT, names_of_tests
 
-pytestmark = pytest.mark.skipif(bool(DRIVER), reason="this pytest is already on a driver")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(bool(DRIVER), reason="this pytest is already on a driver"),
+]
 needs_cuda_build = pytest.mark.skipif(not torch.version.cuda, reason="torch is not a CUDA build")
 
 EVERY_VENDOR = ["test_contract.py", "test_accelerator.py", "test_outside_torch.py"]

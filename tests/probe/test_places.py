@@ -14,6 +14,8 @@ from pytest_memprofile._meters.sites import Frame, Site, site_among
 from pytest_memprofile._probe.place_names import package_path, place_of
 from tests.project import Project
 
+pytestmark = pytest.mark.long
+
 # Each tensor of 1024 × 2048 halves is 4 MiB. The weights are never read, so they cost no time.
 MODEL = """\
 import torch

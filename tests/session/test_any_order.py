@@ -10,6 +10,8 @@ import pytest
 
 from tests.session.suites import write_suite
 
+pytestmark = pytest.mark.long
+
 FIXTURES = """
 FAULT, HOARD = {fault!r}, []
 

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.long
+
 SUITE = """
     import os, pytest, torch
     from pytest_memprofile._simulation.refusals import refuse

@@ -5,6 +5,8 @@ import pytest
 from tests.project import names_of_tests
 from tests.session.suites import write_suite
 
+pytestmark = pytest.mark.long
+
 SUITE = """
 import asyncio, contextlib, copy, dataclasses, inspect, pickle, queue, threading, types
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -16,6 +16,8 @@ from pytest_memprofile._data.profile import Sleep, Stack
 from tests.checks.profiles import CACHE, WEIGHTS, engine
 from tests.session.suites import write_suite
 
+pytestmark = pytest.mark.long
+
 
 def failures(profile, baseline, **policy):
     arguments = [profile], {profile.key: baseline}, Policy(**policy)

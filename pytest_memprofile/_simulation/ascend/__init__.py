@@ -20,6 +20,8 @@ from pytest_memprofile._simulation.ascend.chips import Chip, chip_of
 from pytest_memprofile._simulation.ascend.cuda_build import hide_cuda
 
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+# Values are written as an operator returns, so a copy must not wait in torch_npu's queue.
+_NO_TASK_QUEUE = {"TASK_QUEUE_ENABLE": "0"}
 
 
 def environment(spec: DeviceSpec) -> dict[str, str]:
@@ -96,8 +98,7 @@ def _skip_autoload_of_mock() -> None:
 
 @functools.cache
 def _before_torch_npu() -> None:
-    # Values are written as an operator returns, so a copy must not wait in torch_npu's queue.
-    os.environ["TASK_QUEUE_ENABLE"] = "0"
+    os.environ.update(_NO_TASK_QUEUE)
     library.driver()
     when_imported("torch", hide_cuda)
 
@@ -107,6 +108,7 @@ def _supply_values(initialise: Function) -> None:
     """A process that never uses the device does not pay for a wrapper on every operator."""
     from pytest_memprofile._simulation.ascend import values
 
+    os.environ.update(_NO_TASK_QUEUE)  # a test may have set it since the import
     initialise()
     values.install()
 

@@ -43,7 +43,7 @@ def install(chip: Chip) -> None:
     triton.backends.backends.clear()
     triton.backends.backends["ascend"] = SimpleNamespace(driver=driver)
     triton.runtime.driver.set_active(driver)
-    for patch in (_launch, _call_from_kernel, _ascend_options, _first_config):
+    for patch in (_launch, _call_from_kernel, _ascend_options, _first_config, _installed):
         patch.apply()
     provide_module("triton.language.extra.cann")
     provide_module(
@@ -84,6 +84,11 @@ def _ascend_options(
     initialise(
         config, kwargs, *args, **{name: rest[name] for name in _STOCK_OPTIONS if name in rest}
     )
+
+
+@wrapping("importlib.metadata", "distribution")
+def _installed(find: Function, distribution_name: str) -> Any:
+    return find("triton" if distribution_name == "triton-ascend" else distribution_name)
 
 
 # Every configuration is as fast as the next, so the first is chosen.

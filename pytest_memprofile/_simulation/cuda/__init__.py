@@ -1,6 +1,6 @@
 """A stand-in for NVIDIA's driver, under torch's own CUDA allocator. Kernels do nothing.
 
-Importing this imports neither torch nor the compiler, since every process of a run does.
+Importing this does not import torch, since every process of a run does.
 """
 
 import ctypes
@@ -11,17 +11,15 @@ from pathlib import Path
 from pytest_memprofile._devices.presets import GENERIC_CUDA
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._simulation.cuda.build import DRIVER, NVML, built_driver
 
 FOLDER_VARIABLE = "MEMPROFILE_CUDA_DRIVER"
-DRIVER, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
 
 _driver: ctypes.CDLL | None = None
 
 
 def environment(spec: DeviceSpec) -> dict[str, str]:
     """The variables for every process of the run. Builds the driver, once."""
-    from pytest_memprofile._simulation.cuda.build import built_driver
-
     _require_first()
     folder = str(built_driver())
     # A child that never calls `install` then finds a driver with no device, and not a real card.

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pytest_memprofile._compiler import cached, compiler, fingerprint, run_compiler
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._simulation.cuda import DRIVER, NVML
 
+DRIVER, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
 SOURCES = Path(__file__).parent
 _LEDGER = SOURCES.parents[1] / "_meters" / "native" / "ledger.h"
 

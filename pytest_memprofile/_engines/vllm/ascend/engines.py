@@ -23,10 +23,17 @@ _WORK = (
     *("init_device", "load_model", "initialize_from_config", "execute_model", "sample_tokens"),
     "wake_up",
 )
+_ANSWER_TOKENS = 16  # vLLM's default for `max_tokens`
 
 
 def install(dry_run: bool) -> None:
-    in_place_of_values = (_accept_one, _accept_one_in_v2, _even_routing, *_MULTIMODAL)
+    in_place_of_values = (
+        _short_answers,
+        _accept_one,
+        _accept_one_in_v2,
+        _even_routing,
+        *_MULTIMODAL,
+    )
     for_dry_run = (_configure, _forward_pass, *in_place_of_values) if dry_run else ()
     for patch in (_dummy_passes, _sleep_while_waiting, *_COMPILING, *for_dry_run):
         patch.apply_on_import()
@@ -122,6 +129,14 @@ def _forward_pass(override: Function, *args: Any, **kwargs: Any) -> Iterator[Non
 
     with override(*args, **kwargs), results_unread():
         yield
+
+
+@wrapping("vllm.v1.request", "Request.__init__")
+def _short_answers(initialise: Function, request: Any, *args: Any, **kwargs: Any) -> None:
+    """A model ends its answer when it likes, and a dry run's would go on to the limit."""
+    initialise(request, *args, **kwargs)
+    if (sampling := request.sampling_params) is not None and not sampling.ignore_eos:
+        request.max_tokens = min(request.max_tokens, max(_ANSWER_TOKENS, sampling.min_tokens))
 
 
 @wrapping("vllm_ascend.sample.rejection_sampler", "rejection_sample", "<0.35")

@@ -158,13 +158,17 @@ def _npu_flash_attention_unpad_v2(
     _attend_into(out, query, lengths, contexts, scale_value, causal=False)
 
 
+def _chip_name() -> str:
+    return str(torch.get_device_module("npu").get_device_name())
+
+
 def _as_pages(cache: Tensor, head_size: int) -> Tensor:
     """View a cache as [pages, page size, heads, size].
 
     The 310P declares [pages, heads * size / 16, page size, 16]. Only these operators look inside
     a page, so they need not keep to that order.
     """
-    page_size = cache.shape[2 if "310P" in torch.get_device_module("npu").get_device_name() else 1]
+    page_size = cache.shape[2 if "310P" in _chip_name() else 1]
     return cache.view(len(cache), page_size, -1, head_size)
 
 
