@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.full_size import CONFIGS
 from tests.project import ROOT
 
 pytestmark = pytest.mark.install
@@ -55,6 +56,22 @@ def test_it(memprofile, monkeypatch):
     (answer,) = llm.generate("The capital of France is", SamplingParams(temperature=0))
     assert "Paris" in answer.outputs[0].text
 """
+ASCEND_SUITE = """
+import os
+
+def test_it(memprofile, monkeypatch):
+    if os.environ.get("LEAK"):
+        from vllm.model_executor.layers.attention import Attention
+
+        def forward(self, *args, plain=Attention.forward, **kwargs):
+            self.kept = plain(self, *args, **kwargs)
+            return self.kept
+
+        monkeypatch.setattr(Attention, "forward", forward)
+    llm = memprofile.vllm("Qwen/Qwen3-0.6B", enforce_eager=True)
+    assert llm.generate("The capital of France is")[0].outputs
+    assert "vllm_ascend" in llm.profile.context
+"""
 
 
 @pytest.fixture(scope="module")
@@ -75,22 +92,35 @@ def sources(tmp_path_factory):
     ],
 )
 def test_the_gate_passes_and_fails(tmp_path, sources, source, python, packages, suite):
+    run(tmp_path, UV, "venv", "--python", python, "env")
+    run(tmp_path, UV, "pip", "install", "--quiet", "--python", "env", sources[source], *packages)
+    passes_and_fails(tmp_path, suite, "virtual:4GiB")
+
+
+def test_the_ascend_stack_from_a_wheel(tmp_path, sources):
+    run(tmp_path, ROOT / "tests/ascend/install-newest", "env", WHEEL=sources["wheel"])
+    (model := tmp_path / "models/Qwen/Qwen3-0.6B").mkdir(parents=True)
+    (model / "config.json").write_text(json.dumps(CONFIGS["Qwen/Qwen3-0.6B"]))
+    flags = "--memprofile-dry-run", "--memprofile-models=models"
+    passes_and_fails(tmp_path, ASCEND_SUITE, "virtual:910b3", *flags)
+
+
+def run(folder, *command, check=True, **variables):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "PYTHONPATH"))}
+    env = {**inherited, "MEMPROFILE_CACHE_DIR": str(folder / "cache"), **variables}
+    return subprocess.run(command, cwd=folder, env=env, check=check, timeout=1200)
 
-    def run(*command, check=True, **variables):
-        env = {**inherited, "MEMPROFILE_CACHE_DIR": str(tmp_path / "cache"), **variables}
-        return subprocess.run(command, cwd=tmp_path, env=env, check=check, timeout=1200)
 
-    run(UV, "venv", "--python", python, "env")
-    run(UV, "pip", "install", "--quiet", "--python", "env", sources[source], *packages)
-    (tmp_path / "test_it.py").write_text(suite)
-    gate = ("env/bin/pytest", "test_it.py", "--memprofile", "--memprofile-device=virtual:4GiB")
+def passes_and_fails(folder, suite, device, *flags):
+    (folder / "test_it.py").write_text(suite)
+    gate = ("env/bin/pytest", "test_it.py", "--memprofile", f"--memprofile-device={device}", *flags)
 
-    run("env/bin/memprofile", "doctor", "--device=virtual:4GiB")
-    run(*gate, "--update-baselines")
-    run(*gate, "--memprofile-html=report.html")
-    assert run(*gate, "--memprofile-json=report.json", check=False, LEAK="1").returncode == 1
-    tests = json.loads((tmp_path / "report.json").read_text())["tests"]
+    run(folder, "env/bin/memprofile", "doctor", f"--device={device}")
+    run(folder, *gate, "--update-baselines")
+    run(folder, *gate, "--memprofile-html=report.html")
+    leaking = run(folder, *gate, "--memprofile-json=report.json", check=False, LEAK="1")
+    assert leaking.returncode == 1
+    tests = json.loads((folder / "report.json").read_text())["tests"]
     assert len(tests) == suite.count("def test_")
     for test in tests:
         assert "layer_growth" in {v["check"] for v in test["verdicts"] if v["status"] == "fail"}
