@@ -70,7 +70,7 @@ test-ascend: | $(UV)
 	$(OUTSIDE_GATE) .venv-ascend/bin/pytest $(ASCEND_TESTS) $(ARGS)
 
 venv-ascend-newest: | $(UV)
-	tests/ascend/install-newest .venv-ascend-newest hypothesis
+	tests/ascend/install-newest .venv-ascend-newest hypothesis scipy
 
 test-ascend-newest: venv-ascend-newest
 	$(OUTSIDE_GATE) $(NEWEST)/pytest $(ASCEND_TESTS) $(ARGS)

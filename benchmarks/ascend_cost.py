@@ -4,26 +4,24 @@ python -m benchmarks.ascend_cost, in the environment of `make test-ascend-newest
 """
 
 import importlib
-import json
 import multiprocessing
 import os
 import platform
 import resource
-import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
-from typing import Any
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from benchmarks.speed.rows import on_against_off
-from pytest_memprofile._data.messages import PROBE_VARIABLE
+from benchmarks.speed.drivers import result_of, write_result
+from benchmarks.speed.rows import HEADING, Row, exit_status
 from pytest_memprofile._data.sizes import GiB
+from pytest_memprofile._probe.tracing import Tracing
 from tests import full_size
 
-RESIDENT_TARGET, PROBE_TARGET = 1.5 * GiB, 1.05
+RESIDENT_TARGET, PLACES_TARGET, PAIRS = 1.5 * GiB, 1.05, 4
 ON_ONE_CARD = {"gpu_memory_utilization": 0.99, "max_model_len": 8192}
 ENGINES = {  # arguments, and the target in seconds
     "Qwen/Qwen3-30B-A3B": ({"enforce_eager": True, **ON_ONE_CARD}, 20),
@@ -37,33 +35,33 @@ def test_start(memprofile, model):
     _import_engine()
     began = time.perf_counter()
     memprofile.vllm(full_size.folder_of(model), **ENGINES[model][0])
-    cost = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    Path(os.environ["VLLM_CACHE_ROOT"], "result.json").write_text(json.dumps(cost))
+    seconds = time.perf_counter() - began
+    write_result([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024])
 
 
-def test_probe(memprofile):
-    """Places are part of the probe, so this is the most that they cost."""
-    from vllm import LLM
+def test_places(memprofile):
+    """Both starts share one core, so that a change in the machine's speed falls on both alike."""
 
-    def start(probed, seconds):
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        if not probed:
-            os.environ[PROBE_VARIABLE] = ""
-        began = time.perf_counter()
-        LLM(full_size.folder_of("Qwen/Qwen3-0.6B"))
-        seconds.value = time.perf_counter() - began
-        os._exit(0)
-
-    def in_a_fork(probed):
-        seconds = multiprocessing.Value("d")
-        child = multiprocessing.get_context("fork").Process(target=start, args=(probed, seconds))
-        child.start()
-        child.join()
-        return seconds.value
+    def ratio():
+        with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as forks:
+            with_places, without = forks.map(_start_up, (True, False))
+        return with_places / without
 
     _import_engine()
-    ratio = on_against_off(in_a_fork, pairs=3)
-    Path(os.environ["VLLM_CACHE_ROOT"], "result.json").write_text(json.dumps(ratio))
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    write_result([ratio() for _ in range(PAIRS)])
+
+
+def _start_up(with_places: bool) -> float:
+    from vllm import LLM
+
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ["ASCEND_RT_VISIBLE_DEVICES"] = str(int(with_places))
+    if not with_places:
+        Tracing.want = lambda *_: None  # no allocation then has a line, and so none has a place
+    began = time.process_time()
+    LLM(full_size.folder_of("Qwen/Qwen3-0.6B"))
+    return time.process_time() - began
 
 
 def _import_engine() -> None:
@@ -72,22 +70,16 @@ def _import_engine() -> None:
     importlib.import_module("vllm_ascend.worker.worker")
 
 
-def result_of(test: str, cache: str) -> Any:
-    flags = [
-        "--memprofile-report-only",
-        "--memprofile-dry-run",
-        "--memprofile-device=virtual:910b3",
-    ]
-    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::{test}", *flags]
-    caches = dict.fromkeys(("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR"), cache)
-    subprocess.run(command, env=os.environ | caches, stdout=sys.stderr, check=True)
-    return json.loads(Path(cache, "result.json").read_text())
-
-
 def main() -> int:
+    def run(test: str) -> list[float]:
+        flags = "--memprofile-dry-run", "--memprofile-device=virtual:910b3x2"
+        caches = dict.fromkeys(("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR"), cache)
+        return result_of(sys.executable, f"{__file__}::{test}", *flags, **caches)
+
     with tempfile.TemporaryDirectory() as cache:
-        costs = {model: result_of(f"test_start[{model}]", cache) for model in ENGINES}
-        probe = result_of("test_probe", cache)
+        costs = {model: run(f"test_start[{model}]") for model in ENGINES}
+        what = "a start with graphs on a warm cache, with places against without"
+        places = Row(what, run("test_places"), at_most=PLACES_TARGET)
     print(f"On {len(os.sched_getaffinity(0))} {platform.machine()} cores, with cold caches.\n")
     print("| engine | time after imports | peak resident |\n| --- | --- | --- |")
     for model, (seconds, resident) in costs.items():
@@ -97,9 +89,9 @@ def main() -> int:
             f"| {seconds:.0f} s (target {target}) "
             f"| {resident / GiB:.2f} GiB (target {RESIDENT_TARGET / GiB}) |"
         )
-    print(f"\nOn a warm cache, probe on against off: {probe:.2f}× (target {PROBE_TARGET}×)")
+    print("", HEADING, places, sep="\n")
     too_costly = any(s > ENGINES[m][1] or r > RESIDENT_TARGET for m, (s, r) in costs.items())
-    return int(too_costly or probe > PROBE_TARGET)
+    return int(too_costly or exit_status([places]))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,9 @@ from pytest_memprofile._meters.sites import Frame, Site, short_path
 
 _PROJECT_FILES = (".git", "pyproject.toml", "setup.py", "pytest.ini")
 _HASH = re.compile(r"[0-9a-f]{16,}")
+_BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")  # in the order of the source
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_NO_CALL_INSIDE = (ast.Call, ast.Constant, ast.Name)  # that could be the outermost
 
 
 class _Statement(NamedTuple):
@@ -90,7 +92,7 @@ def _statements(filename: str) -> tuple[_Statement, ...]:
 
 
 def _inside(node: ast.AST, scope: str, seen: Counter[tuple[str, str]]) -> Iterator[_Statement]:
-    for child in ast.iter_child_nodes(node):
+    for child in (child for field in _BLOCKS for child in getattr(node, field, ())):
         if isinstance(child, (*_FUNCTIONS, ast.ClassDef)):
             name = f"{scope}.{child.name}".lstrip(".")
             # A compiled function runs its whole graph on its first line.
@@ -106,7 +108,7 @@ def _inside(node: ast.AST, scope: str, seen: Counter[tuple[str, str]]) -> Iterat
             yield _Statement(child.lineno, last, scope or "<module>", label, is_helper)
             if hasattr(child, "body") or isinstance(child, ast.Match):
                 yield from _inside(child, scope, seen)
-        elif isinstance(child, (ast.ExceptHandler, ast.match_case)):
+        else:  # an `except` or a `case`
             yield from _inside(child, scope, seen)
 
 
@@ -121,8 +123,8 @@ def _only_returns(node: ast.AST) -> bool:
 def _label(statement: ast.stmt) -> str:
     """What it assigns and its outermost call. Arguments are left out, since changes edit them."""
     value = getattr(statement, "value", None)
-    calls = (node for node in (ast.walk(value) if value else ()) if isinstance(node, ast.Call))
-    called = next((_dotted(call.func) for call in calls), "")
+    nodes = ast.walk(value) if value and not isinstance(value, _NO_CALL_INSIDE) else (value,)
+    called = next((_dotted(node.func) for node in nodes if isinstance(node, ast.Call)), "")
     if isinstance(statement, ast.Assign):
         return f"{_dotted(statement.targets[0])} = {called or '...'}"
     if isinstance(statement, (ast.AnnAssign, ast.AugAssign)):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import re
+import signal
 import sys
 import time
 import traceback
@@ -66,10 +67,23 @@ def _dummy_passes(init_worker: Function, wrapper: Any, *args: Any, **kwargs: Any
     init_worker(wrapper, *args, **kwargs)
     for name in _DUMMY_PASSES:
         setattr(wrapper.worker, name, results_unread()(getattr(wrapper.worker, name)))
+    for name in ("load_model", *_DUMMY_PASSES):
+        setattr(wrapper.worker, name, _keeping_sigterm()(getattr(wrapper.worker, name)))
     for name in _WORK:
         setattr(wrapper.worker, name, _naming_what_is_missing()(getattr(wrapper.worker, name)))
         if one_rank.is_alone(wrapper.worker.parallel_config):
             setattr(wrapper.worker, name, _other_ranks_absent()(getattr(wrapper.worker, name)))
+
+
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """torch_npu's compiler swallows the signal, so vLLM would wait 5 s and then kill the engine."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is not handler:
+            signal.signal(signal.SIGTERM, handler)
 
 
 @contextlib.contextmanager
