@@ -15,7 +15,7 @@ NEWEST := .venv-ascend-newest/bin
 OUTSIDE_GATE := TORCH_DEVICE_BACKEND_AUTOLOAD=0
 ASCEND_TESTS := -m ascend tests/ascend tests/engines tests/meters tests/gallery \
 	tests/probe/test_places.py --ignore tests/ascend/kinds
-SUITE_NEEDS := pytest-asyncio pytest-mock sentence-transformers
+SUITE_NEEDS := pytest-asyncio pytest-mock sentence-transformers av soundfile
 KINDS := $(NEWEST)/pytest -m ascend tests/ascend/kinds --memprofile-dry-run \
 	--memprofile-device virtual:910b3x4 --memprofile-baselines reports/kinds
 DEMO_ASCEND := $(NEWEST)/pytest examples/ascend --memprofile --memprofile-dry-run \

@@ -49,7 +49,7 @@ jobs:
         run: |
           pip install uv
           .memprofile/tests/ascend/install-newest "$RUNNER_TEMP/venv" \
-            pytest-asyncio pytest-mock sentence-transformers
+            pytest-asyncio pytest-mock sentence-transformers av soundfile
           # The wheel gives entry points and dependencies. The pull request's own code runs.
           echo "PYTHONPATH=$PWD" >> "$GITHUB_ENV"
       - uses: ./.memprofile/.github/actions/memprofile

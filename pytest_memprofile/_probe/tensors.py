@@ -35,6 +35,8 @@ def first_tensor(value: object) -> torch.Tensor | None:
 
 def address_of(tensor: torch.Tensor) -> int:
     """Where its storage begins; 0 for sparse, meta and other tensors that have none."""
+    if type(tensor).__name__ == "FakeTensor":  # a compiler's, which warns when asked
+        return 0
     try:
         return int(tensor.untyped_storage().data_ptr())
     except (RuntimeError, NotImplementedError):

@@ -222,7 +222,10 @@ class Gate(GateState):
         __tracebackhide__ = True
         if not self.settings.memory_only:
             return
-        reasons = self._refusals() or (memory_only.not_simulated(error, self.spec) if error else [])
+        reasons = self._refusals()
+        if error and not reasons:
+            has_engines = bool(self.probes.clients())
+            reasons = memory_only.not_simulated(error, self.spec, has_engines=has_engines)
         if reasons and not self._records.has_baseline(collected_id(item)):
             self._skip_judging(item)
             pytest.skip(f"{memory_only.SKIPPED}: {reasons[0]}")

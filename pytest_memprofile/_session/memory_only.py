@@ -29,11 +29,13 @@ def is_tests_own(error: BaseException, profiles: Iterable[Profile]) -> bool:
     return not any(map(_is_engines, _causes(error)))
 
 
-def not_simulated(error: BaseException, spec: DeviceSpec) -> list[str]:
+def not_simulated(error: BaseException, spec: DeviceSpec, *, has_engines: bool) -> list[str]:
     """What the test asked for that a virtual device cannot give it."""
     reasons = [str(cause) for cause in _causes(error) if isinstance(cause, NoWeights)]
     if spec.driver == "ascend":
         reasons += filter(None, (missing_for_lack_of_cann(str(cause)) for cause in _causes(error)))
+    if spec.dry_run and not has_engines and _came_through(error, ["torch.testing"]):
+        reasons.append("it starts no engine, and compares values that a dry run does not compute")
     return reasons
 
 
@@ -47,13 +49,17 @@ def _is_engines(error: BaseException) -> bool:
         return True
     if "VLLMValidationError" in kinds:
         return False  # a sound engine turned a request down, as for a stand-in tokenizer's length
+    return _came_through(error, _ENGINE_PACKAGES)
+
+
+def _came_through(error: BaseException, packages: Iterable[str]) -> bool:
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     modules = {f"{frame.f_globals.get('__name__')}." for frame in frames}
     # An instance in its own process sends its traceback as text.
     sent = str(error) if type(error).__name__ == "ChildTraceback" else ""
     return any(
         f"/{name.replace('.', '/')}/" in sent or any(m.startswith(f"{name}.") for m in modules)
-        for name in _ENGINE_PACKAGES
+        for name in packages
     )
 
 

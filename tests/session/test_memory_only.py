@@ -79,6 +79,22 @@ def test_memory_is_still_judged_and_a_recorded_test_is_not_skipped(recorded, mod
     assert "FAILED test_it.py::test_not_simulated" in run.output
 
 
+def test_a_dry_run_skips_a_kernels_test_of_values(project):
+    source = """
+        import torch
+
+        def test_kernel():
+            torch.testing.assert_close(torch.ones(2), torch.zeros(2))
+
+        def test_other():
+            assert False
+    """
+    project.write("test_it.py", source)
+    output = project.gate(*ONLY, "--memprofile-dry-run").output
+    assert "1 × it starts no engine" in output and "FAILED test_it.py::test_other" in output
+    assert "2 failed" in project.gate(*ONLY).output
+
+
 def test_without_the_flag_assertions_count(recorded, module_project):
     assert module_project.gate("-k", "wrong_text").status == 1
 

@@ -33,6 +33,7 @@ def install(dry_run: bool) -> None:
         _accept_one,
         _accept_one_in_v2,
         _even_routing,
+        _no_self_test,
         *_MULTIMODAL,
     )
     for_dry_run = (_configure, _forward_pass, *in_place_of_values) if dry_run else ()
@@ -64,7 +65,8 @@ def _dummy_passes(init_worker: Function, wrapper: Any, *args: Any, **kwargs: Any
         )
     from pytest_memprofile._simulation.ascend.stream import results_unread
 
-    init_worker(wrapper, *args, **kwargs)
+    with _naming_what_is_missing():
+        init_worker(wrapper, *args, **kwargs)
     for name in _DUMMY_PASSES:
         setattr(wrapper.worker, name, results_unread()(getattr(wrapper.worker, name)))
     for name in ("load_model", *_DUMMY_PASSES):
@@ -178,6 +180,15 @@ def _even_routing(count: Function, dispatcher: Any, topk_ids: Any) -> Any:
     turn = torch.arange(topk_ids.numel(), device="cpu").view(topk_ids.shape)
     on_host(topk_ids).copy_(turn % ranks * local + turn // ranks % local)
     return count(dispatcher, topk_ids)
+
+
+# It compares two results for ten tokens, and a dry run computes neither.
+_no_self_test = replacing(
+    "vllm_ascend.ops.fused_moe.shared_experts",
+    "AscendSharedExperts.validate_consistency",
+    lambda _: None,
+    ">=0.35.0rc1",
+)
 
 
 def _on_shapes(function: Function, /, *args: Any, **kwargs: Any) -> Any:

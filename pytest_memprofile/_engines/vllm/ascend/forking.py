@@ -3,27 +3,48 @@
 Forking is vLLM's own default. A process that has started the NPU cannot be forked, so it spawns.
 """
 
+import contextlib
 import gc
 import multiprocessing
 import os
 import pickle
 import sys
+from collections.abc import Iterator
 from typing import Any
 
+from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._patching import Function, wrapping
+
+_frozen_imports = 0  # objects
 
 
 def install() -> None:
     os.register_at_fork(after_in_child=_prepare_child)
-    for patch in (_fork_workers, _fork_in_place_of_spawn, _inspect_in_fork):
+    for patch in (_fork_workers, _fork_in_place_of_spawn, _inspect_in_fork, _capturing):
         patch.apply_on_import()
 
 
 def _prepare_child() -> None:
+    global _frozen_imports
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # OpenMP's pool does not survive a fork
         if _can_fork():
             gc.freeze()  # none of it is on the device, and each collection would take seconds
+            _frozen_imports = gc.get_freeze_count()
+
+
+@wrapping("vllm.utils.gc_utils", "freeze_gc_for_cudagraph_capture", ">=0.35")
+@contextlib.contextmanager
+def _capturing(freeze: Function) -> Iterator[None]:
+    """As vLLM's own, except that the imports stay frozen afterwards."""
+    if not 0 < gc.get_freeze_count() <= _frozen_imports:
+        with freeze():
+            yield
+        return
+    gc.collect()
+    with collector_paused():
+        yield
+    gc.collect()
 
 
 def _can_fork() -> bool:
