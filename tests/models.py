@@ -72,19 +72,19 @@ def small_qwen2_5_vl(parent: Path) -> str:
     return _write(folder, {**_TEXT, **config, **tokens})
 
 
-def _save_tokenizer(folder, extrper_tokens=None):
+def _save_tokenizer(folder, extra_tokens=None):
     """Save SmolLM2's tokenizer, and return the config entries that depend on it."""
     from transformers import AutoTokenizer
 
-    extrper_tokens = extrper_tokens or {}
+    extra_tokens = extra_tokens or {}
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-    tokenizer.add_tokens(list(extrper_tokens.values()), special_tokens=True)
+    tokenizer.add_tokens(list(extra_tokens.values()), special_tokens=True)
     tokenizer.save_pretrained(folder)
     return {
         "vocab_size": len(tokenizer),
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.eos_token_id,
-        **{key: tokenizer.convert_tokens_to_ids(token) for key, token in extrper_tokens.items()},
+        **{key: tokenizer.convert_tokens_to_ids(token) for key, token in extra_tokens.items()},
     }
 
 

@@ -40,6 +40,11 @@ def fraction(case: Case) -> Finding:
     allowed, total = budget + slack, held + profile.graph_bytes
     unbudgeted = _unbudgeted_bytes(profile)
     headline = f"{profile.name} held {format_size(held - budget)} more than its budget"
+    if held > allowed and _never_reads_its_fraction(profile):
+        cause = "vLLM does not apply the fraction to an engine that has no KV cache"
+        fix = "fix", "raise its gpu_memory_utilization, and leave it that much of the device"
+        evidence = [*_account(profile, held, slack), fix]
+        return Finding("warn", message(f"{headline}: {cause}", evidence), held, allowed)
     if held - unbudgeted > allowed:
         return Finding("fail", message(headline, _account(profile, held, slack)), held, allowed)
     if total - unbudgeted > allowed and (lost := _lost_set_aside(case, slack)) > slack:
@@ -59,6 +64,11 @@ def fraction(case: Case) -> Finding:
         beyond = f"{format_size(total - budget)} beyond it" if total > budget else "within it"
         text = f"{text}, and {format_size(profile.graph_bytes)} of graphs, which end {beyond}"
     return Finding("pass", text, held, allowed)
+
+
+def _never_reads_its_fraction(profile: Profile) -> bool:
+    """As a server that only runs a multimodal model's encoder, and makes no profile run."""
+    return profile.engine == "vllm" and profile.kv_cache_bytes == 0 and profile.sizing is None
 
 
 def _unbudgeted_bytes(profile: Profile) -> int:

@@ -23,6 +23,14 @@ def statuses(*args, **kwargs):
     return {check: verdict.status for check, verdict in verdicts(*args, **kwargs).items()}
 
 
+@pytest.mark.parametrize(
+    ("excess", "cache", "status"), [(0, 0, "pass"), (GiB, 0, "warn"), (GiB, CACHE, "fail")]
+)
+def test_an_engine_with_no_kv_cache_only_warns_of_its_fraction(excess, cache, status):
+    encoder = engine(peak_bytes=BUDGET + excess, kv_cache_bytes=cache, sizing=None)
+    assert statuses(encoder, None)["fraction"] == status
+
+
 def growing(size, phase="profile_run", **more):
     return {"stacks": (Stack("layers", phase, 32, size, **more),)}
 

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from pytest_memprofile._simulation.models.tokenizer import write_tokenizer
+
 pytestmark = pytest.mark.long
 
 SUITE = """
@@ -97,6 +99,16 @@ def test_a_dry_run_skips_a_kernels_test_of_values(project):
 
 def test_without_the_flag_assertions_count(recorded, module_project):
     assert module_project.gate("-k", "wrong_text").status == 1
+
+
+def test_a_stand_in_tokenizer_has_each_placeholder_that_gemmas_processor_reads(tmp_path):
+    import transformers
+
+    roles = "image", "boi", "eoi", "audio", "boa", "eoa"
+    ids = {f"{role}_token_id": 2000 + number for number, role in enumerate(roles)}
+    write_tokenizer({"model_type": "gemma4", **ids}, tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert {name: getattr(tokenizer, name) for name in ids} == ids
 
 
 def test_a_dry_run_reads_the_models_folder_and_downloads_no_weights(project):

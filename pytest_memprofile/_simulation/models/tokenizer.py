@@ -31,8 +31,8 @@ _GEMMA = {
     "audio_token_id": "<|audio|>",
     "boi_token_id": "<|image>",
     "eoi_token_id": "<image|>",
-    "boper_token_id": "<|audio>",
-    "eoper_token_id": "<audio|>",
+    "boa_token_id": "<|audio>",
+    "eoa_token_id": "<audio|>",
 }
 _PLACEHOLDERS = {"qwen": _QWEN, "gemma4": _GEMMA}
 _QWEN_AUDIO = ("<|audio_bos|>", "<|audio_eos|>")  # no config gives their ids

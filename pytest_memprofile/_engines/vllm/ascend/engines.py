@@ -187,7 +187,7 @@ _no_self_test = replacing(
     "vllm_ascend.ops.fused_moe.shared_experts",
     "AscendSharedExperts.validate_consistency",
     lambda _: None,
-    ">=0.35.0rc1",
+    ">=0.35",
 )
 
 

@@ -197,6 +197,7 @@ int HcclGetCommName(Communicator* comm, char* name) {
   return snprintf(name, kNameBytes, "%s", comm->name.c_str()), kOk;
 }
 int HcclGetCommAsyncError(Communicator*, int* error) { return *error = kOk; }
+const char* HcclGetErrorString(int) { return "an error of the virtual NPU's HCCL"; }
 uint32_t HcclGetCommConfigCapability() { return 12; }  // how many fields of the config it knows
 
 int HcclAllReduce(char* in, char* out, uint64_t count, int type, int operation, Communicator* comm) {
