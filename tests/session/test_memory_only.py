@@ -93,7 +93,8 @@ def test_a_dry_run_skips_a_kernels_test_of_values(project):
     """
     project.write("test_it.py", source)
     output = project.gate(*ONLY, "--memprofile-dry-run").output
-    assert "1 × it starts no engine" in output and "FAILED test_it.py::test_other" in output
+    assert "1 × it starts no engine" in output
+    assert "FAILED test_it.py::test_other" in output
     assert "2 failed" in project.gate(*ONLY).output
 
 
