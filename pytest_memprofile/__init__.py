@@ -1,4 +1,7 @@
-"""A pytest plugin that stops LLM memory regressions at the pull request."""
+"""A pytest plugin that stops LLM memory regressions at the pull request.
+
+PYTEST_DONT_REWRITE, since an xdist worker of a gated run has imported it before pytest starts.
+"""
 
 from __future__ import annotations
 

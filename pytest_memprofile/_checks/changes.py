@@ -13,6 +13,7 @@ from pytest_memprofile._data.sizes import format_change, format_size
 _RISES_SHOWN, _FALLS_SHOWN = 6, 3
 _COST_NOTHING = ("net", "now at peak", "now off peak")
 _REST = "in smaller places, or with no line"
+_WHY_NO_LINE = "allocations under 256 KiB have none; on CUDA and NPU, nor do those of late calls"
 
 
 def changes_in(case: Case, figure: str) -> tuple[Change, ...]:
@@ -51,7 +52,8 @@ def changes_between(
     shown = [change for change in changes if sign * change.change_bytes > 0][:_RISES_SHOWN]
     shown += [change for change in changes if sign * change.change_bytes < 0][:_FALLS_SHOWN]
     rest = difference - sum(change.change_bytes for change in shown)
-    return (*shown, Change(_REST, "net", rest)) if rest else tuple(shown)
+    why = _WHY_NO_LINE if 0 < difference < 2 * rest else None
+    return (*shown, Change(_REST, "net", rest, detail=why)) if rest else tuple(shown)
 
 
 def _kind(name: str, size: int, is_there: bool, stored: Sections, block: int | None) -> Kind:

@@ -34,7 +34,7 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser.add_argument(
         "--across-devices",
         action="store_true",
-        help="judge nothing, and print the error of a virtual BASE against HEAD, from hardware",
+        help="BASE ran on a virtual device and HEAD on hardware: print how far apart they are",
     )
     add_output_options(parser)
     parser.set_defaults(run=run)
@@ -99,6 +99,13 @@ def _judge_again(record: TestRecord, base: _Measured) -> TestRecord:
     judged = judge(record.instances, baselines, replace(record.policy, missing_baseline="warn"))
     if record.body_passed:
         judged = tuple(with_unmeasured(judged, record.instances, baselines, record.policy))
+    # HEAD's warning filters dropped the warnings that it lacks, or made them failures.
+    unfiltered = {(v.check, v.instance_key) for v in record.verdicts if not v.fails}
+    judged = tuple(
+        v
+        for v in judged
+        if v.status != "warn" or v.needs_baseline or (v.check, v.instance_key) in unfiltered
+    )
     failing = {(verdict.check, verdict.instance_key) for verdict in judged if verdict.fails}
     verdicts = (
         *(replace(verdict, needs_baseline=False) for verdict in judged),

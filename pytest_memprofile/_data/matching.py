@@ -1,5 +1,7 @@
 """Matches a run's places with its baseline's, which may have other names and leaves some out."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
@@ -20,11 +22,10 @@ class Match:
 
 def match(before: Sizes, after: Sizes, stored: Sections, present: Container[str]) -> list[Match]:
     """`stored` is the whole baseline, and `present` has every place of the run."""
-    old_names = _old_names(before, after, stored, present)
-    renamed = set(old_names.values())
-    before = {n: size for n, size in before.items() if n not in renamed} | {
-        name: before[old] for name, old in old_names.items()
-    }
+    old_names = _old_numbers(before, after)
+    before = _renamed(before, old_names)
+    edited = _old_names(before, after, stored, present)
+    before, old_names = _renamed(before, edited), old_names | edited
     unknown = _perhaps_in_other(before, after, largest_unnamed(stored))
     return [
         Match(name, old_names.get(name, name), before.get(name, 0), after.get(name, 0))
@@ -44,6 +45,30 @@ def unchanged_as_stored(now: Sections, stored: Sections) -> Sections:
         return max(map(abs, differences)) < NEGLIGIBLE
 
     return now | {name: old for name, old in stored.items() if is_same(now.get(name, {}), old)}
+
+
+def _renamed(sizes: Sizes, old_names: dict[str, str]) -> Sizes:
+    kept = {name: size for name, size in sizes.items() if name not in old_names.values()}
+    return kept | {name: sizes[old] for name, old in old_names.items() if old in sizes}
+
+
+def _old_numbers(before: Sizes, after: Sizes) -> dict[str, str]:
+    """Like statements are numbered in order, so one that is added or moved renumbers the others."""
+    alike: dict[str, list[str]] = {}
+    for name in sorted(before.keys() | after.keys()):
+        if before.get(name) != after.get(name):
+            alike.setdefault(re.sub(r" #\d+", "", name), []).append(name)
+    old_names = {}
+    for names in alike.values():
+        were, are = (Counter(sizes[n] for n in names if n in sizes) for sizes in (before, after))
+        if len(names) > 1 and (were <= are or are <= were):  # else their sizes changed
+            unused = list(names)
+            for name in names:
+                if old := next((n for n in unused if before.get(n) == after.get(name, 0)), None):
+                    old_names[name] = old
+                    unused.remove(old)
+            old_names.update(zip([n for n in names if n not in old_names], unused, strict=True))
+    return old_names
 
 
 def _old_names(

@@ -130,8 +130,17 @@ def _label(statement: ast.stmt) -> str:
     if isinstance(statement, (ast.AnnAssign, ast.AugAssign)):
         return f"{_dotted(statement.target)} = {called or '...'}"
     if isinstance(statement, ast.Expr):
-        return called or "..."
+        return f"{called}{_name_given(statement.value)}" or "..."
     return f"{type(statement).__name__.lower()} {called}".rstrip()
+
+
+def _name_given(value: ast.expr) -> str:
+    """What `register_buffer` or `setattr` assigns, which its target would say in an assignment."""
+    arguments = value.args[:2] if isinstance(value, ast.Call) else ()
+    texts = (each.value for each in arguments if isinstance(each, ast.Constant))
+    return next(
+        (f"({text})" for text in texts if isinstance(text, str) and text.isidentifier()), ""
+    )
 
 
 def _dotted(node: ast.expr) -> str:

@@ -2,6 +2,7 @@
 
 import gc
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from itertools import islice
@@ -107,9 +108,24 @@ def explain_growth(
     kept = [
         replace(group, bound=limit)
         for limit, held in by_limit.items()
-        for group in group_blocks(held, found)
+        for group in group_blocks(*_as_one_shape(held, found))
     ]
     return tuple(sorted(kept, key=lambda group: -group.total_bytes))
+
+
+def _as_one_shape(blocks: list[Block], found: _Found) -> tuple[list[Block], _Found]:
+    """Each request may keep a tensor of its own shape. The first in a holder stands for those."""
+    shapes = Counter(found[block.address][0] for block in blocks if block.address in found)
+    firsts: dict[str, Block] = {}
+    alike, found = [], dict(found)
+    for block in blocks:
+        tensor, holder = found.get(block.address, ("", ""))
+        first = block
+        if shapes[tensor] == 1:
+            first = firsts.setdefault(re.sub(r"\d+", "", holder), block)
+            found[block.address] = found[first.address]
+        alike.append(replace(block, line=first.line))
+    return alike, found
 
 
 def find_near(blocks: Collection[Block], roots: Roots) -> _Found:

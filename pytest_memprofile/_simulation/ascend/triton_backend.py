@@ -46,7 +46,7 @@ def install(chip: Chip) -> None:
     for patch in (_launch, _call_from_kernel, _ascend_options, _first_config, _installed):
         patch.apply()
     provide_module("triton.language.extra.cann")
-    provide_module(
+    _provide_builtins(
         "triton.language.extra.cann.extension",
         compile_hint=lambda *_, **__: None,
         scope=lambda **_: contextlib.nullcontext(),
@@ -55,11 +55,17 @@ def install(chip: Chip) -> None:
         get_element=extensions.get_element,
         sort=extensions.sort,
     )
-    provide_module(
+    _provide_builtins(
         "triton.language.extra.cann.libdevice",
         isnan=lambda x: x != x,
         nearbyint=extensions.nearbyint,
     )
+
+
+def _provide_builtins(module: str, **functions: Function) -> None:
+    for function in functions.values():
+        vars(function)["__triton_builtin__"] = True  # or a kernel that calls it cannot be hashed
+    provide_module(module, **functions)
 
 
 @wrapping("triton.runtime.jit", "JITFunction.run")

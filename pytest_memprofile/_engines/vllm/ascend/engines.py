@@ -37,7 +37,7 @@ def install(dry_run: bool) -> None:
         *_MULTIMODAL,
     )
     for_dry_run = (_configure, _forward_pass, *in_place_of_values) if dry_run else ()
-    for patch in (_dummy_passes, _sleep_while_waiting, *_COMPILING, *for_dry_run):
+    for patch in (_dummy_passes, _connector, _sleep_while_waiting, *_COMPILING, *for_dry_run):
         patch.apply_on_import()
 
 
@@ -110,6 +110,15 @@ def _naming_what_is_missing() -> Iterator[None]:
         if reason := missing_for_lack_of_cann(said):
             raise refuse(reason) from error
         raise
+
+
+@wrapping(
+    "vllm.distributed.kv_transfer.kv_connector.factory", "KVConnectorFactory.get_connector_class"
+)
+def _connector(find: Function, *args: Any, **kwargs: Any) -> Any:
+    """A server imports its KV connector before it has a worker."""
+    with _naming_what_is_missing():
+        return find(*args, **kwargs)
 
 
 # Ranks outnumber a runner's cores, and one that spins takes time from one that works.
