@@ -57,8 +57,8 @@ def peak(case: Case) -> Finding:
 
     def severity(name: str) -> tuple[object, ...]:
         found = findings[name]
-        # A part leads only if it moved clearly more than the whole, as when another part fell.
-        moved = abs(sum(change.change_bytes for change in found.changes))
+        # A part leads only if it moved clearly more than the whole, or has the lines that it lacks.
+        moved = abs(sum(c.change_bytes * (1 if c.kind == "net" else 2) for c in found.changes))
         moved = moved if name in peaks else moved * 3 // 4
         is_failure, is_warning = found.status == "fail", found.status == "warn"
         has_baseline = not found.baseline_missing
@@ -115,7 +115,7 @@ def load_peak(case: Case) -> Finding:
 
 def fragmentation(case: Case) -> Finding:
     if case.figures.fragmentation_bytes is None:
-        return not_measured("only a real device's caching allocator fragments")
+        return not_measured("the generic device has no caching allocator, so nothing fragments")
     if case.profile.raised:
         return _UNFINISHED
     evidence = [("fix", "reuse buffers of a few sizes, or turn on expandable_segments")]

@@ -21,7 +21,10 @@ _SWITCHES = {
     "memprofile-memory-only": "judge each test on its memory alone, and not on its assertions",
 }
 _VALUES = {
-    "memprofile-device": ("D", "auto (default), npu, cuda, virtual:4GiB[x2] or virtual:PRESET"),
+    "memprofile-device": (
+        "D",
+        "auto (default), npu, cuda, virtual:4GiB[x2], virtual:cuda or virtual:PRESET",
+    ),
     "memprofile-baselines": ("DIR", "default: baselines/ under pytest's root"),
     "memprofile-models": ("DIR", "read the model ORG/NAME from DIR/ORG/NAME, if that exists"),
     "memprofile-json": ("F", "write a JSON report; in a folder, each run gets a file of its own"),

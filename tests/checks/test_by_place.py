@@ -70,6 +70,24 @@ def test_a_new_buffer_is_found_among_places_that_the_baseline_groups(size):
     assert f"costs the room of {size // TOKEN:,} KV tokens" in found["peak"].message
 
 
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        ((2, 16, 32), [("", "new", 2)]),
+        ((16, 2, 32), [(" #2", "new", 2)]),
+        ((32, 16, 2), [(" #3", "new", 2)]),
+        ((32, 64), [(" #2", "grown", 32), ("", "grown", 16)]),
+    ],
+)
+def test_like_statements_are_matched_by_size_when_they_are_renumbered(sizes, expected):
+    def appending(*sizes):
+        names = (f"{NEW}{number}" for number in ("", " #2", " #3"))
+        return placed(buffers={name: size * MiB for name, size in zip(names, sizes, strict=False)})
+
+    changes = failures(appending(*sizes), stored(appending(16, 32)))["peak"].changes
+    assert [(c.name.removeprefix(NEW), c.kind, c.change_bytes // MiB) for c in changes] == expected
+
+
 def test_a_place_that_is_named_in_only_one_of_its_sections_has_not_grown():
     def spread(**options):
         profile = placed(**options)

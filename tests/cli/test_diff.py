@@ -52,6 +52,13 @@ def test_a_check_that_needs_no_baseline_fails_on_both_sides_alike(diff):
     assert diff([over], [over]).status == 1
 
 
+def test_a_warning_that_head_filtered_out_stays_out(diff):
+    encoder_only = ran(replace(engine(excess=200 * MiB), kv_cache_bytes=0, sizing=None))
+    assert "more than its budget" in diff([encoder_only], [encoder_only]).out
+    filtered = replace(encoder_only, verdicts=())
+    assert "more than its budget" not in diff([encoder_only], [filtered]).out
+
+
 def test_the_tests_own_tolerances_hold(diff):
     lenient = Policy(tolerances={"peak": Tolerance(share=1.0)})
     assert diff([ran()], [ran(encoder(weights=12 * MiB), policy=lenient)]).status == 0

@@ -12,6 +12,8 @@ import torch
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._meters.sites import Frame, Site, site_among
 from pytest_memprofile._probe.place_names import package_path, place_of
+from pytest_memprofile._reports import read_report
+from pytest_memprofile._reports.annotations import annotations
 from tests.project import Project
 
 pytestmark = pytest.mark.long
@@ -254,3 +256,38 @@ def test_like_statements_are_told_apart_and_a_lost_source_still_has_a_name(tmp_p
     assert names == ["m.py: f", "m.py: f: x = g", "m.py: f: x = g", "m.py: f: x = g #2"]
     lost = Frame(str(tmp_path / "lost.py"), 3, "torch_dynamo_resume_in_forward_at_12")
     assert place_of(Site(lost)).name == "lost.py: forward"
+
+
+def test_a_registered_buffer_is_known_by_its_name(tmp_path):
+    file = tmp_path / "m.py"
+    file.write_text("def f(m):\n    m.register_buffer('cos', a)\n    m.register_buffer('sin', a)\n")
+    names = [place_of(Site(Frame(str(file), line, "f"), None)).name for line in (2, 3)]
+    assert names == [f"m.py: f: m.register_buffer({name})" for name in ("cos", "sin")]
+
+
+@pytest.mark.parametrize("device", ["virtual:4GiB", "virtual:cuda"])
+def test_a_leak_of_ever_new_shapes_is_named_and_annotated_on_its_line(project, device):
+    where = "cuda" if "cuda" in device else "cpu"
+    source = f"""
+        import torch
+
+        class Leak(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.seen = []
+
+            def forward(self, rows):
+                self.seen.append(torch.empty(rows, 256, device={where!r}))
+
+        def test_it(memprofile):
+            model = memprofile.start(Leak)
+            for rows in range(300, 340):
+                model(rows)
+    """
+    project.write("test_it.py", source)
+    project.gate(f"--memprofile-device={device}", env={"GITHUB_WORKSPACE": str(project.path)})
+    output = "".join(annotations(read_report(project.path / "report.json")))
+    lines = (project.path / "test_it.py").read_text().splitlines()
+    line = next(number for number, text in enumerate(lines, 1) if "append" in text)
+    assert "held by Leak.seen[...]" in output
+    assert f"::error file=test_it.py,line={line},title=memprofile request_leak" in output

@@ -56,3 +56,9 @@ def test_only_a_filter_that_names_the_warning_changes_it(run, test, statuses):
     record = run.test(test)
     assert {v["status"] for v in record["verdicts"]} - {"pass", "not_measured"} == statuses
     assert record["outcome"] == ("failed" if "fail" in statuses else "passed")
+
+
+@pytest.mark.long
+def test_xdist_workers_start_where_every_warning_is_an_error(project):
+    project.write("test_it.py", "def test_it(): pass")
+    assert "1 passed" in project.gate("-n", "1", "-W", "error").output
