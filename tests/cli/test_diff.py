@@ -52,11 +52,11 @@ def test_a_check_that_needs_no_baseline_fails_on_both_sides_alike(diff):
     assert diff([over], [over]).status == 1
 
 
-def test_a_warning_that_head_filtered_out_stays_out(diff):
-    encoder_only = ran(replace(engine(excess=200 * MiB), kv_cache_bytes=0, sizing=None))
-    assert "more than its budget" in diff([encoder_only], [encoder_only]).out
-    filtered = replace(encoder_only, verdicts=())
-    assert "more than its budget" not in diff([encoder_only], [filtered]).out
+@pytest.mark.parametrize("filtered", [False, True])
+def test_a_warning_that_head_filtered_out_stays_out(diff, filtered):
+    base = ran(replace(engine(excess=200 * MiB), kv_cache_bytes=0, sizing=None))
+    head = replace(base, verdicts=()) if filtered else base
+    assert ("more than its budget" in diff([base], [head]).out) != filtered
 
 
 def test_the_tests_own_tolerances_hold(diff):
