@@ -42,8 +42,8 @@ def fraction(case: Case) -> Finding:
     headline = f"{profile.name} held {format_size(held - budget)} more than its budget"
     if held > allowed and _never_reads_its_fraction(profile):
         cause = "vLLM does not apply the fraction to an engine that has no KV cache"
-        fix = "fix", "raise its gpu_memory_utilization, and leave it that much of the device"
-        evidence = [*_account(profile, held, slack), fix]
+        fix = "raise its gpu_memory_utilization, and leave it that much of the device"
+        evidence = [*_account(profile, held, slack), ("fix", fix)]
         return Finding("warn", message(f"{headline}: {cause}", evidence), held, allowed)
     if held - unbudgeted > allowed:
         return Finding("fail", message(headline, _account(profile, held, slack)), held, allowed)
