@@ -7,8 +7,15 @@ import pytest
 
 from pytest_memprofile._cli import doctor
 from pytest_memprofile._meters import cpu
+from pytest_memprofile._meters.native.build import built_library
 
 pytestmark = pytest.mark.usefixtures("machine")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def meter():
+    """Built first, since the machine's PATH has no compiler."""
+    built_library()
 
 
 @pytest.fixture(autouse=True)
