@@ -15,6 +15,7 @@ pytestmark = [
 DEVICE, SEGMENT = "virtual:cuda:3GiB", 4 * MiB
 # The check that fails, and what it says.
 FAULTS = {
+    "BuffersForEachGroup": ("fraction", "more than its budget"),
     "Extensible": ("fraction", "KV cache 1.37 GiB"),
     "SetAside": ("fraction", "120 MiB that the baseline left for them", "0 B set aside"),
     "TransientInEstimate": ("kv_floor", "graph estimate 120 MiB → 184 MiB"),

@@ -43,6 +43,21 @@ class DefaultFraction(Worker):
 
 
 @case
+class BuffersForEachGroup(Worker):
+    """As vllm-ascend lays out Whisper's two kinds of attention."""
+
+    def _scale_kv_cache_memory_for_multi_group(self, available):
+        return available // 2
+
+    def determine_available_memory(self):
+        return self._scale_kv_cache_memory_for_multi_group(super().determine_available_memory())
+
+    def initialize_from_config(self, config):
+        groups = 3 if FAULT else 2
+        self.kv_cache = [block(config.kv_cache_tensors[0].size) for _ in range(groups)]
+
+
+@case
 class Extensible(Worker):
     def initialize_from_config(self, config):
         self.model_runner.extensible_kv_cache = SimpleNamespace(physical_bytes=0)

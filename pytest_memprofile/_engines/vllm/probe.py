@@ -57,7 +57,7 @@ class WorkerProbe:
         self._start_lock = StartLock()
         self._others_before = 0
         self._first_snapshot = FirstSnapshot()
-        self._scaled_away = 0
+        self._scaled_away = dict.fromkeys(releases.KV_BUDGET_SCALINGS, 0)
         self._has_graphs = False
         self.recorder = recorder = Recorder(spec, tag, "vllm")
         recorder.facts = EngineFacts(
@@ -93,7 +93,7 @@ class WorkerProbe:
         sleeping = self._sleeping
         wrappers: dict[str, Around] = {
             **{name: partial(self._phase, p) for name, p in releases.PHASE_METHODS.items()},
-            **dict.fromkeys(releases.KV_BUDGET_SCALINGS, self._scale_kv_budget),
+            **{name: partial(self._scale_kv_budget, name) for name in self._scaled_away},
             "extend_kv_cache": self._extend_kv_cache,
             "execute_model": self._step,
             "sample_tokens": self._sample_tokens,
@@ -190,9 +190,9 @@ class WorkerProbe:
         budget = math.ceil(self.recorder.account.device.total_bytes * fraction)
         self.recorder.facts.fraction, self.recorder.facts.budget_bytes = fraction, budget
 
-    def _scale_kv_budget(self, method: Method, args: Any, kwargs: Any) -> Any:
+    def _scale_kv_budget(self, name: str, method: Method, args: Any, kwargs: Any) -> Any:
         scaled = method(*args, **kwargs)
-        self._scaled_away += int(next(iter((*args, *kwargs.values()))) - scaled)
+        self._scaled_away[name] += int(next(iter((*args, *kwargs.values()))) - scaled)
         return scaled
 
     def _last_phase(self) -> Phase:
@@ -212,7 +212,9 @@ class WorkerProbe:
         if available is None or facts.stated_kv_cache_bytes is not None:
             return
         assert facts.budget_bytes is not None
-        left = round((available + self._scaled_away) / releases.kv_cache_share(worker))
+        left = round(
+            (available + sum(self._scaled_away.values())) / releases.kv_cache_share(worker)
+        )
         usage = self.recorder.account.usage()
         # The allocator's idle cache is the engine's own too, whatever its arithmetic calls it.
         outside = usage.on_device - usage.requested - facts.driver_bytes
@@ -232,7 +234,8 @@ class WorkerProbe:
         phase, planned = self._last_phase(), releases.kv_cache_bytes(kv_cache_config)
         self._kv_cache_config = kv_cache_config
         # What the phase took beyond the plan is not cache, and `peak` should see it.
-        cache = min(max(phase.end_bytes - phase.start_bytes, 0), planned)
+        for_groups = self._scaled_away[releases.SCALING_FOR_GROUPS]
+        cache = min(max(phase.end_bytes - phase.start_bytes, 0), planned + for_groups)
         self.recorder.facts.kv_cache_bytes = 0 if self._is_extensible(worker) else cache
         self._note_capacity(worker, int(kv_cache_config.num_blocks))
         if worker.vllm_config.cache_config.num_gpu_blocks_override is not None:

@@ -27,8 +27,10 @@ WEIGHT_UPDATES = {
     "finish_weight_update": False,
 }
 # vllm-ascend shrinks the KV cache's budget in these, to fit its own layout. That charges nobody.
+# What the first takes off is KV cache too: each group gets the buffers that vLLM planned to share.
+SCALING_FOR_GROUPS = "_scale_kv_cache_memory_for_multi_group"
 KV_BUDGET_SCALINGS = (
-    "_scale_kv_cache_memory_for_multi_group",
+    SCALING_FOR_GROUPS,
     "_apply_kv_offload_decode_memory_constraints",
     "_apply_kvpp_memory_budget",
 )
