@@ -18,7 +18,6 @@ import pytest
 from benchmarks.speed.drivers import result_of, write_result
 from benchmarks.speed.rows import HEADING, Row, exit_status
 from pytest_memprofile._data.sizes import GiB
-from pytest_memprofile._probe.tracing import Tracing
 from tests import full_size
 
 RESIDENT_TARGET, PLACES_TARGET, PAIRS = 1.5 * GiB, 1.05, 4
@@ -54,6 +53,8 @@ def test_places(memprofile):
 
 def _start_up(with_places: bool) -> float:
     from vllm import LLM
+
+    from pytest_memprofile._probe.tracing import Tracing  # imports torch, which needs the driver
 
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ["ASCEND_RT_VISIBLE_DEVICES"] = str(int(with_places))

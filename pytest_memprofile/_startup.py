@@ -39,8 +39,10 @@ def join_run() -> None:
         vllm_ascend.install(spec)
     elif spec and spec.driver == "cuda":
         from pytest_memprofile._simulation import cuda
+        from pytest_memprofile._simulation.cuda import compilers
 
         cuda.install(spec)
+        compilers.install()
 
 
 @functools.cache

@@ -20,6 +20,15 @@ def device():
     return torch.accelerator.current_accelerator()
 
 
+def no_values():
+    """Or the virtual NPU's arithmetic would hide the probe's cost."""
+    if device().type != "npu":
+        return contextlib.nullcontext()
+    from pytest_memprofile._simulation.ascend.stream import results_unread
+
+    return results_unread()
+
+
 @pytest.mark.parametrize("untimed", [0, 100], ids=["first", "later"])
 def test_gpt2(memprofile, untimed):
     """Each turn enters the watch afresh, and times 100 passes."""
@@ -29,7 +38,7 @@ def test_gpt2(memprofile, untimed):
 
     @torch.no_grad()
     def seconds(probed):
-        with memprofile.watch(model) if probed else contextlib.nullcontext():
+        with no_values(), memprofile.watch(model) if probed else contextlib.nullcontext():
             for _ in range(untimed if probed else 0):
                 model(tokens)
             began = time.perf_counter()
@@ -38,7 +47,7 @@ def test_gpt2(memprofile, untimed):
             return time.perf_counter() - began
 
     seconds(True)
-    write_result(on_against_off(seconds, pairs=30))
+    write_result(on_against_off(seconds, pairs=20))
 
 
 def blocks():

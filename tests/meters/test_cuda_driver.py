@@ -149,3 +149,10 @@ def test_installing_again_keeps_what_the_process_holds(stand_in, tmp_path):
         assert used() == CONTEXT + kept.nbytes
     with pytest.raises(MemprofileError, match="another size or number"):
         cuda.install(dataclasses.replace(SPEC, count=5))
+
+
+def test_an_operator_that_torch_wrote_in_triton_allocates_its_result():
+    column, row = torch.empty(4, 64, 1, device="cuda"), torch.empty(4, 1, 32, device="cuda")
+    before = torch.cuda.memory_allocated()
+    product = torch.bmm(column, row)
+    assert torch.cuda.memory_allocated() - before == product.nbytes == 4 * 64 * 32 * 4

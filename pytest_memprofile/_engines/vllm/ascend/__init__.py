@@ -7,7 +7,13 @@ from types import ModuleType
 from typing import Any
 
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._engines.vllm.ascend import checkout, engines, forking, like_graphs
+from pytest_memprofile._engines.vllm.ascend import (
+    checkout,
+    engines,
+    forking,
+    like_graphs,
+    whole_batches,
+)
 from pytest_memprofile._patching import (
     Function,
     before_import,
@@ -50,6 +56,7 @@ def _install_once(family: str, dry_run: bool, one_rank: bool) -> None:
     if one_rank:
         engines.run_one_rank.apply_on_import()
     like_graphs.install()
+    whole_batches.install()
     if dry_run:
         forking.install()
 
