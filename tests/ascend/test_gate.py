@@ -183,6 +183,32 @@ def test_tensor_parallel_reports_both_ranks(gate):
     assert [(rank["rank"], rank["device_info"]["index"]) for rank in ranks] == [(0, 0), (1, 1)]
 
 
+def test_the_prompts_of_one_call_share_a_step_however_slowly_they_arrive(gate):
+    if release() == "0.23.0":
+        pytest.skip("its scheduler is left as it is")
+    run = gate("""
+        def count_new_requests(wrapper):
+            worker, execute = wrapper.worker, wrapper.worker.execute_model
+            worker.new_requests = []
+            def counted(scheduled):
+                worker.new_requests.append(len(scheduled.scheduled_new_reqs))
+                return execute(scheduled)
+            worker.execute_model = counted
+
+        def test_batch(tmp_path, monkeypatch):
+            import time
+            monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+            monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
+            llm = LLM(small_qwen3(tmp_path), **EAGER, **DUMMY)
+            llm.collective_rpc(count_new_requests)
+            add = llm.llm_engine.add_request
+            llm.llm_engine.add_request = lambda *a, **k: time.sleep(0.3) or add(*a, **k)
+            texts(llm, "one", "two", "three")
+            assert max(llm.collective_rpc(lambda wrapper: wrapper.worker.new_requests)[0]) == 3
+    """)
+    assert run.status == 0
+
+
 def test_compiled_graphs_replay_and_give_correct_text(gate):
     run = gate("""
         def test_graphs(memprofile):
