@@ -119,6 +119,7 @@ bench-ascend: venv-ascend-newest
 	$(NEWEST)/python -m benchmarks.ascend_cost
 
 truth: venv
+	$(UV) pip install --quiet --python .venv --target .tools/planner --group planner
 	$(BIN)/python -m benchmarks.truth $(ARGS)
 
 lint: venv

@@ -16,7 +16,7 @@ from pytest_memprofile._data.sizes import GiB
 from pytest_memprofile._devices.spec import parse_device
 from pytest_memprofile._engines.vllm.estimate.answer import Question
 
-RESIDENT_TARGET = 3 * GiB
+RESIDENT_TARGET = 4 * GiB
 
 
 class Model(NamedTuple):
@@ -51,10 +51,38 @@ QWEN_VL = {
     "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
     "vision_config": {"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584},
 }
+DEEPSEEK_R1 = {
+    **llama(7168, 18432, 61),
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "vocab_size": 129280,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 3,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "quantization_config": {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    },
+}
 MODELS = (
     Model("Llama 8B", llama(4096, 14336, 32), 1, 30),
     Model("Qwen2.5-VL 7B", QWEN_VL, 1, 30),
     Model("Llama 70B", llama(8192, 28672, 80), 8, 60),
+    Model("DeepSeek-R1", DEEPSEEK_R1, 8, 60),
 )
 
 
@@ -62,8 +90,8 @@ def question_of(model: Model, parent: str) -> Question:
     folder = Path(parent, model.name)
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(model.config))
-    device = parse_device(f"virtual:h100x{model.ranks}", dry_run=True)
-    return Question(str(folder), device, {"tensor_parallel_size": model.ranks})
+    device = parse_device("virtual:h200", dry_run=True)
+    return Question((str(folder), f"--tensor-parallel-size={model.ranks}"), device)
 
 
 def main() -> int:

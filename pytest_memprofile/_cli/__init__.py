@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    args = _parser().parse_args(argv)
+    args = _parse(argv)
     try:
         status: int = args.run(args)
         sys.stdout.flush()
@@ -33,6 +33,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return status
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """A subcommand with `passed_on` takes the words that it does not know."""
+    args, unknown = _parser().parse_known_args(argv)
+    if "passed_on" not in args:
+        return _parser().parse_args(argv)
+    args.passed_on = unknown
+    return args
 
 
 def _parser() -> argparse.ArgumentParser:

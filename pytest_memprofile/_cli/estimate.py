@@ -3,79 +3,33 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
-import json
 import os
 import sys
-import traceback
-from typing import Any, TextIO
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
 
 from pytest_memprofile._data.sizes import parse_size
 from pytest_memprofile._devices.presets import PRESETS
-from pytest_memprofile._devices.spec import MAX_VIRTUAL_DEVICES, DeviceSpec, parse_device
+from pytest_memprofile._devices.spec import DeviceSpec, parse_device
 from pytest_memprofile._engines.vllm.estimate.answer import Question, as_json, as_text
 from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._printable import log_line
 from pytest_memprofile._startup import enter_device
-
-
-def _fraction(text: str) -> float:
-    if not 0 < float(text) <= 1:
-        raise argparse.ArgumentTypeError(f"{text} is not above 0 and at most 1")
-    return float(text)
-
-
-def _count(text: str) -> int:
-    """As vLLM reads it: 32k is 32,000 and 32K is 32,768."""
-    scale = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}.get(text[-1:])
-    digits = text[:-1] if scale else text
-    if not digits.isdecimal() or not int(digits):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(digits) * (scale or 1)
-
-
-def _length(text: str) -> int:
-    return -1 if text in ("auto", "-1") else _count(text)
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    value = json.loads(text)
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
-    return value
-
-
-_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
-    "--gpu-memory-utilization": {"type": _fraction, "metavar": "F"},
-    "--max-model-len": {"type": _length, "metavar": "N"},
-    "--max-num-batched-tokens": {"type": _count, "metavar": "N"},
-    "--max-num-seqs": {"type": _count, "metavar": "N"},
-    "--tensor-parallel-size -tp": {"type": _count, "metavar": "N"},
-    "--enable-expert-parallel": _SWITCH,
-    "--dtype": {},
-    "--enforce-eager": _SWITCH,
-    "--quantization -q": {"metavar": "METHOD"},
-    "--kv-cache-dtype": {"metavar": "DTYPE"},
-    "--block-size": {"type": _count, "metavar": "N"},
-    "--limit-mm-per-prompt": {"type": _json_object, "metavar": "JSON"},
-    "--mm-processor-kwargs": {"type": _json_object, "metavar": "JSON"},
-    "--hf-overrides": {"type": _json_object, "metavar": "JSON"},
-    "--revision": {},
-    "--trust-remote-code": _SWITCH,
-    # Accepted so that the dry run can refuse them by name.
-    "--pipeline-parallel-size -pp": {"type": _count, "help": argparse.SUPPRESS},
-    "--data-parallel-size -dp": {"type": _count, "help": argparse.SUPPRESS},
-}
 
 
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = subparsers.add_parser(
         "estimate",
         help="say whether a model fits a device, from its config alone",
-        description="Take vLLM through its start-up on shapes alone. Needs no accelerator and "
-        "downloads no weights. Exits with 1 if the model does not fit.",
+        usage="%(prog)s MODEL --device D [options] [any flag of vllm serve]",
+        description="Take vLLM through its start-up with no accelerator and no weights. MODEL is "
+        "a hub id, or a folder with config.json; a whole `vllm serve` command will do too. Exits "
+        "with 1 if the model does not fit.",
     )
-    parser.add_argument("model", metavar="MODEL", help="a hub id, or a folder with config.json")
     parser.add_argument(
         "--device", required=True, metavar="D", help=f"a size, or one of {', '.join(PRESETS)}"
     )
@@ -84,27 +38,29 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser.add_argument(
         "--offline", action="store_true", help="use vllm.LLM's batch defaults, not vllm serve's"
     )
+    parser.add_argument(
+        "--no-suggestions", action="store_true", help="do not look for flags with which it fits"
+    )
     parser.add_argument("--verbose", action="store_true", help="show vLLM's log on stderr")
-    group = parser.add_argument_group("vLLM's own flags")
-    names = [group.add_argument(*flags.split(), **how).dest for flags, how in _ENGINE_FLAGS.items()]
-    parser.set_defaults(run=run, engine_flags=names)
+    parser.set_defaults(run=run, passed_on=[])
 
 
 def run(args: argparse.Namespace) -> int:
     from pytest_memprofile._engines.vllm.estimate.engine import estimate
 
-    given = {
-        name: value for name in args.engine_flags if (value := getattr(args, name)) is not None
-    }
-    question = Question(args.model, _device(args), given, args.offline)
+    command = args.passed_on[2:] if args.passed_on[:2] == ["vllm", "serve"] else args.passed_on
+    if not command:
+        raise MemprofileError("name a model: its hub id, or a folder with config.json")
+    question = Question(tuple(command), _device(args), args.offline, not args.no_suggestions)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO" if args.verbose else "ERROR")
-    with _take_stdout() as stdout:
-        try:
-            answer = estimate(question, enter_device)
-        except MemprofileError as error:
-            if args.verbose and error.__cause__:
-                traceback.print_exception(error.__cause__)
-            raise
+    os.environ.setdefault("TQDM_DISABLE", "1")
+    began = time.monotonic()
+
+    def progress(step: str) -> None:
+        print(log_line(f"{time.monotonic() - began:4.0f} s  {step}"), file=stderr, flush=True)
+
+    with _own_streams(args.verbose) as (stdout, stderr):
+        answer = estimate(question, enter_device, progress, args.verbose)
         print(as_json(answer) if args.json else as_text(answer), file=stdout)
     return 0 if answer.fits else 1
 
@@ -114,14 +70,18 @@ def _device(args: argparse.Namespace) -> DeviceSpec:
     total = spec.total_bytes if args.device_memory is None else parse_size(args.device_memory)
     if not 0 < total < 2**44:
         raise MemprofileError(f"a device cannot hold {total} bytes; give a size like 60.96GiB")
-    count = min(args.tensor_parallel_size or 1, MAX_VIRTUAL_DEVICES)
-    return dataclasses.replace(spec, total_bytes=total, count=count)
+    return dataclasses.replace(spec, total_bytes=total)
 
 
-def _take_stdout() -> TextIO:
-    """From here on all else prints to stderr: vLLM's libraries write to the descriptor itself,
-    some as the process exits."""
+@contextlib.contextmanager
+def _own_streams(verbose: bool) -> Iterator[tuple[TextIO, TextIO]]:
+    """vLLM's libraries write to the descriptors themselves, some as the process exits."""
     sys.stdout.flush()
-    ours = os.fdopen(os.dup(1), "w", errors="backslashreplace")
-    os.dup2(2, 1)
-    return ours
+    stdout, stderr = (os.fdopen(os.dup(fd), "w", errors="backslashreplace") for fd in (1, 2))
+    with stdout, Path(os.devnull).open("w") as nowhere:
+        for descriptor in (1, 2):
+            os.dup2((stderr if verbose else nowhere).fileno(), descriptor)
+        try:
+            yield stdout, stderr
+        finally:
+            sys.stderr = stderr  # for our own errors

@@ -1,9 +1,9 @@
 """Real devices that a virtual one can take after. docs/dry-run.md gives each figure's source."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from pytest_memprofile._data.sizes import GiB, MiB
+from pytest_memprofile._data.sizes import GiB, KiB, MiB
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,15 @@ def _nvidia(
     logged = _bytes(context), _bytes(0.25), _bytes(collective)
     return Preset(model, "nvidia", round(total * GiB), *logged, capability, multiprocessors)
 
+
+class Spread(NamedTuple):
+    lowest: int
+    typical: int
+    highest: int
+
+
+# What NVIDIA's driver takes for each kernel of a captured graph.
+CUDA_GRAPH_KERNEL_BYTES = Spread(10 * KiB, 16 * KiB, 20 * KiB)
 
 # `virtual:cuda`, which takes after no card. Its context is a round figure of the usual order.
 GENERIC_CUDA = Preset("generic CUDA", "nvidia", 4 * GiB, 256 * MiB, capability=(8, 0))

@@ -93,6 +93,7 @@ class Recorder:
         self.process_caches: Callable[[], Roots] = dict  # the engine's own, which outlive it
         self.is_unreferenced: Callable[[], bool] = lambda: True
         self.own_process = self.paused = self.closed = self.indirect_work = False
+        self._explains = True
         self.has_threads = False  # which may work before any call is made
         self.outside_torch_in_graphs = 0
         self.mapped_kv_cache: Callable[[], int] = int  # so far, through the driver
@@ -124,6 +125,10 @@ class Recorder:
         """Take the current device as the instance's own. Call it inside `charged`."""
         self.account.bind()
 
+    def take_sizes_only(self) -> None:
+        """Leave out layers, lines and holders, which cost seconds in a large model."""
+        self._explains = self._tracing.enabled = False
+
     def prove_meter(self) -> None:
         if self.spec not in _proved:
             with self.measuring("the meter failed its proof"):
@@ -132,7 +137,8 @@ class Recorder:
 
     def track(self, models: Mapping[str, nn.Module], *, adopt: bool = False) -> None:
         """Measure the models' layers. To adopt is to count weights allocated out of our sight."""
-        self.layers.track(models)
+        if self._explains:
+            self.layers.track(models)
         self.context.update(library_versions(models.values()))
         if adopt:
             storages = storages_of(models.values(), self.meter.tensor_device_type)
@@ -274,7 +280,7 @@ class Recorder:
     def _with_kept(self, phase: Phase, before: set[Block]) -> Phase:
         new = set(self.account.blocks()) - before - self._named
         self._named |= new
-        if sum(block.size for block in new) < MiB:
+        if not self._explains or sum(block.size for block in new) < MiB:
             return phase
         return replace(phase, kept=explain_blocks(new, self.roots()))
 

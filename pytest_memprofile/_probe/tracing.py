@@ -16,11 +16,12 @@ class Tracing:
 
     def __init__(self, account: Account) -> None:
         self._account = account
+        self.enabled = True
         self._wanted: dict[int, int] = {}
         self._min_size: int | None = None
 
     def want(self, asker: object, min_size: int | None) -> None:
-        if min_size is None:
+        if min_size is None or not self.enabled:
             self._wanted.pop(id(asker), None)
         else:
             self._wanted[id(asker)] = min_size

@@ -8,9 +8,10 @@ import pytest
 
 from benchmarks.dry_run_cost import llama
 from benchmarks.forked import ask
-from pytest_memprofile._data.sizes import GiB
+from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._devices.spec import parse_device
 from pytest_memprofile._engines.vllm.estimate.answer import Question
+from pytest_memprofile._engines.vllm.estimate.modelslim import scheme_of
 
 HIDDEN, INNER, LAYERS, VOCABULARY, KV_WIDTH, EXPERTS = 4096, 14336, 8, 128256, 1024, 8
 DENSE = llama(HIDDEN, INNER, LAYERS)
@@ -32,39 +33,48 @@ def quantised(**scheme):
 
 FOUR_BITS = {"bits": 4, "group_size": 128}
 WEIGHTS = {  # the config, vLLM's arguments, and the bytes on a rank
-    "two ranks": (DENSE, {"tensor_parallel_size": 2}, EMBEDDINGS + ATTENTION + MLP),
-    "experts": (MIXTURE, {}, 2 * (EMBEDDINGS + ATTENTION + EXPERTS * MLP)),
+    "two ranks": (DENSE, ["-tp=2"], EMBEDDINGS + ATTENTION + MLP),
+    "experts": (MIXTURE, [], 2 * (EMBEDDINGS + ATTENTION + EXPERTS * MLP)),
     "expert parallel": (
         MIXTURE,
-        {"tensor_parallel_size": 2, "enable_expert_parallel": True},
+        ["-tp=2", "--enable-expert-parallel"],
         EMBEDDINGS + ATTENTION + EXPERTS * MLP,
     ),
     "fp8": (
         quantised(quant_method="fp8", activation_scheme="dynamic"),
-        {},
+        [],
         2 * EMBEDDINGS + ATTENTION + MLP,
     ),
-    "fp8 while loading": (DENSE, {"quantization": "fp8"}, 2 * EMBEDDINGS + ATTENTION + MLP),
+    "fp8 while loading": (DENSE, ["--quantization=fp8"], 2 * EMBEDDINGS + ATTENTION + MLP),
     "awq": (
         quantised(quant_method="awq", zero_point=True, version="gemm", **FOUR_BITS),
-        {},
+        [],
         2 * EMBEDDINGS + (ATTENTION + MLP) * (0.5 + 2.5 / 128),
     ),
     "gptq": (
         quantised(quant_method="gptq", sym=True, desc_act=False, **FOUR_BITS),
-        {},
+        [],
         2 * EMBEDDINGS + (ATTENTION + MLP) * (0.5 + 2 / 128),
     ),
 }
-REFUSED = {
-    "pipeline parallel": (DENSE, {"pipeline_parallel_size": 2}),
-    "bitsandbytes": (DENSE, {"quantization": "bitsandbytes"}),
-    "spread unevenly": (
-        {**MIXTURE, "num_local_experts": 3},
-        {"tensor_parallel_size": 2, "enable_expert_parallel": True},
-    ),
+SMALL = llama(1024, 4096, 2) | {"max_position_embeddings": 2**21}
+OTHERS = {
+    "pipeline": (DENSE, ["-pp=2", "-tp=2"]),
+    "replicas": (MIXTURE, ["-dp=2", "--enable-expert-parallel"]),
+    "adapters": (DENSE, ["--enable-lora", "--max-loras=4", "--max-lora-rank=64"]),
+    "too large": (llama(8192, 28672, 80), []),
+    "too long": (SMALL, ["--gpu-memory-utilization=0.1"]),
+    "no room to warm up": (DENSE, ["--gpu-memory-utilization=0.99", "--max-num-seqs=2048"]),
 }
-TOO_LARGE = {"too large": (llama(8192, 28672, 80), {})}
+REFUSED = {
+    "a KV connector": (
+        DENSE,
+        ['--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_both"}'],
+    ),
+    "unrecognized arguments: --max-len=1": (DENSE, ["--max-len=1"]),
+    "gpu_memory_utilization": (DENSE, ["--gpu-memory-utilization=40"]),
+    "names remote code": ({"model_type": "novel", "auto_map": {"AutoConfig": "a.B"}}, []),
+}
 
 
 def folder_with(parent, config):
@@ -80,11 +90,14 @@ def estimate(*arguments):
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    cases = {**WEIGHTS, **REFUSED, **TOO_LARGE}
-    device = parse_device("virtual:h100x2", dry_run=True)
+    cases = {**WEIGHTS, **REFUSED, **OTHERS}
+    device = parse_device("virtual:h100", dry_run=True)
     questions = [
-        Question(str(folder_with(tmp_path_factory.mktemp("model"), config)), device, arguments)
-        for config, arguments, *_ in cases.values()
+        Question(
+            (str(folder_with(tmp_path_factory.mktemp("model"), config)), "--enforce-eager", *flags),
+            device,
+        )
+        for config, flags, *_ in cases.values()
     ]
     return dict(zip(cases, ask(questions), strict=True))
 
@@ -111,15 +124,15 @@ def test_json_alone_is_printed_from_a_config_alone(tmp_path):
 def test_weights(outcomes, name):
     assert outcomes[name].error is None
     ranks = outcomes[name].estimate.ranks
-    assert len(ranks) == WEIGHTS[name][1].get("tensor_parallel_size", 1)
-    assert ranks[0].weights_bytes == pytest.approx(WEIGHTS[name][2], rel=0.005)
+    assert len(ranks) == (2 if "-tp=2" in WEIGHTS[name][1] else 1)
+    rounding = 64 * MiB  # the allocator's, and the rotary table
+    assert 0 <= ranks[0].weights_bytes - WEIGHTS[name][2] < rounding
 
 
 @pytest.mark.vllm
 @pytest.mark.slow
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_it_cannot_model_is_refused_by_name(outcomes, name):
-    assert "a dry run cannot model" in outcomes[name].error
     assert name in outcomes[name].error
 
 
@@ -130,6 +143,67 @@ def test_a_model_that_does_not_fit_is_still_measured(outcomes):
     assert not answer.fits
     assert "more than its budget" in answer.reason
     assert answer.ranks[0].weights_bytes > 130 * GiB
+    assert [s.flags for s in answer.suggestions] == [["--tensor-parallel-size", "4"]]
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+def test_the_longest_context_is_the_one_that_fills_the_cache(outcomes):
+    answer = outcomes["too long"].estimate
+    longest = answer.suggestions[0]
+    per_token = 2 * 2 * KV_WIDTH * 2
+    assert (answer.fits, longest.flags[0]) == (False, "--max-model-len")
+    assert int(longest.flags[1]) == pytest.approx(answer.ranks[0].kv_cache_bytes / per_token, 0.01)
+    assert longest.full_length_requests >= 1
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+def test_running_out_after_the_cache_is_sized_is_no_fit(outcomes):
+    answer = outcomes["no room to warm up"].estimate
+    assert answer.ranks[0].kv_cache_bytes > 0
+    assert (answer.fits, answer.reason) == (False, "it runs out of memory while warming up")
+    assert answer.suggestions[0].flags[0] == "--gpu-memory-utilization"
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+def test_stages_are_shown_apart(outcomes):
+    first, also_first, last, _ = outcomes["pipeline"].estimate.ranks
+    assert first.weights_bytes == pytest.approx((EMBEDDINGS + ATTENTION + MLP) / 2, rel=0.01)
+    assert first.activation_bytes == also_first.activation_bytes != last.activation_bytes
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+def test_replicas_share_the_experts_alone(outcomes):
+    expected = 2 * (EMBEDDINGS + ATTENTION) + EXPERTS * MLP
+    weights = [rank.weights_bytes for rank in outcomes["replicas"].estimate.ranks]
+    assert weights == pytest.approx([expected] * 2, rel=0.005)
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+def test_each_adapter_has_its_slot(outcomes):
+    layer = (3 * HIDDEN + HIDDEN + 2 * KV_WIDTH) + 2 * HIDDEN + 3 * (HIDDEN + INNER)
+    widths = LAYERS * layer + 2 * (VOCABULARY + HIDDEN)  # in and out, of each adapted matrix
+    weights = outcomes["adapters"].estimate.ranks[0].weights_bytes
+    slots = weights - 2 * (EMBEDDINGS + ATTENTION + MLP)
+    assert slots == pytest.approx(2 * 4 * 64 * widths, rel=0.1)
+
+
+@pytest.mark.vllm
+def test_a_pasted_command_runs_on_the_cuda_platform_to_its_end(tmp_path):
+    folder = folder_with(tmp_path, llama(HIDDEN, INNER, 2))
+    flags = "--port", 1, "--kv-cache-dtype", "fp8", "-cc.cudagraph_capture_sizes=[1,8]"
+    done = estimate("--device=h100", "--json", "vllm", "serve", folder, *flags)
+    answer = json.loads(done.stdout)
+    assert (done.returncode, answer["fits"]) == (0, True)
+    assert answer["graph_bytes"] > 0
+    assert set(answer["stated"]) == {"outside_torch_bytes", "graph_bytes"}
+    tokens = answer["kv_cache_bytes"] / (2 * KV_WIDTH * 2)
+    assert answer["full_length_requests"] == pytest.approx(tokens / 32768, rel=0.001)
+    assert "warming up" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -139,7 +213,7 @@ def test_a_model_that_does_not_fit_is_still_measured(outcomes):
         ([".", "--device=h100"], "config.json"),
         ([".", "--device=h9000"], "h100"),
         ([".", "--device=h100", "--device-memory=60G"], "GiB"),
-        ([".", "--device=h100", "--gpu-memory-utilization=40"], "at most 1"),
+        (["--device=h100"], "name a model"),
     ],
 )
 def test_bad_input_is_named(tmp_path, monkeypatch, arguments, said):
@@ -148,3 +222,20 @@ def test_bad_input_is_named(tmp_path, monkeypatch, arguments, said):
     assert (done.returncode, done.stdout) == (2, "")
     assert said in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("layer", "scheme"),
+    [
+        ("model.layers.3.mlp.experts", "W4A8_DYNAMIC"),
+        ("model.layers.3.mlp.shared_experts.gate_up_proj", "W8A8_DYNAMIC"),
+        ("model.layers.3.self_attn.indexer.wq_b", "W8A8_DYNAMIC"),
+        ("model.layers.3.mlp.gate", None),
+        ("model.layers.3.self_attn.kv_b_proj", None),
+        ("visual.blocks.0.attn.qkv", None),
+        ("lm_head", None),
+        ("", None),
+    ],
+)
+def test_modelslims_usual_recipe(layer, scheme):
+    assert scheme_of(layer, "W4A8") == scheme

@@ -1,4 +1,4 @@
-"""Tensor parallel in one process: every rank holds the same shapes, so rank 0 stands for all."""
+"""A parallel engine in one process: one rank stands for all those that hold the same shapes."""
 
 import contextlib
 import logging
@@ -8,6 +8,7 @@ from typing import Any
 from pytest_memprofile._patching import replacing, wrapping
 
 _log = logging.getLogger("vllm.memprofile")  # so that it stands among the engine's own lines
+_stands_for_replicas = False
 
 
 def stands_for_all(vllm_config: Any) -> bool:
@@ -23,15 +24,74 @@ def stands_for_all(vllm_config: Any) -> bool:
 
 
 def is_alone(parallel_config: Any) -> bool:
-    return bool(
-        parallel_config.world_size > 1 and parallel_config.distributed_executor_backend == "uni"
-    )
+    has_others = parallel_config.world_size > 1 or _stands_for_replicas
+    return has_others and parallel_config.distributed_executor_backend == "uni"
 
 
 def configure(parallel_config: Any) -> None:
     if parallel_config.world_size > 1 and parallel_config.distributed_executor_backend != "uni":
         parallel_config.distributed_executor_backend = "uni"
         _log.info("Dry run: rank 0 stands for all %d ranks.", parallel_config.world_size)
+
+
+def stand_for_stage(vllm_config: Any, stage: int) -> None:
+    """Has this process start as the first rank of a pipeline stage, in the first replica.
+
+    That is right for start-up alone, in which all replicas run the same batches.
+    """
+    global _stands_for_replicas
+    parallel = vllm_config.parallel_config
+    parallel.distributed_executor_backend = "uni"
+    if parallel.data_parallel_size > 1 and vllm_config.model_config.is_moe:
+        _stands_for_replicas, parallel.data_parallel_rank_local = True, 0
+        _all_reduce.apply()
+        _cpu_all_reduce.apply()
+    else:  # as vLLM does: replicas of a dense model know nothing of each other
+        parallel.data_parallel_size = parallel.data_parallel_size_local = 1
+    rank = stage * parallel.world_size // parallel.pipeline_parallel_size
+
+    @wrapping("vllm.v1.executor.uniproc_executor", "UniProcExecutor._distributed_args")
+    def place(find: Callable[..., Any], executor: Any) -> tuple[str, int, int]:
+        address, _, device = find(executor)
+        return address, rank, device
+
+    place.apply()
+
+
+def stand_in_for_other_stages(worker: Any) -> None:
+    """What the stage before would send goes into the runner's own buffer, so that is given."""
+
+    def receive(*_: Any, **__: Any) -> Any:
+        return dict(worker.model_runner.intermediate_tensors.tensors), [], []
+
+    if worker.parallel_config.pipeline_parallel_size > 1:
+        group = "vllm.distributed.parallel_state"
+        replacing(group, "GroupCoordinator.irecv_tensor_dict", receive).apply()
+        replacing(group, "GroupCoordinator.isend_tensor_dict", lambda *_, **__: []).apply()
+
+
+def _as_from_like_replicas(table: Any) -> Any:
+    """Replicas agree on a batch by summing tables in which each has filled its own column."""
+    return table.copy_(table[..., :1].clone().expand_as(table))
+
+
+@wrapping("torch.distributed", "all_reduce")
+def _all_reduce(all_reduce: Callable[..., Any], tensor: Any, *args: Any, **options: Any) -> Any:
+    from vllm.distributed import parallel_state
+
+    replicas = parallel_state._DP
+    groups = (replicas.cpu_group, replicas.device_group) if replicas else ()
+    if options.get("group") in groups and tensor.shape[-1:] == (replicas.world_size,):
+        return _as_from_like_replicas(tensor)
+    return all_reduce(tensor, *args, **options)
+
+
+_cpu_all_reduce = replacing(
+    "vllm.distributed.parallel_state",
+    "GroupCoordinator.cpu_all_reduce_",
+    lambda _, table: _as_from_like_replicas(table),
+    ">=0.35",
+)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """All that the probe assumes about vLLM's workers and their differences."""
 
 import copy
+import importlib.util
 import multiprocessing
 import os
 import sys
@@ -50,6 +51,19 @@ def memory_fraction(config: Any) -> float:
     """From 0.35, `gpu_memory_utilization` is None unless it was given."""
     cache = config.cache_config
     return float(cache.gpu_memory_utilization or cache.resolved_gpu_memory_utilization)
+
+
+def kv_planning_module() -> str:
+    newer = "vllm.v1.core.kv_cache_planning"
+    return newer if importlib.util.find_spec(newer) else "vllm.v1.core.kv_cache_utils"
+
+
+def kv_check_bytes(arguments: tuple[Any, ...]) -> tuple[int, int]:
+    """What the cache has and what one request needs, from `_check_enough_kv_cache_memory`'s."""
+    if isinstance(arguments[0], int | float):  # before 0.35
+        return int(arguments[0]), int(arguments[1]())
+    planning = sys.modules[kv_planning_module()]
+    return int(arguments[3]), int(planning._max_memory_usage_bytes_from_groups(*arguments[:3]))
 
 
 def engine_figures(worker: Any) -> dict[str, int]:
@@ -146,3 +160,9 @@ def leads_start_up(worker: Any) -> bool:
 
 def is_engine_process() -> bool:
     return multiprocessing.current_process().name.startswith(("EngineCore", "VllmWorker"))
+
+
+def encoder_modules(model: Any) -> set[Any]:
+    if not hasattr(model, "embed_multimodal"):
+        return set()
+    return set(model.modules()) - set(model.get_language_model().modules())

@@ -53,3 +53,30 @@ def adapters_without_weights(load: Callable[..., Any], manager: Any, request: An
     rank = manager.lora_config.max_lora_rank
     modules = manager.embedding_modules
     return manager._adapter_manager.create_dummy_lora(request.lora_int_id, rank, modules)
+
+
+def assume_quantised_layers(vllm_config: Any) -> None:
+    """vLLM learns from the checkpoint's headers which layers GPTQ packed, and without them packs
+    none. Take what GPTQ's tools do by default: every linear layer of the language model."""
+    scheme = vllm_config.quant_config
+    if hasattr(scheme, "modules_in_block_to_quantize") and not scheme.modules_in_block_to_quantize:
+        multimodal = vllm_config.model_config.is_multimodal_model
+        scheme.modules_in_block_to_quantize = ["language_model" if multimodal else "."]
+        scheme.memprofile_assumption = (
+            "There is no checkpoint to say which layers are quantised, so every linear layer of "
+            "the language model is taken to be."
+        )
+
+
+def _on_shapes(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The largest image and video that a model takes would cost the host gigabytes."""
+    from pytest_memprofile._simulation.generic.dry_run import shapes_only
+
+    with shapes_only():
+        return function(*args, **kwargs)
+
+
+MULTIMODAL_ON_SHAPES = (
+    wrapping("vllm.multimodal.processing.processor", "BaseMultiModalProcessor.apply")(_on_shapes),
+    wrapping("vllm.multimodal.inputs", "BaseMultiModalField.reduce_data")(_on_shapes),
+)

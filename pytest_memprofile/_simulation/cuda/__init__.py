@@ -55,6 +55,25 @@ def install(spec: DeviceSpec) -> None:
         )
 
 
+def launch_kernel() -> None:
+    _installed().cuLaunchKernel()
+
+
+def charge_graphs(bytes_per_kernel: int) -> None:
+    _installed().mp_cuda_charge_graphs(ctypes.c_int64(bytes_per_kernel))
+
+
+def take_outside_torch(size: int) -> None:
+    """As a closed library would, for the life of the process."""
+    if _installed().cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(size)):
+        raise MemoryError("the virtual CUDA device is out of memory")
+
+
+def _installed() -> ctypes.CDLL:
+    assert _driver is not None
+    return _driver
+
+
 def _load() -> ctypes.CDLL:
     try:
         folder = Path(os.environ[FOLDER_VARIABLE])

@@ -7,6 +7,9 @@
 #define SUCCEEDS(name) \
   API int name() { return 0; }
 
+#define LAUNCHES(name) \
+  API int name() { return memprofile::count_launch(__builtin_return_address(0)); }
+
 namespace memprofile {
 
 // The runtime and the driver API give these the same numbers.
@@ -23,6 +26,9 @@ enum Status {
 
 // Keeps a failure for cudaGetLastError, and returns the status.
 int report(int status);
+
+// A graph's size in the driver goes by the kernels in it.
+int count_launch(void* caller = nullptr);
 
 // Fails, and names the function on stderr and in the error's text.
 int no_answer(const char* function);

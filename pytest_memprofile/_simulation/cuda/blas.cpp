@@ -61,6 +61,6 @@ API int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*,
   return kSuccess;
 }
 
-SUCCEEDS(cublasLtMatmul)
+LAUNCHES(cublasLtMatmul)
 
 }  // namespace memprofile

@@ -72,8 +72,8 @@ def _remaining_functions(headers: _Headers) -> str:
     renamed = re.findall(r"#\s*define\s+cu\w+\s+(?:\w+\()?(cu\w+_v\d)\b", text)
     lines = ['#include "api.h"']
     for name in sorted({*declared, *renamed, *_CLOSED_LIBRARIES}):
-        result = "0" if _BLAS_KERNEL.match(name) else f'memprofile::no_answer("{name}")'
-        lines.append(f"API __attribute__((weak)) int {name}() {{ return {result}; }}")
+        result = "count_launch()" if _BLAS_KERNEL.match(name) else f'no_answer("{name}")'
+        lines.append(f"API __attribute__((weak)) int {name}() {{ return memprofile::{result}; }}")
     return "\n".join(lines)
 
 

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from pytest_memprofile._patching import replacing
+from pytest_memprofile._simulation import cuda
 
 
 @functools.cache
@@ -12,8 +13,9 @@ def install() -> None:
         patch.apply_on_import()
 
 
-def _launch(*_: object, **__: object) -> None:
-    pass
+def _launch(*_: object, warmup: bool, **__: object) -> None:
+    if not warmup:
+        cuda.launch_kernel()
 
 
 def _device_properties(device: int) -> dict[str, int]:

@@ -39,6 +39,9 @@ int no_answer(const char* function) {
   return kNotSupported;
 }
 
+SUCCEEDS(cuLogsRegisterCallback)  // this driver keeps no log
+SUCCEEDS(cuLogsUnregisterCallback)
+
 API int cudaPeekAtLastError() { return last_error; }
 
 API int cudaGetLastError() {

@@ -29,21 +29,23 @@ SUCCEEDS(__cudaRegisterManagedVar)
 SUCCEEDS(__cudaInitModule)
 SUCCEEDS(__cudaPushCallConfiguration)
 SUCCEEDS(__cudaPopCallConfiguration)
-SUCCEEDS(__cudaLaunchKernel)
+LAUNCHES(__cudaLaunchKernel)
 
 // The runtime.
 
-SUCCEEDS(cudaLaunchKernel)
-SUCCEEDS(cudaLaunchKernelExC)
-SUCCEEDS(cudaLaunchCooperativeKernel)
+LAUNCHES(cudaLaunchKernel)
+LAUNCHES(cudaLaunchKernelExC)
+LAUNCHES(cudaLaunchCooperativeKernel)
 SUCCEEDS(cudaFuncSetAttribute)
+SUCCEEDS(cudaMemcpyToSymbol)
 SUCCEEDS(cudaProfilerStart)
 SUCCEEDS(cudaProfilerStop)
 
 API int cudaFuncGetAttributes(cudaFuncAttributes* attributes) {
   *attributes = {};
   attributes->maxThreadsPerBlock = 1024;
-  attributes->ptxVersion = attributes->binaryVersion = model().major * 10 + model().minor;
+  // Libraries hold code for a generation's first chip, and CUB refuses any that they do not hold.
+  attributes->ptxVersion = attributes->binaryVersion = model().major * 10;
   return kSuccess;
 }
 
@@ -60,7 +62,8 @@ API int cuModuleGetFunction(void** kernel) { return give_handle(kernel); }
 SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuFuncSetAttribute)
 SUCCEEDS(cuFuncSetCacheConfig)
-SUCCEEDS(cuLaunchKernel)
-SUCCEEDS(cuLaunchKernelEx)
+SUCCEEDS(cuTensorMapEncodeTiled)  // only a kernel reads the map
+LAUNCHES(cuLaunchKernel)
+LAUNCHES(cuLaunchKernelEx)
 
 }  // namespace memprofile

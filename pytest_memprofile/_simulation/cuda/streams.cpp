@@ -1,7 +1,10 @@
 // Streams, events and graphs. All work is done at once, so only capture has a state to keep:
 // torch's allocator sends a block to a graph's pool by the capture that its stream is in.
 
+#include <dlfcn.h>
+
 #include <atomic>
+#include <cstring>
 #include <map>
 
 #include "api.h"
@@ -15,6 +18,20 @@ using Handle = uint64_t;  // of a stream, an event or a graph. A capture's is th
 // Never destroyed: torch frees events while the process exits.
 auto& captures = *new std::map<Handle, Handle>;  // by stream, and by event recorded in one
 auto& priorities = *new std::map<Handle, int>;
+auto& kernels = *new std::map<Handle, int64_t>;  // by graph
+auto& charges = *new std::map<Handle, std::pair<int, int64_t>>;  // device and bytes, by executable
+
+thread_local int64_t launches;
+int64_t bytes_per_kernel;
+
+bool is_in_torch(void* code) {
+  thread_local std::map<void*, bool> known;  // dladdr takes milliseconds
+  auto [entry, is_new] = known.try_emplace(code);
+  if (Dl_info found; is_new && dladdr(code, &found)) {
+    entry->second = std::strstr(found.dli_fname, "libtorch_cuda");
+  }
+  return entry->second;
+}
 
 int create(Handle* handle) {
   static std::atomic<Handle> last = 0x100;  // the lowest numbers stand for default streams
@@ -31,6 +48,18 @@ Handle capture_of(Handle stream_or_event) {
 int wait_for(Handle stream) { return report(capture_of(stream) ? kIllegalInCapture : kSuccess); }
 
 }  // namespace
+
+// A run of torch's own kernels counts as one, since Inductor would have fused it.
+int count_launch(void* caller) {
+  thread_local bool follows_torch;
+  bool from_torch = bytes_per_kernel && is_in_torch(caller);
+  launches += !(from_torch && follows_torch);
+  follows_torch = from_torch;
+  return kSuccess;
+}
+
+// What a graph takes is the driver's secret, so it is stated, and nothing by default.
+API void mp_cuda_charge_graphs(int64_t bytes) { bytes_per_kernel = bytes; }
 
 API int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   *least = 0;
@@ -105,12 +134,14 @@ API int cudaThreadExchangeStreamCaptureMode(int* mode) {
 API int cudaStreamBeginCapture(Handle stream) {
   auto lock = locked();
   if (stream == 0 || capture_of(stream)) return report(kIllegalInCapture);
+  launches = 0;
   return create(&captures[stream]);
 }
 
 API int cudaStreamEndCapture(Handle stream, Handle* graph) {
   auto lock = locked();
   *graph = capture_of(stream);
+  kernels[*graph] = launches;
   std::erase_if(captures, [&](const auto& member) { return member.second == *graph; });
   return report(*graph ? kSuccess : kInvalidValue);
 }
@@ -142,11 +173,34 @@ API int cudaGraphGetNodes(Handle, void* nodes, size_t* count) {
   return nodes ? no_answer("cudaGraphGetNodes") : kSuccess;
 }
 
-API int cudaGraphInstantiate(Handle* executable) { return create(executable); }
-API int cudaGraphInstantiateWithFlags(Handle* executable) { return create(executable); }
+API int cudaGraphInstantiate(Handle* executable, Handle graph) {
+  auto lock = locked();
+  int64_t bytes = kernels[graph] * bytes_per_kernel;
+  if (int status = bytes ? take_memory(current_device(), bytes) : kSuccess) return report(status);
+  int status = create(executable);
+  if (bytes) charges[*executable] = {current_device(), bytes};
+  return status;
+}
+
+API int cudaGraphInstantiateWithFlags(Handle* executable, Handle graph) {
+  return cudaGraphInstantiate(executable, graph);
+}
+
+API int cudaGraphExecDestroy(Handle executable) {
+  auto lock = locked();
+  if (auto charge = charges.extract(executable)) {
+    auto [device, bytes] = charge.mapped();
+    give_back_memory(device, bytes);
+  }
+  return kSuccess;
+}
+
+API int cudaGraphDestroy(Handle graph) {
+  auto lock = locked();
+  kernels.erase(graph);
+  return kSuccess;
+}
 
 SUCCEEDS(cudaGraphLaunch)
-SUCCEEDS(cudaGraphDestroy)
-SUCCEEDS(cudaGraphExecDestroy)
 
 }  // namespace memprofile

@@ -12,6 +12,7 @@ from pytest_memprofile._engines.vllm.ascend import (
     engines,
     forking,
     like_graphs,
+    release_0_23,
     whole_batches,
 )
 from pytest_memprofile._patching import (
@@ -59,6 +60,7 @@ def _install_once(family: str, dry_run: bool, one_rank: bool) -> None:
     whole_batches.install()
     if dry_run:
         forking.install()
+        release_0_23.install()
 
 
 def _not_built(name: str) -> None:

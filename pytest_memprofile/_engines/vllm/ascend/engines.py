@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytest_memprofile._engines.vllm import one_rank
-from pytest_memprofile._engines.vllm.weightless import load_no_weights
+from pytest_memprofile._engines.vllm.weightless import MULTIMODAL_ON_SHAPES, load_no_weights
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._patching import Function, replacing, wrapping
@@ -34,7 +34,7 @@ def install(dry_run: bool) -> None:
         _accept_one_in_v2,
         _even_routing,
         _no_self_test,
-        *_MULTIMODAL,
+        *MULTIMODAL_ON_SHAPES,
     )
     for_dry_run = (_configure, _forward_pass, *in_place_of_values) if dry_run else ()
     for patch in (_dummy_passes, _connector, _sleep_while_waiting, *_COMPILING, *for_dry_run):
@@ -197,18 +197,4 @@ _no_self_test = replacing(
     "AscendSharedExperts.validate_consistency",
     lambda _: None,
     ">=0.35",
-)
-
-
-def _on_shapes(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """The largest image and video that a model takes would cost the host gigabytes."""
-    from pytest_memprofile._simulation.generic.dry_run import shapes_only
-
-    with shapes_only():
-        return function(*args, **kwargs)
-
-
-_MULTIMODAL = (
-    wrapping("vllm.multimodal.processing.processor", "BaseMultiModalProcessor.apply")(_on_shapes),
-    wrapping("vllm.multimodal.inputs", "BaseMultiModalField.reduce_data")(_on_shapes),
 )

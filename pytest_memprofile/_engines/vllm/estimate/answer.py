@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import shlex
 import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,16 +12,22 @@ from pytest_memprofile._data.sizes import GiB, format_size
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._printable import log_line
 
-_COLUMNS = ("rank", "weights", "activation", "outside torch", "KV cache", "tokens")
+_SIZES = {
+    "weights_bytes": "weights",
+    "activation_bytes": "activation",
+    "outside_torch_bytes": "outside torch",
+    "graph_bytes": "graphs",
+    "kv_cache_bytes": "KV cache",
+}
 _WRAPPER = textwrap.TextWrapper(100, subsequent_indent="  ", break_on_hyphens=False)
 
 
 @dataclass(frozen=True)
 class Question:
-    model: str
+    command: tuple[str, ...]  # what would follow `vllm serve`
     device: DeviceSpec
-    engine_args: dict[str, Any] = field(default_factory=dict)
     offline: bool = False  # take the batch defaults of `vllm.LLM`, not those of `vllm serve`
+    suggest: bool = True
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,16 @@ class Rank:
     outside_torch_bytes: int
     kv_cache_bytes: int  # what the budget leaves for it
     kv_cache_tokens: int
+    graph_bytes: int | None = None  # None if start-up did not get that far, or left them out
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """Flags with which start-up ran to its end."""
+
+    what: str
+    flags: list[str]
+    full_length_requests: float | None
 
 
 @dataclass(frozen=True)
@@ -44,6 +62,9 @@ class Estimate:
     settings: dict[str, Any]  # as vLLM resolved them
     ranks: list[Rank]
     notes: list[str]
+    full_length_requests: float | None = None  # that the KV cache of one replica holds at once
+    stated: dict[str, str] = field(default_factory=dict)  # the source of each figure not measured
+    suggestions: list[Suggestion] | None = None  # None if none were looked for
 
 
 def as_json(estimate: Estimate) -> str:
@@ -57,24 +78,56 @@ def as_text(estimate: Estimate) -> str:
     if len(estimate.ranks) > 1:
         device = f"{len(estimate.ranks)} × {device}"
     verdict = f"fits on {device}" if estimate.fits else f"does not fit on {device}"
-    rows = [_COLUMNS, *(_cells(*dataclasses.astuple(rank)) for rank in estimate.ranks)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     settings = ", ".join(f"{key}={value}" for key, value in estimate.settings.items() if value)
     remarks = [
+        *(f"* {_SIZES[key].capitalize()}: {source}" for key, source in estimate.stated.items()),
         f"Budget {format_size(estimate.budget_bytes)} per device; {settings}.",
-        f"From a dry run of {estimate.worker}, not from hardware.",
+        f"Measured in a dry run of {estimate.worker}, not on hardware.",
         *estimate.notes,
     ]
-    lines = [
-        f"{estimate.model} {verdict}" + (f": {estimate.reason}" if estimate.reason else ""),
-        "",
-        *("  ".join(map(str.rjust, row, widths)) for row in rows),
-        "",
-        *(line for remark in remarks for line in _WRAPPER.wrap(remark)),
+    paragraphs = [
+        [f"{estimate.model} {verdict}" + (f": {estimate.reason}" if estimate.reason else "")],
+        _table(estimate),
+        [*_what_fits(estimate)],
+        [line for remark in remarks for line in _WRAPPER.wrap(remark)],
     ]
-    return "\n".join(map(log_line, lines))
+    return "\n\n".join("\n".join(map(log_line, lines)) for lines in paragraphs if lines)
 
 
-def _cells(rank: int, *figures: int) -> tuple[str, ...]:
-    *sizes, tokens = figures
-    return str(rank), *(f"{size / GiB:.2f} GiB" for size in sizes), f"{tokens:,}"
+def _table(estimate: Estimate) -> list[str]:
+    """Like ranks share a row."""
+    alike: dict[tuple[str, ...], list[int]] = {}
+    for rank in estimate.ranks:
+        sizes = (getattr(rank, key) for key in _SIZES)
+        cells = ("-" if size is None else f"{size / GiB:.2f} GiB" for size in sizes)
+        alike.setdefault((*cells, f"{rank.kv_cache_tokens:,}"), []).append(rank.rank)
+    titles = (title + "*" * (key in estimate.stated) for key, title in _SIZES.items())
+    rows = [("rank", *titles, "tokens"), *((_ranges(n), *cells) for cells, n in alike.items())]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)) for row in rows]
+
+
+def _ranges(numbers: list[int]) -> str:
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+
+
+def _what_fits(estimate: Estimate) -> Iterator[str]:
+    if estimate.full_length_requests is not None:
+        length = estimate.settings["max_model_len"]
+        each = " in each replica" * (estimate.settings["data_parallel_size"] > 1)
+        requests = _requests(estimate.full_length_requests)
+        yield f"Its KV cache holds {requests} of {length:,} tokens at once{each}."
+    if estimate.suggestions:
+        yield "It starts with any one of these, each confirmed by a run:"
+        width = max(len(shlex.join(s.flags)) for s in estimate.suggestions)
+        for s in estimate.suggestions:
+            holds = s.full_length_requests and f"; holds {_requests(s.full_length_requests)}"
+            yield f"  {shlex.join(s.flags):<{width}}  {s.what}{holds or ''}"
+    elif estimate.suggestions is not None:
+        yield "No one change of context, budget or tensor parallel size was found that starts it."
+
+
+def _requests(count: float) -> str:
+    return f"{int(count):,} full-length request{'s' * (int(count) != 1)}"

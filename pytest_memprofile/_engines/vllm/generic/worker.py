@@ -17,6 +17,7 @@ from pytest_memprofile._engines.vllm.generic.host_memory import (
     multimodal_batches_to_device,
 )
 from pytest_memprofile._engines.vllm.generic.kernels import experts, layers
+from pytest_memprofile._engines.vllm.weightless import assume_quantised_layers
 from pytest_memprofile._simulation.generic.memory import DeviceMemory, untouched_zeros
 from pytest_memprofile._simulation.generic.sleep import SleepPools
 
@@ -49,7 +50,7 @@ class VirtualWorker(gpu_worker.Worker):
             from pytest_memprofile._engines.vllm.generic.kernels import quantised
 
             quantised.install()
-            quantised.assume_quantised_layers(self.vllm_config)
+            assume_quantised_layers(self.vllm_config)
             super().load_model(*args, **kwargs)
             quantised.replace_linear_layers(self.model_runner.get_model())
         else:

@@ -10,22 +10,17 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from pytest_memprofile._devices.spec import is_dry_run
 from pytest_memprofile._engines.vllm.generic.kernels.fused import Kernel, fuse, recorded_inputs
+from pytest_memprofile._engines.vllm.releases import encoder_modules
 
 _LAYERS = "vllm.model_executor.layers."
 
 
 def fuse_layers(model: torch.nn.Module, *, encoder_is_plain: bool) -> None:
     """encoder_is_plain: activations outside the language model have no kernel."""
-    plain = _encoder_modules(model) if encoder_is_plain else set()
+    plain = encoder_modules(model) if encoder_is_plain else set()
     for module in model.modules():
         if isinstance(module, CustomOp):
             module._forward_method = _kernel(module, module in plain) or module._forward_method
-
-
-def _encoder_modules(model: Any) -> set[torch.nn.Module]:
-    if not hasattr(model, "embed_multimodal"):
-        return set()
-    return set(model.modules()) - set(model.get_language_model().modules())
 
 
 def _kernel(module: Any, activation_is_plain: bool) -> Kernel | None:

@@ -74,16 +74,6 @@ def _without_repacking(choose: Kernel, *args: Any, **kwargs: Any) -> Any:
     return method
 
 
-def assume_quantised_layers(vllm_config: Any) -> None:
-    """vLLM learns from the checkpoint's headers which layers GPTQ packed, and without them packs
-    none. Take what GPTQ's tools do by default: every linear layer of the language model."""
-    scheme = vllm_config.quant_config
-    if hasattr(scheme, "modules_in_block_to_quantize") and not scheme.modules_in_block_to_quantize:
-        multimodal = vllm_config.model_config.is_multimodal_model
-        scheme.modules_in_block_to_quantize = ["language_model" if multimodal else "."]
-        scheme.layers_were_assumed = True
-
-
 def replace_linear_layers(model: torch.nn.Module) -> None:
     for layer in model.modules():
         method = getattr(layer, "quant_method", None)

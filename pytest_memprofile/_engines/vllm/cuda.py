@@ -1,0 +1,146 @@
+"""What vLLM's own CUDA platform needs to start on the stand-in driver, where no kernel runs.
+
+It gets through start-up and serves no request, so only `memprofile estimate` uses it.
+"""
+
+import collections
+import os
+import sys
+from functools import cache, partial
+from importlib import metadata
+from typing import Any
+
+from pytest_memprofile._data.sizes import MiB
+from pytest_memprofile._devices.presets import CUDA_GRAPH_KERNEL_BYTES, GENERIC_CUDA, Preset
+from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._engines.vllm import one_rank, releases, weightless
+from pytest_memprofile._patching import Function, replacing, wrapping
+from pytest_memprofile._simulation import cuda
+
+# The first two compile with nvcc as they run, and the rest map their peers' memory.
+_TURNED_OFF = (
+    *("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_USE_DEEP_GEMM"),
+    *("VLLM_ALLREDUCE_USE_SYMM_MEM", "VLLM_ALLREDUCE_USE_FLASHINFER", "VLLM_USE_NCCL_SYMM_MEM"),
+)
+_MAPPED = 64 * MiB  # so large a block is fresh from the kernel, and reads as zeros
+_WORK = ("init_device", "load_model", "determine_available_memory", "compile_or_warm_up_model")
+
+
+def serves(spec: DeviceSpec) -> bool:
+    """Whether this is an NVIDIA preset, and vLLM a build for CUDA with no other platform."""
+    is_nvidia = spec.preset is not None and spec.preset.vendor == "nvidia"
+    has_ascend = bool(metadata.entry_points(group="vllm.platform_plugins", name="ascend"))
+    return is_nvidia and not has_ascend and "cpu" not in metadata.version("vllm")
+
+
+def install(spec: DeviceSpec) -> None:
+    """Call once the process is on the device, and before vLLM is imported."""
+    os.environ.update(dict.fromkeys(_TURNED_OFF, "0"))
+    sys.modules["flashinfer"] = None  # type: ignore[assignment]  # as if it were not installed
+    cuda.charge_graphs(CUDA_GRAPH_KERNEL_BYTES.typical)
+    _install_once(spec.preset or GENERIC_CUDA)
+
+
+@cache
+def _install_once(preset: Preset) -> None:
+    load = wrapping("vllm.v1.worker.gpu_worker", "Worker.load_model")
+    for patch in (*_PATCHES, load(partial(_load, preset)), *weightless.MULTIMODAL_ON_SHAPES):
+        patch.apply_on_import()
+
+
+@wrapping("vllm.engine.arg_utils", "EngineArgs.create_engine_config")
+def _configure(create: Function, arguments: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo still traces and splits the model. Without Inductor, vLLM uses its fused kernels."""
+    arguments.compilation_config.backend = "eager"
+    arguments.disable_custom_all_reduce = arguments.disable_nccl_for_dp_synchronization = True
+    config = create(arguments, *args, **kwargs)
+    weightless.load_no_weights(config)
+    weightless.assume_quantised_layers(config)
+    return config
+
+
+@wrapping("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_worker")
+def _adapt_worker(init_worker: Function, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    import torch
+
+    torch.backends.cudnn.enabled = False  # what it takes for itself is its own secret
+    init_worker(wrapper, *args, **kwargs)
+    worker = wrapper.worker
+    worker.init_device = _untouched_zeros.applied()(worker.init_device)
+    if one_rank.is_alone(worker.parallel_config):
+        for name in _WORK:
+            setattr(worker, name, one_rank.other_ranks_absent()(getattr(worker, name)))
+
+
+@wrapping("torch", "zeros")
+def _untouched_zeros(zeros: Function, *size: Any, **options: Any) -> Any:
+    """A runner's table of every request's tokens can take gigabytes of the host's memory."""
+    import torch
+
+    shape_only = options | {"device": "meta", "pin_memory": False, "out": None}
+    return (zeros if zeros(*size, **shape_only).nbytes < _MAPPED else torch.empty)(*size, **options)
+
+
+def _load(preset: Preset, load_model: Function, worker: Any, *args: Any, **kwargs: Any) -> None:
+    parallel = worker.parallel_config
+    ranks = parallel.tensor_parallel_size * parallel.data_parallel_size
+    cuda.take_outside_torch(preset.outside_torch(ranks))
+    load_model(worker, *args, **kwargs)
+    compilation = worker.vllm_config.compilation_config
+    if not (worker.model_config.enforce_eager or compilation.compile_mm_encoder):
+        _unfuse_encoder(worker.get_model())
+
+
+def _unfuse_encoder(model: Any) -> None:
+    """vLLM turns its kernels off for Inductor, which by default does not see an encoder."""
+    from vllm.model_executor.custom_op import CustomOp
+
+    for module in releases.encoder_modules(model):
+        if isinstance(module, CustomOp) and not module._enforce_enable:
+            decides_for_itself = module.enabled.__func__ is not CustomOp.enabled.__func__
+            if not decides_for_itself:
+                module._forward_method = module.forward_native
+
+
+@wrapping("vllm.lora.ops.triton_ops.lora_kernel_metadata", "LoRAKernelMeta.prepare_tensors")
+def _count_adapters(prepare: Function, metadata: Any, adapter_of_token: Any) -> None:
+    """It sizes small tensors by values that only a kernel would have computed."""
+    prepare(metadata, adapter_of_token.new_zeros(adapter_of_token.shape, device="cpu"))
+
+
+@wrapping("vllm.v1.worker.gpu_model_runner", "GPUModelRunner._warmup_and_capture", "<0.35")
+def _warm_up_once(capture: Function, runner: Any, *args: Any, **kwargs: Any) -> None:
+    """The largest graph of each mode comes first. Later warm-ups would only compile kernels."""
+    modes = vars(runner).setdefault("_memprofile_warm_modes", set())
+    mode = kwargs["cudagraph_runtime_mode"], "profile_seq_lens" in kwargs
+    capture(runner, *args, **(kwargs | {"num_warmups": 0} if mode in modes else kwargs))
+    modes.add(mode)
+
+
+def _nccl_function(*_: object) -> int:
+    return 0
+
+
+def _open_nccl(library: Any, *_: object) -> None:
+    """A collective's result is allocated by its caller, and NCCL's own buffers are stated."""
+    library._funcs = collections.defaultdict(lambda: _nccl_function)
+
+
+_PATCHES = (
+    _configure,
+    _adapt_worker,
+    _count_adapters,
+    _warm_up_once,
+    replacing("torch", "_TorchCompileInductorWrapper.__call__", lambda _, graph, *__, **___: graph),
+    replacing(
+        "vllm.distributed.device_communicators.pynccl_wrapper", "NCCLLibrary.__init__", _open_nccl
+    ),
+    # These compile kernels, and keep nothing.
+    replacing("vllm.v1.worker.gpu_worker", "kernel_warmup", lambda *_, **__: None),
+    replacing(
+        "vllm.model_executor.kernels.linear.cute_dsl.ll_bf16",
+        "is_available",
+        lambda: False,
+        ">=0.27",
+    ),
+)

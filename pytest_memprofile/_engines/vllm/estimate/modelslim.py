@@ -1,0 +1,54 @@
+"""For a ModelSlim checkpoint whose list of quantised layers is not at hand: the usual recipe."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from pytest_memprofile._patching import Function, replacing, wrapping
+
+_DESCRIPTION = "quant_model_description.json"
+_HEADER = {"version": "1.0.0", "model_quant_type": "W8A8_DYNAMIC", "group_size": 0}
+# What published descriptions leave in floating point.
+_FLOAT = re.compile(
+    r"""(^|\.)(
+        visual\..* | vision_\w+\..* | embed\w* | tok_emb | (lm_)?head
+        | (shared_expert_)?gate  # routers
+        | kv_b_proj | wo_[ab] | wk | \w*weights_proj | compressor\..*  # read by attention
+        | conv1d | in_proj_(a|b|ba)  # small parts of linear attention
+        | (e|h|eh)_proj | fc  # where MTP joins its two inputs
+    )$""",
+    re.VERBOSE,
+)
+
+
+def install() -> None:
+    for module, releases in (("modelslim_config", "<0.35"), ("configs.modelslim_config", ">=0.35")):
+        target = f"vllm_ascend.quantization.{module}", "AscendModelSlimConfig.maybe_update_config"
+        wrapping(*target, releases)(_read_description).apply_on_import()
+
+
+def scheme_of(layer: str, bits: str) -> str | None:
+    """Only routed experts get 4-bit weights."""
+    if not layer or _FLOAT.search(layer):  # one with no name is in no description
+        return None
+    is_routed = re.search(r"\.(routed_)?experts$", layer)
+    return f"{bits if is_routed else 'W8A8'}_DYNAMIC"
+
+
+def _read_description(read: Function, config: Any, model_name: str, **options: Any) -> None:
+    folder = Path(model_name)
+    named = re.search("W[48]A8", folder.name.upper())
+    is_missing = folder.is_dir() and not (folder / _DESCRIPTION).exists()
+    if config.quant_description or not (named and is_missing):
+        read(config, model_name, **options)
+        return
+    module, bits = type(config).__module__, named[0]
+    config.quant_description = dict(_HEADER)
+    config.memprofile_assumption = (
+        f"There is no {_DESCRIPTION}, so ModelSlim's usual {bits} recipe was assumed, from the "
+        "folder's name. Checkpoints differ by a few percent; add the file for an exact figure."
+    )
+    replacing(
+        module, "get_quant_type_for_layer", lambda _, layer, *__, **___: scheme_of(layer, bits)
+    ).apply()
+    config.is_layer_skipped_ascend = lambda layer, *_: not scheme_of(layer, bits)  # before 0.35

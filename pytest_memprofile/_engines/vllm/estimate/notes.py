@@ -1,0 +1,81 @@
+"""What a reader must know to trust an estimate."""
+
+from collections.abc import Iterator, Sequence
+
+from pytest_memprofile._data.sizes import KiB, MiB, format_size
+from pytest_memprofile._devices.presets import CUDA_GRAPH_KERNEL_BYTES
+from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._engines.vllm.estimate.start_up import Start
+
+_NOTICED_BYTES = 32 * MiB
+
+
+def stated(spec: DeviceSpec, starts: Sequence[Start]) -> dict[str, str]:
+    """The figures that only closed libraries know, each with where ours comes from."""
+    sources = {}
+    if spec.driver == "ascend":
+        sources["outside_torch_bytes"] = "stated, from this device's logs and HCCL's settings."
+    elif spec.preset and spec.preset.outside_torch_bytes is not None:
+        sources["outside_torch_bytes"] = "stated, from logs of this vendor's devices."
+    if in_driver := max(start.stated_graph_bytes for start in starts):
+        low, typical, high = (f"{size / KiB:.0f}" for size in CUDA_GRAPH_KERNEL_BYTES)
+        sources["graph_bytes"] = (
+            f"torch's pool is measured. The driver's {format_size(in_driver)} is stated, at "
+            f"{typical} KiB for each captured kernel; logs give {low} to {high} KiB."
+        )
+    return sources
+
+
+def notes(spec: DeviceSpec, starts: Sequence[Start]) -> Iterator[str]:
+    preset, first = spec.preset, starts[0]
+    ranks = first.settings["tensor_parallel_size"] * first.settings["data_parallel_size"]
+    if ranks > 1:
+        which = "the first rank of each stage" if len(starts) > 1 else "rank 0"
+        yield f"Only {which} was run: the others hold the same shapes."
+    yield from _rest_of_budget(spec, first)
+    if preset and preset.vendor == "ascend" and spec.is_generic:
+        yield from _without_vllm_ascend(spec, first)
+    if first.quantisation_assumed:
+        yield first.quantisation_assumed
+    if preset is None or preset.outside_torch_bytes is None:
+        yield "Memory outside torch is not known for this device, and is left out."
+    elif ranks > 1 and preset.collective_bytes is None:
+        yield "Communication buffers are not known for this device, and are left out."
+    if spec.driver == "cuda":
+        yield (
+            "Inductor, FlashInfer and DeepGEMM compile kernels as they run, so vLLM's own kernels "
+            "took their place."
+        ) + " Compiling on a cold cache can raise the real peak to about 1 GiB." * first.graphs
+    elif spec.driver == "ascend" and first.graphs:
+        yield (
+            "Graphs count torch's pool alone. What CANN takes for them is left out, and comes from "
+            "outside the budget: logs show up to 3 GiB."
+        )
+    elif spec.is_generic:
+        yield "Graph capture and warm-up are left out, so it fits only as far as its KV cache."
+
+
+def _rest_of_budget(spec: DeviceSpec, start: Start) -> Iterator[str]:
+    """So that the figures add up."""
+    rank = start.figures
+    if rank is None or not start.request_bytes:
+        return
+    shown = rank.weights_bytes + rank.activation_bytes + rank.outside_torch_bytes
+    budget = int(spec.total_bytes * start.settings["gpu_memory_utilization"])
+    parts = {
+        "graphs and warm-up": start.set_aside_bytes,
+        "buffers and idle blocks": budget - shown - start.available_bytes - start.set_aside_bytes,
+    }
+    if large := [f"{format_size(n)} for {what}" for what, n in parts.items() if n > _NOTICED_BYTES]:
+        yield f"The rest of the budget: {', '.join(large)}."
+
+
+def _without_vllm_ascend(spec: DeviceSpec, start: Start) -> Iterator[str]:
+    yield (
+        "vllm-ascend is not installed, so vLLM's GPU worker stood in for it, with its block "
+        "size, its rotary tables and a profile run that stops at the logits."
+    )
+    if spec.preset_name == "310p3":
+        yield "vllm-ascend's 310P worker gives the KV cache only half of what is left."
+    if start.settings["quantization"] or start.is_moe:
+        yield "Experts and quantised layers allocate as on CUDA; vllm-ascend's kernels differ."

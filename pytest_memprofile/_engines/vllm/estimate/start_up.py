@@ -1,0 +1,264 @@
+"""One rank's start-up in a dry run, read from the gate's own Profile. It takes a process over."""
+
+import argparse
+import dataclasses
+import functools
+import importlib.metadata
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_memprofile._data.messages import PROBE_VARIABLE
+from pytest_memprofile._data.profile import Profile
+from pytest_memprofile._data.sizes import TiB, format_size
+from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._engines.vllm import one_rank
+from pytest_memprofile._engines.vllm.estimate import failures
+from pytest_memprofile._engines.vllm.estimate.answer import Rank
+from pytest_memprofile._engines.vllm.releases import (
+    PHASE_METHODS,
+    kv_check_bytes,
+    kv_planning_module,
+    memory_fraction,
+    set_aside_bytes,
+)
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._patching import Function, wrapping
+from pytest_memprofile._processes.probe_registry import ProbeRegistry
+from pytest_memprofile._simulation.models.folder import completed
+
+_OVERSIZED_BYTES = 4 * TiB
+
+Enter = Callable[[DeviceSpec], None]  # puts this process on a virtual device
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Trial:
+    arguments: argparse.Namespace  # of `vllm serve`
+    device: DeviceSpec
+    offline: bool
+    stage: int = 0  # of the pipeline
+    # Its true budget on a far larger device, until the KV cache is sized. So a model that runs out
+    # of memory before that is still measured, and the answer says by how much it misses.
+    oversized: bool = False
+
+    def but(self, **arguments: object) -> "Trial":
+        changed = argparse.Namespace(**{**vars(self.arguments), **arguments})
+        return dataclasses.replace(self, arguments=changed)
+
+
+@dataclass(frozen=True)
+class Start:
+    """How far a trial got, and what it measured."""
+
+    settings: dict[str, Any]
+    attention_heads: int
+    is_moe: bool
+    figures: Rank | None = None  # None if it did not size its KV cache
+    failure: str | None = None
+    ran_out_while: str | None = None
+    available_bytes: int = 0  # for the KV cache; negative if the rest passes the budget
+    request_bytes: int = 0  # of KV cache, for one of full length
+    longest_context: int | None = None  # by vLLM's estimate, where the cache is too small
+    stated_graph_bytes: int = 0
+    set_aside_bytes: int = 0  # of the budget, for graphs
+    worker: str = ""
+    graphs: bool = False
+    quantisation_assumed: str | None = None
+
+
+class _Sized(Exception):
+    """Ends an oversized trial."""
+
+
+class StartUp:
+    def __init__(self, trial: Trial, progress: Progress) -> None:
+        self._trial, self._progress = trial, progress
+        self._config = _configure(trial)
+        self._fraction = memory_fraction(self._config)
+        self._on_cuda = trial.device.driver == "cuda"
+        self._worker: Any = None
+        self._recorder: Any = None
+        self._checked_bytes = self._request_bytes = 0
+
+    def run(self, enter: Enter, scratch: Path) -> Start:
+        from vllm.v1.engine.core import EngineCore
+        from vllm.v1.executor import Executor
+
+        spec = self._trial.device
+        if self._trial.oversized:
+            enter(dataclasses.replace(spec, total_bytes=_OVERSIZED_BYTES))
+            budget = math.ceil(spec.total_bytes * self._fraction)
+            self._config.cache_config.gpu_memory_utilization = budget / _OVERSIZED_BYTES
+        os.environ[PROBE_VARIABLE] = address = f"{scratch}/probes-{os.getpid()}"
+        self._gate = ProbeRegistry(Path(address))  # a probe starts only where it has one to tell
+        wrapping("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_worker")(
+            self._follow
+        ).apply()
+        wrapping(kv_planning_module(), "_check_enough_kv_cache_memory")(self._note_need).apply()
+        outcome: dict[str, Any] = {}
+        try:
+            EngineCore(self._config, Executor.get_class(self._config), False)  # no statistics
+        except _Sized:
+            pass
+        except Exception as error:
+            outcome = self._lack_of_memory(error)
+            if not outcome:
+                raise
+        return self._start(self._profile(), outcome)
+
+    def _follow(self, init_worker: Function, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        init_worker(wrapper, *args, **kwargs)
+        self._worker = worker = wrapper.worker
+        one_rank.stand_in_for_other_stages(worker)
+        for name in PHASE_METHODS:
+            setattr(worker, name, self._announced(name, getattr(worker, name)))
+
+    def _find_probe(self) -> None:
+        from pytest_memprofile._engines.vllm.probe import live_probes  # imports torch
+
+        if not live_probes:
+            raise MemprofileError("vLLM did not load the probe; add memprofile to VLLM_PLUGINS")
+        self._recorder = next(live_probes.values()).recorder
+        self._recorder.take_sizes_only()
+
+    def _note_need(self, check: Function, *args: Any, **kwargs: Any) -> None:
+        self._checked_bytes, self._request_bytes = kv_check_bytes(args)
+        check(*args, **kwargs)
+
+    def _announced(self, name: str, method: Function) -> Function:
+        @functools.wraps(method)
+        def announced(*args: Any, **kwargs: Any) -> Any:
+            if self._trial.oversized and name == "initialize_from_config":
+                raise _Sized
+            if name == "init_device":
+                self._find_probe()
+            self._progress(failures.STEPS[name])
+            return method(*args, **kwargs)
+
+        return announced
+
+    def _lack_of_memory(self, error: Exception) -> dict[str, Any]:
+        if failures.is_out_of_memory(error) and (step := failures.step_of(error)):
+            return {"failure": f"it runs out of memory while {step}", "ran_out_while": step}
+        if isinstance(error, ValueError) and str(error).startswith("Free memory on device"):
+            return {"failure": failures.first_sentences(error)}
+        if failures.lacks_kv_cache(error):
+            longest = re.search(r"maximum model length is (\d+)", str(error))
+            failure = failures.first_sentences(error)
+            if self._request_bytes > self._checked_bytes:
+                failure = (
+                    f"one request of full length needs {format_size(self._request_bytes)} of KV "
+                    f"cache, and {format_size(max(self._checked_bytes, 0))} is left"
+                )
+            return {"failure": failure, "longest_context": int(longest[1]) if longest else None}
+        return {}
+
+    def _profile(self) -> Profile:
+        profile: Profile = self._recorder.ask("peek").profile
+        if profile.errors and not profile.raised:
+            raise MemprofileError(profile.errors[0])
+        return profile
+
+    def _start(self, profile: Profile, outcome: dict[str, Any]) -> Start:
+        config, model = self._config, self._config.model_config
+        start = Start(
+            settings=self._settings(),
+            attention_heads=getattr(model.hf_text_config, "num_attention_heads", 0) or 0,
+            is_moe=model.is_moe,
+            **outcome,
+        )
+        sizing = profile.sizing
+        if start.failure and not (sizing or profile.phase("kv_cache")):
+            return start
+        # There is no sizing if the cache's size was given, or if the model has no cache.
+        given = config.cache_config.kv_cache_memory_bytes or 0
+        available = (sizing.available_bytes or 0) if sizing else given
+        set_aside = set_aside_bytes(self._worker)
+        if getattr(config.cache_config, "enable_extensible_kv_cache", 0) and profile.phase(
+            "warm_up"
+        ):
+            # It is sized again after warm-up, from what is then left.
+            set_aside += available - self._checked_bytes
+            available = self._checked_bytes
+        return dataclasses.replace(
+            start,
+            figures=self._figures(profile, max(available, 0), start),
+            available_bytes=available,
+            request_bytes=self._request_bytes,
+            stated_graph_bytes=self._recorder.outside_torch_in_graphs if self._on_cuda else 0,
+            set_aside_bytes=set_aside,
+            worker=self._name_worker(),
+            graphs=not model.enforce_eager,
+            quantisation_assumed=getattr(config.quant_config, "memprofile_assumption", None),
+        )
+
+    def _figures(self, profile: Profile, kv_bytes: int, start: Start) -> Rank:
+        """The engine's own where it has them, since users compare them with its log."""
+        logged = profile.sizing.engine_figures if profile.sizing else {}
+        on_ascend = self._trial.device.driver == "ascend"
+        outside = profile.outside_torch_bytes - profile.driver_bytes
+        length, request_bytes = self._config.model_config.max_model_len, self._request_bytes
+        allocated = None if start.failure else profile.kv_cache_tokens
+        tokens = allocated or (request_bytes and kv_bytes * length // request_bytes)
+        return Rank(
+            rank=self._worker.rank,
+            weights_bytes=logged.get("weights", profile.weights_bytes),
+            activation_bytes=profile.activation_bytes,
+            outside_torch_bytes=(on_ascend and logged.get("outside torch")) or outside,
+            kv_cache_bytes=kv_bytes,
+            kv_cache_tokens=tokens,
+            graph_bytes=self._graph_bytes(profile, start),
+        )
+
+    def _graph_bytes(self, profile: Profile, start: Start) -> int | None:
+        if self._config.model_config.enforce_eager:
+            return 0
+        capture = profile.phase("graph_capture")
+        if capture is None or start.ran_out_while == failures.STEPS["capture_model"]:
+            return None
+        return profile.graph_bytes + max(capture.end_bytes - capture.start_bytes, 0)
+
+    def _settings(self) -> dict[str, Any]:
+        model, scheduler = self._config.model_config, self._config.scheduler_config
+        kinds = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+        return {
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "quantization": model.quantization,
+            "gpu_memory_utilization": self._fraction,
+            "max_model_len": model.max_model_len,
+            "max_num_batched_tokens": scheduler.max_num_batched_tokens,
+            "max_num_seqs": scheduler.max_num_seqs,
+            **{kind: getattr(self._trial.arguments, kind) for kind in kinds},
+        }
+
+    def _name_worker(self) -> str:
+        if self._trial.device.driver == "ascend":
+            version = importlib.metadata.version("vllm-ascend")
+            return f"vllm-ascend {version}'s {type(self._worker).__name__}"
+        runner = "V2" if getattr(self._worker, "use_v2_model_runner", True) else "V1"
+        return f"vLLM {importlib.metadata.version('vllm')}'s GPU worker, {runner} model runner"
+
+
+def _configure(trial: Trial) -> Any:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    if Path(trial.arguments.model).is_dir():
+        trial = trial.but(model=str(completed(Path(trial.arguments.model))))
+    usage = UsageContext.LLM_CLASS if trial.offline else UsageContext.OPENAI_API_SERVER
+    config = AsyncEngineArgs.from_cli_args(trial.arguments).create_engine_config(usage)
+    if config.kv_transfer_config is not None:
+        raise MemprofileError(
+            "a dry run cannot model a KV connector, whose peers and buffers are outside the "
+            "engine; leave --kv-transfer-config out"
+        )
+    if not trial.device.is_generic:
+        one_rank.stand_for_stage(config, trial.stage)
+    config.load_config.use_tqdm_on_load = False
+    return config
