@@ -108,7 +108,7 @@ def _count_adapters(prepare: Function, metadata: Any, adapter_of_token: Any) -> 
     prepare(metadata, adapter_of_token.new_zeros(adapter_of_token.shape, device="cpu"))
 
 
-@wrapping("vllm.v1.worker.gpu_model_runner", "GPUModelRunner._warmup_and_capture", "<0.35")
+@wrapping("vllm.v1.worker.gpu_model_runner", "GPUModelRunner._warmup_and_capture", "<0.34")
 def _warm_up_once(capture: Function, runner: Any, *args: Any, **kwargs: Any) -> None:
     """The largest graph of each mode comes first. Later warm-ups would only compile kernels."""
     modes = vars(runner).setdefault("_memprofile_warm_modes", set())
