@@ -11,9 +11,10 @@ import transformers
 from benchmarks.speed.drivers import write_result
 from benchmarks.speed.rows import on_against_off
 from pytest_memprofile._data.sizes import KiB, MiB
+from pytest_memprofile._meters import open_meter
 from tests import full_size
 
-LIVE_BLOCKS, STEPS, SEQUENCES = 2000, 16, 8
+LIVE_BLOCKS, STEPS, SETTLING_STEPS, SEQUENCES = 2000, 16, 34, 8
 
 
 def device():
@@ -59,14 +60,17 @@ def paused_in_turn(memprofile, step, pairs):
 
     def seconds(probed):
         memprofile._gate.probes.tell_all("resume" if probed else "pause")
-        step()  # takes the cost of resuming, which no test pays
+        # To the meter, a paused step is another owner's, after which it takes snapshots for a
+        # while. No test pays for that.
+        open_meter(memprofile._gate.spec).attribution.new_owner()
+        for _ in range(SETTLING_STEPS if probed else 1):
+            step()
         began = time.perf_counter()
         for _ in range(STEPS):
             step()
         return time.perf_counter() - began
 
-    for _ in range(4):  # the first steps of a test also have each allocation traced
-        seconds(True)
+    seconds(True)  # the first steps of a test also have each allocation traced
     return on_against_off(seconds, pairs=pairs)
 
 
@@ -79,7 +83,7 @@ def test_vllm(memprofile, graphs):
     from vllm import SamplingParams
 
     start_neighbour(memprofile)
-    model, pairs = full_size.folder_of("Qwen/Qwen3-0.6B"), 100 if graphs else 20
+    model, pairs = full_size.folder_of("Qwen/Qwen3-0.6B"), 60 if graphs else 20
     sizes = {"compilation_config": {"cudagraph_capture_sizes": [SEQUENCES]}} if graphs else {}
     llm = memprofile.vllm(model, gpu_memory_utilization=0.8, enforce_eager=not graphs, **sizes)
     llm.apply_model(lambda model: setattr(model, "blocks", blocks()))

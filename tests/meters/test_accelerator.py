@@ -353,12 +353,24 @@ def test_the_history_is_no_growth_of_host_memory(stand_in, monkeypatch):
 
 def test_history_runs_only_while_someone_traces(stand_in):
     first, second = stand_in.account(), stand_in.account()
-    first.trace(1)
-    second.trace(1)
+    for account in (first, second):
+        with charged(account):
+            account.trace(1)
     first.close()
     assert stand_in.meter.backend.is_recording()
     second.close()
     assert not stand_in.meter.backend.is_recording()
+
+
+def test_an_idle_owner_keeps_no_history_on_for_a_busy_one(stand_in):
+    idle, busy = stand_in.account(), stand_in.account()
+    with charged(idle):
+        idle.trace(1)
+    with charged(busy):
+        assert not stand_in.meter.backend.is_recording()
+    with charged(idle):
+        kept = stand_in.allocate(123)
+    assert [(b.size, "rigs.py" in b.line) for b in idle.blocks()] == [(kept.nbytes, True)]
 
 
 def test_a_peak_that_the_history_no_longer_reaches_is_not_explained(stand_in, monkeypatch):

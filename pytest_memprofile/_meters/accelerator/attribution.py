@@ -66,6 +66,7 @@ class Attribution:
     def switch(self, owner: Owner | None) -> None:
         self._thread = threading.get_ident()
         self.read()
+        was_traced = self._latest in self._tracing
         if owner is not None:
             if owner is self._latest:
                 self._turns_in_a_row += 1
@@ -77,6 +78,8 @@ class Attribution:
             self._reconcile()
         if self._gaps or not self.steady:
             self._reconcile()
+        if self.readings and was_traced != (self._latest in self._tracing):
+            self._restart_history()
         self.running = owner
 
     def read(self) -> None:
@@ -131,7 +134,11 @@ class Attribution:
         owner.trace_from = min_size
         (self._tracing.discard if min_size is None else self._tracing.add)(owner)
         if self._backend.is_initialised():  # recording would initialise it
-            self._history.restart(bool(self._tracing))
+            self._restart_history()
+
+    def _restart_history(self) -> None:
+        """It slows every allocation, so an idle owner must not keep it on for a busy one."""
+        self._history.restart(self._latest in self._tracing)
 
     def _catch_start(self) -> None:
         """An engine starts the runtime, looks at its memory and makes its buffers, all in one turn.
@@ -146,7 +153,7 @@ class Attribution:
         self.initialiser = self.running
         self.readings = [Reading()] * count
         self._addresses = [Addresses(index, self._note) for index in range(count)]
-        self._history.restart(bool(self._tracing))
+        self._restart_history()
 
     def _account_for(self, index: int, before: Reading, after: Reading) -> None:
         allocated = after.allocations_ever != before.allocations_ever
@@ -212,4 +219,4 @@ class Attribution:
             if foreign and self._assumed:
                 self._end_steady_state()
         self._ran, self._allocated_on, self._gaps, self._assumed = None, set(), {}, False
-        self._history.restart(bool(self._tracing))
+        self._restart_history()
