@@ -66,19 +66,26 @@ def _adapt_worker(init_worker: Function, wrapper: Any, *args: Any, **kwargs: Any
     torch.backends.cudnn.enabled = False  # what it takes for itself is its own secret
     init_worker(wrapper, *args, **kwargs)
     worker = wrapper.worker
-    worker.init_device = _untouched_zeros.applied()(worker.init_device)
+    worker.init_device = partial(_with_untouched_zeros, worker.init_device)
     if one_rank.is_alone(worker.parallel_config):
         for name in _WORK:
             setattr(worker, name, one_rank.other_ranks_absent()(getattr(worker, name)))
 
 
-@wrapping("torch", "zeros")
-def _untouched_zeros(zeros: Function, *size: Any, **options: Any) -> Any:
+def _with_untouched_zeros(init_device: Function) -> None:
     """A runner's table of every request's tokens can take gigabytes of the host's memory."""
     import torch
 
-    shape_only = options | {"device": "meta", "pin_memory": False, "out": None}
-    return (zeros if zeros(*size, **shape_only).nbytes < _MAPPED else torch.empty)(*size, **options)
+    class UntouchedZeros(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            shape_only = kwargs | {"device": "meta", "pin_memory": False, "out": None}
+            if call is torch.zeros and call(*args, **shape_only).nbytes >= _MAPPED:
+                call = torch.empty
+            return call(*args, **kwargs)
+
+    with UntouchedZeros():
+        init_device()
 
 
 def _load(preset: Preset, load_model: Function, worker: Any, *args: Any, **kwargs: Any) -> None:
