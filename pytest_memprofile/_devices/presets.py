@@ -51,7 +51,7 @@ class Spread(NamedTuple):
 
 
 # What NVIDIA's driver takes for each kernel of a captured graph.
-CUDA_GRAPH_KERNEL_BYTES = Spread(10 * KiB, 16 * KiB, 20 * KiB)
+CUDA_GRAPH_KERNEL_BYTES = Spread(10 * KiB, 16 * KiB, 22 * KiB)
 
 # `virtual:cuda`, which takes after no card. Its context is a round figure of the usual order.
 GENERIC_CUDA = Preset("generic CUDA", "nvidia", 4 * GiB, 256 * MiB, capability=(8, 0))

@@ -4,8 +4,10 @@ It gets through start-up and serves no request, so only `memprofile estimate` us
 """
 
 import collections
+import contextlib
 import os
 import sys
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from importlib import metadata
 from typing import Any
@@ -96,6 +98,21 @@ def _load(preset: Preset, load_model: Function, worker: Any, *args: Any, **kwarg
     compilation = worker.vllm_config.compilation_config
     if not (worker.model_config.enforce_eager or compilation.compile_mm_encoder):
         _unfuse_encoder(worker.get_model())
+
+
+@contextlib.contextmanager
+def graphs_at_highest_cost(runner: Any, charged: Callable[[], int]) -> Iterator[None]:
+    """What follows capture must fit beside graphs that cost as much as in any log."""
+    capture, (_, typical, highest) = runner.capture_model, CUDA_GRAPH_KERNEL_BYTES
+    with contextlib.ExitStack() as taken:
+
+        def capture_and_take_more(*args: Any, **kwargs: Any) -> Any:
+            result = capture(*args, **kwargs)
+            taken.callback(cuda.take_outside_torch(charged() * (highest - typical) // typical))
+            return result
+
+        runner.capture_model = capture_and_take_more
+        yield
 
 
 def _unfuse_encoder(model: Any) -> None:

@@ -6,6 +6,7 @@ Importing this does not import torch, since every process of a run does.
 import ctypes
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from pytest_memprofile._devices.presets import GENERIC_CUDA
@@ -63,10 +64,12 @@ def charge_graphs(bytes_per_kernel: int) -> None:
     _installed().mp_cuda_charge_graphs(ctypes.c_int64(bytes_per_kernel))
 
 
-def take_outside_torch(size: int) -> None:
-    """As a closed library would, for the life of the process."""
-    if _installed().cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(size)):
+def take_outside_torch(size: int) -> Callable[[], object]:
+    """As a closed library would. Returns what gives it back."""
+    address = ctypes.c_void_p()
+    if _installed().cudaMalloc(ctypes.byref(address), ctypes.c_size_t(size)):
         raise MemoryError("the virtual CUDA device is out of memory")
+    return lambda: _installed().cudaFree(address)
 
 
 def _installed() -> ctypes.CDLL:

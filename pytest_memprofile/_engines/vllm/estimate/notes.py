@@ -21,7 +21,8 @@ def stated(spec: DeviceSpec, starts: Sequence[Start]) -> dict[str, str]:
         low, typical, high = (f"{size / KiB:.0f}" for size in CUDA_GRAPH_KERNEL_BYTES)
         sources["graph_bytes"] = (
             f"torch's pool is measured. The driver's {format_size(in_driver)} is stated, at "
-            f"{typical} KiB for each captured kernel; logs give {low} to {high} KiB."
+            f"{typical} KiB for each captured kernel; logs give {low} to {high} KiB, and "
+            "warm-up has to fit beside the highest."
         )
     return sources
 

@@ -16,7 +16,7 @@ from pytest_memprofile._data.messages import PROBE_VARIABLE
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.sizes import TiB, format_size
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._engines.vllm import one_rank
+from pytest_memprofile._engines.vllm import cuda, one_rank
 from pytest_memprofile._engines.vllm.estimate import failures
 from pytest_memprofile._engines.vllm.estimate.answer import Rank
 from pytest_memprofile._engines.vllm.releases import (
@@ -139,9 +139,20 @@ class StartUp:
             if name == "init_device":
                 self._find_probe()
             self._progress(failures.STEPS[name])
+            if name == "compile_or_warm_up_model" and self._on_cuda and not self._is_extensible:
+                with cuda.graphs_at_highest_cost(self._worker.model_runner, self._graphs_in_driver):
+                    return method(*args, **kwargs)
             return method(*args, **kwargs)
 
         return announced
+
+    @property
+    def _is_extensible(self) -> bool:
+        """Such a KV cache is sized again after warm-up, from what is then left."""
+        return bool(getattr(self._config.cache_config, "enable_extensible_kv_cache", False))
+
+    def _graphs_in_driver(self) -> int:
+        return int(self._recorder.outside_torch_in_graphs) if self._on_cuda else 0
 
     def _lack_of_memory(self, error: Exception) -> dict[str, Any]:
         if failures.is_out_of_memory(error) and (step := failures.step_of(error)):
@@ -180,10 +191,7 @@ class StartUp:
         given = config.cache_config.kv_cache_memory_bytes or 0
         available = (sizing.available_bytes or 0) if sizing else given
         set_aside = set_aside_bytes(self._worker)
-        if getattr(config.cache_config, "enable_extensible_kv_cache", 0) and profile.phase(
-            "warm_up"
-        ):
-            # It is sized again after warm-up, from what is then left.
+        if self._is_extensible and profile.phase("warm_up"):
             set_aside += available - self._checked_bytes
             available = self._checked_bytes
         return dataclasses.replace(
@@ -191,7 +199,7 @@ class StartUp:
             figures=self._figures(profile, max(available, 0), start),
             available_bytes=available,
             request_bytes=self._request_bytes,
-            stated_graph_bytes=self._recorder.outside_torch_in_graphs if self._on_cuda else 0,
+            stated_graph_bytes=self._graphs_in_driver(),
             set_aside_bytes=set_aside,
             worker=self._name_worker(),
             graphs=not model.enforce_eager,
