@@ -46,6 +46,7 @@ def test_places(memprofile):
             with_places, without = forks.map(_start_up, (True, False))
         return with_places / without
 
+    os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "0"  # each fork sees one card, and keeps this count
     _import_engine()
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     write_result([ratio() for _ in range(PAIRS)])
