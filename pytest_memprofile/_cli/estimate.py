@@ -67,6 +67,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _device(args: argparse.Namespace) -> DeviceSpec:
     spec = parse_device(f"virtual:{args.device.removeprefix('virtual:')}", dry_run=True)
+    if spec.count > 1:
+        raise MemprofileError(
+            f"name one device, and add --tensor-parallel-size {spec.count} to use {spec.count}"
+        )
     total = spec.total_bytes if args.device_memory is None else parse_size(args.device_memory)
     if not 0 < total < 2**44:
         raise MemprofileError(f"a device cannot hold {total} bytes; give a size like 60.96GiB")

@@ -213,6 +213,7 @@ def test_a_pasted_command_runs_on_the_cuda_platform_to_its_end(tmp_path):
         ([".", "--device=h100"], "config.json"),
         ([".", "--device=h9000"], "h100"),
         ([".", "--device=h100", "--device-memory=60G"], "GiB"),
+        ([".", "--device=h100x8"], "--tensor-parallel-size 8"),
         (["--device=h100"], "name a model"),
     ],
 )

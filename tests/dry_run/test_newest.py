@@ -2,6 +2,11 @@
 
 import pytest
 
+from benchmarks.dry_run_cost import llama
+from benchmarks.forked import ask
+from pytest_memprofile._devices.spec import parse_device
+from pytest_memprofile._engines.vllm.estimate.answer import Question
+from tests.dry_run.test_estimate import folder_with
 from tests.engines.suites import write_suite
 
 pytestmark = pytest.mark.newest
@@ -50,3 +55,40 @@ def test_a_dry_run(project):
     run = project.check("--memprofile-dry-run", device="virtual:h100")
     assert run.status == 0
     assert run.instance("test_it")["kv_cache_bytes"] > 30 * 2**30
+
+
+@pytest.fixture(scope="module")
+def estimates(tmp_path_factory):
+    """With that release's default: an extensible KV cache, and the whole device as its budget."""
+    folder = str(folder_with(tmp_path_factory.mktemp("model"), llama(4096, 14336, 32)))
+    cases = {
+        "plain": ["--max-model-len=4096"],
+        "too long": ["--max-num-seqs=512", '--hf-overrides={"max_position_embeddings": 131072}'],
+        "pipeline": ["-pp=2"],
+        "given": ["--kv-cache-memory-bytes=7G", "--max-model-len=4096"],
+    }
+    device = parse_device("virtual:l4", dry_run=True)
+    questions = [Question((folder, "--enforce-eager", *flags), device) for flags in cases.values()]
+    outcomes = dict(zip(cases, ask(questions), strict=True))
+    assert {name: outcome.error for name, outcome in outcomes.items() if outcome.error} == {}
+    return {name: outcome.estimate for name, outcome in outcomes.items()}
+
+
+def test_the_default_budget_fits(estimates):
+    assert estimates["plain"].fits
+    assert estimates["plain"].budget_bytes < estimates["plain"].device_bytes
+
+
+def test_the_longest_context_allows_for_warm_up(estimates):
+    assert not estimates["too long"].fits
+    assert estimates["too long"].suggestions[0].flags[0] == "--max-model-len"
+
+
+def test_a_pipeline_is_estimated(estimates):
+    assert (estimates["pipeline"].fits, len(estimates["pipeline"].ranks)) == (True, 2)
+
+
+def test_a_cache_given_too_large_is_made_smaller(estimates):
+    given = estimates["given"]
+    assert (given.fits, given.suggestions[0].flags[0]) == (False, "--kv-cache-memory-bytes")
+    assert given.ranks[0].weights_bytes == estimates["plain"].ranks[0].weights_bytes

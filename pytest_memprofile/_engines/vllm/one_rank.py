@@ -56,6 +56,13 @@ def stand_for_stage(vllm_config: Any, stage: int) -> None:
         return address, rank, device
 
     place.apply()
+    _stages_like_this_one.apply()
+
+
+@wrapping("vllm.v1.engine.core", "get_pipeline_stages", ">=0.35")
+def _stages_like_this_one(find: Callable[..., Any], vllm_config: Any, caches: list[Any]) -> Any:
+    """Only a KV connector reads the others."""
+    return find(vllm_config, caches * vllm_config.parallel_config.world_size)
 
 
 def stand_in_for_other_stages(worker: Any) -> None:

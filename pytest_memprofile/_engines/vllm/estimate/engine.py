@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 import importlib.util
-import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -76,7 +75,7 @@ def _measured(trials: Trials, trial: Trial, start: Start) -> Start:
         roomy = trials.run(dataclasses.replace(trial, oversized=True), "on a larger device")
         start = dataclasses.replace(roomy, failure=ran_out, ran_out_while=start.ran_out_while)
     free = suggestions.free_bytes(trial.device)
-    if start.settings["gpu_memory_utilization"] * trial.device.total_bytes > free:
+    if suggestions.budget_is_too_high(trial.device, start):
         failure = f"its budget is more than the {format_size(free)} that the driver leaves free"
     elif ran_out and start.available_bytes < 0:
         lacking = format_size(-start.available_bytes)
@@ -94,7 +93,7 @@ def _answer(trial: Trial, starts: Sequence[Start]) -> Estimate:
         model=trial.arguments.model,
         device=spec.virtual_device().model,
         device_bytes=spec.total_bytes,
-        budget_bytes=math.ceil(spec.total_bytes * settings["gpu_memory_utilization"]),
+        budget_bytes=suggestions.budget_bytes(spec, starts[0]),
         fits=not failures,
         reason=next(iter(failures), None),
         worker=starts[0].worker,

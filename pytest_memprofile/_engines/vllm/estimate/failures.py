@@ -23,8 +23,11 @@ STEPS = {
 
 
 def step_of(error: BaseException) -> str | None:
-    names = {frame.name for cause in _chain(error) for frame in _frames(cause)}
-    return next((step for name, step in reversed(STEPS.items()) if name in names), None)
+    return next((step for name, step in reversed(STEPS.items()) if came_from(error, name)), None)
+
+
+def came_from(error: BaseException, function: str) -> bool:
+    return any(frame.name == function for cause in _chain(error) for frame in _frames(cause))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -52,7 +55,7 @@ def explain(error: BaseException, model: str) -> str:
     if known := _missing_part(error, folder) or missing_for_lack_of_cann(said):
         return known
     step = step_of(error)
-    if step is None and isinstance(error, ValueError | AssertionError | NotImplementedError):
+    if came_from(error, "create_engine_config") or came_from(error, "from_cli_args"):
         return f"vLLM does not accept {model} with these flags: {_describe(error)}"
     frames = [frame for frame in _frames(error) if re.search(r"/vllm\w*/", frame.filename)]
     last = (frames or _frames(error))[-1]

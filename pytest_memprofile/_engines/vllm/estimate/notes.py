@@ -6,6 +6,7 @@ from pytest_memprofile._data.sizes import KiB, MiB, format_size
 from pytest_memprofile._devices.presets import CUDA_GRAPH_KERNEL_BYTES
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines.vllm.estimate.start_up import Start
+from pytest_memprofile._engines.vllm.estimate.suggestions import budget_bytes
 
 _NOTICED_BYTES = 32 * MiB
 
@@ -14,7 +15,9 @@ def stated(spec: DeviceSpec, starts: Sequence[Start]) -> dict[str, str]:
     """The figures that only closed libraries know, each with where ours comes from."""
     sources = {}
     if spec.driver == "ascend":
-        sources["outside_torch_bytes"] = "stated, from this device's logs and HCCL's settings."
+        sources["outside_torch_bytes"] = (
+            "stated, from logs of this vendor's devices, and HCCL's settings."
+        )
     elif spec.preset and spec.preset.outside_torch_bytes is not None:
         sources["outside_torch_bytes"] = "stated, from logs of this vendor's devices."
     if in_driver := max(start.stated_graph_bytes for start in starts):
@@ -46,7 +49,7 @@ def notes(spec: DeviceSpec, starts: Sequence[Start]) -> Iterator[str]:
         yield (
             "Inductor, FlashInfer and DeepGEMM compile kernels as they run, so vLLM's own kernels "
             "took their place."
-        ) + " Compiling on a cold cache can raise the real peak to about 1 GiB." * first.graphs
+        ) + " On a cold compile cache, a smaller activation can rise to about 1 GiB." * first.graphs
     elif spec.driver == "ascend" and first.graphs:
         yield (
             "Graphs count torch's pool alone. What CANN takes for them is left out, and comes from "
@@ -59,16 +62,25 @@ def notes(spec: DeviceSpec, starts: Sequence[Start]) -> Iterator[str]:
 def _rest_of_budget(spec: DeviceSpec, start: Start) -> Iterator[str]:
     """So that the figures add up."""
     rank = start.figures
-    if rank is None or not start.request_bytes:
+    if not start.has_profile_run:
+        yield (
+            "The model has no KV cache, so vLLM makes no profile run. Activation is the peak of "
+            "warm-up, and a full batch may take more."
+        )
+    elif start.is_cache_given:
+        yield "The KV cache's size was given, so the budget does not apply."
+    elif start.is_extensible and start.failure and not start.set_aside_bytes:
+        yield "Start-up stopped before warm-up, which would take more from the KV cache."
+    if rank is None or not start.request_bytes or start.is_cache_given:
         return
     shown = rank.weights_bytes + rank.activation_bytes + rank.outside_torch_bytes
-    budget = int(spec.total_bytes * start.settings["gpu_memory_utilization"])
+    budget = budget_bytes(spec, start)
     parts = {
-        "graphs and warm-up": start.set_aside_bytes,
+        "warm-up" + " and graphs" * start.graphs: start.set_aside_bytes,
         "buffers and idle blocks": budget - shown - start.available_bytes - start.set_aside_bytes,
     }
-    if large := [f"{format_size(n)} for {what}" for what, n in parts.items() if n > _NOTICED_BYTES]:
-        yield f"The rest of the budget: {', '.join(large)}."
+    if large := [f"{format_size(n)} to {what}" for what, n in parts.items() if n > _NOTICED_BYTES]:
+        yield f"Beside weights, activation and outside torch, the KV cache lost {', '.join(large)}."
 
 
 def _without_vllm_ascend(spec: DeviceSpec, start: Start) -> Iterator[str]:

@@ -21,6 +21,7 @@ from pytest_memprofile._engines.vllm.estimate import failures
 from pytest_memprofile._engines.vllm.estimate.answer import Rank
 from pytest_memprofile._engines.vllm.releases import (
     PHASE_METHODS,
+    engine_figures,
     kv_check_bytes,
     kv_planning_module,
     memory_fraction,
@@ -32,6 +33,7 @@ from pytest_memprofile._processes.probe_registry import ProbeRegistry
 from pytest_memprofile._simulation.models.folder import completed
 
 _OVERSIZED_BYTES = 4 * TiB
+_KV_CHECK = "_check_enough_kv_cache_memory"
 
 Enter = Callable[[DeviceSpec], None]  # puts this process on a virtual device
 Progress = Callable[[str], None]
@@ -69,6 +71,9 @@ class Start:
     set_aside_bytes: int = 0  # of the budget, for graphs
     worker: str = ""
     graphs: bool = False
+    is_extensible: bool = False  # its KV cache takes what warm-up leaves of the budget
+    is_cache_given: bool = False  # in bytes, which overrides the budget
+    has_profile_run: bool = True
     quantisation_assumed: str | None = None
 
 
@@ -100,7 +105,7 @@ class StartUp:
         wrapping("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_worker")(
             self._follow
         ).apply()
-        wrapping(kv_planning_module(), "_check_enough_kv_cache_memory")(self._note_need).apply()
+        wrapping(kv_planning_module(), _KV_CHECK)(self._note_need).apply()
         outcome: dict[str, Any] = {}
         try:
             EngineCore(self._config, Executor.get_class(self._config), False)  # no statistics
@@ -159,7 +164,7 @@ class StartUp:
             return {"failure": f"it runs out of memory while {step}", "ran_out_while": step}
         if isinstance(error, ValueError) and str(error).startswith("Free memory on device"):
             return {"failure": failures.first_sentences(error)}
-        if failures.lacks_kv_cache(error):
+        if failures.lacks_kv_cache(error) or failures.came_from(error, _KV_CHECK):
             longest = re.search(r"maximum model length is (\d+)", str(error))
             failure = failures.first_sentences(error)
             if self._request_bytes > self._checked_bytes:
@@ -182,6 +187,9 @@ class StartUp:
             settings=self._settings(),
             attention_heads=getattr(model.hf_text_config, "num_attention_heads", 0) or 0,
             is_moe=model.is_moe,
+            is_extensible=self._is_extensible,
+            is_cache_given=bool(config.cache_config.kv_cache_memory_bytes),
+            has_profile_run=profile.phase("profile_run") is not None,
             **outcome,
         )
         sizing = profile.sizing
@@ -208,7 +216,8 @@ class StartUp:
 
     def _figures(self, profile: Profile, kv_bytes: int, start: Start) -> Rank:
         """The engine's own where it has them, since users compare them with its log."""
-        logged = profile.sizing.engine_figures if profile.sizing else {}
+        logged = profile.sizing.engine_figures if profile.sizing else engine_figures(self._worker)
+        work = profile.phase("profile_run") or profile.phase("warm_up")
         on_ascend = self._trial.device.driver == "ascend"
         outside = profile.outside_torch_bytes - profile.driver_bytes
         length, request_bytes = self._config.model_config.max_model_len, self._request_bytes
@@ -217,7 +226,7 @@ class StartUp:
         return Rank(
             rank=self._worker.rank,
             weights_bytes=logged.get("weights", profile.weights_bytes),
-            activation_bytes=profile.activation_bytes,
+            activation_bytes=work.peak_bytes - work.start_bytes if work else 0,
             outside_torch_bytes=(on_ascend and logged.get("outside torch")) or outside,
             kv_cache_bytes=kv_bytes,
             kv_cache_tokens=tokens,
