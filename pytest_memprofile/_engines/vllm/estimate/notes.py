@@ -15,9 +15,8 @@ def stated(spec: DeviceSpec, starts: Sequence[Start]) -> dict[str, str]:
     """The figures that only closed libraries know, each with where ours comes from."""
     sources = {}
     if spec.driver == "ascend":
-        sources["outside_torch_bytes"] = (
-            "stated, from logs of this vendor's devices, and HCCL's settings."
-        )
+        sources["outside_torch_bytes"] = "stated, from this vendor's logs and HCCL's settings."
+
     elif spec.preset and spec.preset.outside_torch_bytes is not None:
         sources["outside_torch_bytes"] = "stated, from logs of this vendor's devices."
     if in_driver := max(start.stated_graph_bytes for start in starts):

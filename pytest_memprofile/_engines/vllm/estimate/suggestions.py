@@ -25,7 +25,7 @@ def suggest(trials: Trials, trial: Trial, starts: Sequence[Start]) -> list[Sugge
         ("a smaller cache", "kv_cache_memory_bytes", _cache_sizes(starts)),
         ("the fewest devices", "tensor_parallel_size", _rank_counts(device, starts)),
     )
-    found = (_first_that_starts(trials, trial, *search, tried) for search in searches)
+    found = (_first_that_starts(trials, trial, tried, *search) for search in searches)
     return [suggestion for suggestion in found if suggestion]
 
 
@@ -50,7 +50,7 @@ def budget_is_too_high(device: DeviceSpec, start: Start) -> bool:
 
 
 def _first_that_starts(
-    trials: Trials, trial: Trial, what: str, name: str, values: Iterable[float], tried: list[Start]
+    trials: Trials, trial: Trial, tried: list[Start], what: str, name: str, values: Iterable[float]
 ) -> Suggestion | None:
     """Leaves the latest run in `tried`."""
     for value in values:
