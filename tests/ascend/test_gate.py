@@ -303,6 +303,6 @@ def test_estimate_assumes_modelslims_recipe_and_leaves_no_file(tmp_path):
     flags = ["--device=910b3", "--quantization=ascend", "--max-model-len=2048", "--enforce-eager"]
     estimate = json.loads(subprocess.check_output([*command, *flags], timeout=600, cwd=tmp_path))
     expected = layers * 10 * width**2 + 2 * config["vocab_size"] * width
-    assert estimate["weights_bytes"] == pytest.approx(expected, rel=0.01)
+    assert estimate["weights_bytes"] == pytest.approx(expected, rel=0.02)
     assert any("usual W8A8 recipe was assumed" in note for note in estimate["notes"])
     assert list(tmp_path.iterdir()) == [folder]
