@@ -306,3 +306,29 @@ def test_estimate_assumes_modelslims_recipe_and_leaves_no_file(tmp_path):
     assert estimate["weights_bytes"] == pytest.approx(expected, rel=0.02)
     assert any("usual W8A8 recipe was assumed" in note for note in estimate["notes"])
     assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_graph_is_not_cached_under_the_name_of_one_that_failed_to_compile(project):
+    source = """
+        import types, pytest, torch
+        from torch._subclasses import FakeTensorMode
+        from torch_npu.dynamo import npugraph_ex
+        from vllm_ascend.compilation import compiler_interface
+
+        def compile_as(key, function, folder):
+            npugraph_ex.CompilerConfig  # torch_npu imports it on first use
+            options = types.SimpleNamespace(enable_static_kernel=False)
+            graph = torch.fx.symbolic_trace(function)
+            inputs = [FakeTensorMode().from_tensor(torch.ones(4, device="npu"))]
+            compiler_interface.npugraph_ex_compile(
+                graph, inputs, {}, None, options, None, key, str(folder)
+            )
+
+        def test_it(tmp_path):
+            with pytest.raises(RuntimeError, match="invalid for input of size 4"):
+                compile_as("model", lambda x: (x.view(3),), tmp_path)
+            compile_as("draft", lambda x: (x + 1,), tmp_path)
+            assert [path.name for path in tmp_path.iterdir()] == ["draft"]
+    """
+    project.write("test_it.py", source)
+    assert project.gate("-rA", device=SMALL_CARD).passed("test_it")

@@ -58,10 +58,19 @@ WEIGHTS = {  # the config, vLLM's arguments, and the bytes on a rank
     ),
 }
 SMALL = llama(1024, 4096, 2) | {"max_position_embeddings": 2**21}
+ENCODER = {
+    "architectures": ["BertModel"],
+    "model_type": "bert",
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 2,
+}
 OTHERS = {
     "pipeline": (DENSE, ["-pp=2", "-tp=2"]),
     "replicas": (MIXTURE, ["-dp=2", "--enable-expert-parallel"]),
     "adapters": (DENSE, ["--enable-lora", "--max-loras=4", "--max-lora-rank=64"]),
+    "encoder only": (ENCODER, []),
     "too large": (llama(8192, 28672, 80), []),
     "too long": (SMALL, ["--gpu-memory-utilization=0.1"]),
     "no room to warm up": (DENSE, ["--gpu-memory-utilization=0.99", "--max-num-seqs=2048"]),
@@ -190,6 +199,15 @@ def test_each_adapter_has_its_slot(outcomes):
     weights = outcomes["adapters"].estimate.ranks[0].weights_bytes
     slots = weights - 2 * (EMBEDDINGS + ATTENTION + MLP)
     assert slots == pytest.approx(2 * 4 * 64 * widths, rel=0.1)
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+def test_a_model_without_a_kv_cache_fits_with_none(outcomes):
+    answer = outcomes["encoder only"].estimate
+    assert (answer.fits, answer.full_length_requests) == (True, None)
+    assert (answer.ranks[0].kv_cache_bytes, answer.ranks[0].kv_cache_tokens) == (0, 0)
+    assert answer.ranks[0].activation_bytes > 0
 
 
 @pytest.mark.vllm

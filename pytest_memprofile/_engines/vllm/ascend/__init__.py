@@ -11,6 +11,7 @@ from pytest_memprofile._engines.vllm.ascend import (
     checkout,
     engines,
     forking,
+    graph_cache,
     like_graphs,
     release_0_23,
     whole_batches,
@@ -56,6 +57,7 @@ def _install_once(family: str, dry_run: bool, one_rank: bool) -> None:
     engines.install(dry_run)
     if one_rank:
         engines.run_one_rank.apply_on_import()
+    graph_cache.remove_hook_after_compiling.apply_on_import()
     like_graphs.install()
     whole_batches.install()
     if dry_run:
