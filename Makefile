@@ -6,7 +6,7 @@ export UV
 
 BIN := .venv/bin
 EXTRAS := --extra torch --extra vllm --extra cuda --extra xdist --extra benchmark
-EVERY_PUSH := not slow and not ascend and not newest and not releases and not install
+EVERY_PUSH := not slow and not ascend and not newest and not releases and not install and not gpu
 DEMO := $(BIN)/pytest examples --memprofile --memprofile-device virtual:4GiB
 DRY_RUN := $(BIN)/pytest examples/dry_run --memprofile --memprofile-dry-run
 
@@ -22,8 +22,8 @@ DEMO_ASCEND := $(NEWEST)/pytest examples/ascend --memprofile --memprofile-dry-ru
 	--memprofile-device virtual:910b3 --memprofile-baselines reports/demo-ascend
 
 .PHONY: venv venv-ascend-newest demo demo-ascend demo-dry-run test test-long test-vllm test-slow \
-	test-ascend test-ascend-newest test-ascend-short gate-kinds test-newest test-releases test-install gallery \
-	soak bench bench-ascend census replay truth lint lock
+	test-ascend test-ascend-newest test-ascend-short gate-kinds test-newest test-releases test-install \
+	test-gpu gallery soak bench bench-ascend census replay truth lint lock
 
 venv: .venv/installed
 
@@ -96,6 +96,11 @@ test-newest: | $(UV)
 
 test-install: venv
 	$(BIN)/pytest -m install tests/install $(ARGS)
+
+test-gpu: venv
+	$(BIN)/memprofile doctor --device cuda
+	$(BIN)/pytest tests/meters/test_contract.py
+	$(BIN)/pytest -m gpu tests/gallery tests/gpu $(ARGS)
 
 gallery: venv
 	$(BIN)/python -m tests.gallery $(ARGS)

@@ -51,15 +51,19 @@ def knows_budget(case: Case) -> bool:
     return has_size and case["gpu_memory_utilization"] is not None
 
 
+def flags_of(case: Case) -> list[str]:
+    stated = [f"--{key.replace('_', '-')}={case[key]}" for key in _SETTINGS if case.get(key)]
+    flags = case.get("vllm_args") or [*stated, *["--enforce-eager"] * bool(case["enforce_eager"])]
+    return [flag.replace('"model":"', '"model":"./') for flag in flags]  # a draft's folder
+
+
 def question_of(case: Case) -> Question:
     """Its folders are relative to the configs."""
     preset = known_preset(case) or _USUAL_PRESETS[case["vendor"]]
     device = parse_device(f"virtual:{preset}", dry_run=True)
     if case["total_gib"]:
         device = dataclasses.replace(device, total_bytes=round(case["total_gib"] * GiB))
-    stated = [f"--{key.replace('_', '-')}={case[key]}" for key in _SETTINGS if case.get(key)]
-    flags = case.get("vllm_args") or [*stated, *["--enforce-eager"] * bool(case["enforce_eager"])]
-    flags = [flag.replace('"model":"', '"model":"./') for flag in flags]  # a draft's folder
+    flags = flags_of(case)
     if case["vendor"] == "nvidia" and _ENVIRONMENTS["nvidia"][0, 32] in engine_of(case)[0]:
         flags += ["--no-enable-extensible-kv-cache"] * (_release(case) < (0, 35))
     return Question((f"./{case['config']}", *flags), device, suggest=False)

@@ -5,9 +5,11 @@ import torch
 
 from tests.gallery import toys
 from tests.gallery.exhibit import exhibit, faulty
-from tests.gallery.toys import ON, Encoder, KiB, MiB, block_of
+from tests.gallery.toys import ON, ON_HARDWARE, Encoder, KiB, MiB, block_of
 
 REGISTRY = []
+# Hardware has wider tolerances, so its faults are larger.
+WIDTH, TEMPORARY = (1024, 128 * MiB) if ON_HARDWARE else (256, 8 * MiB)
 
 
 class Server:
@@ -73,7 +75,7 @@ def test_reference_cycle_freed_in_a_sawtooth(memprofile):
 def test_larger_temporary(memprofile):
     encoder = Encoder()
     if faulty():
-        toys.after_each(encoder.blocks[:1], lambda layer, output: block_of(8 * MiB))
+        toys.after_each(encoder.blocks[:1], lambda layer, output: block_of(TEMPORARY))
     with memprofile.watch(encoder, name="encoder"):
         encoder.encode()
 
@@ -82,7 +84,8 @@ def test_larger_temporary(memprofile):
 def test_factory_past_its_fraction(memprofile):
     greedy = memprofile.start(Encoder, name="greedy", fraction=0.01)
     modest = memprofile.start(Encoder, name="modest", fraction=0.01)
-    greedy.run(lambda model: block_of((32 if faulty() else 8) * MiB).numel())
+    budget = greedy.profile.device_info.total_bytes // 100
+    greedy.run(lambda model: block_of(budget * 2 if faulty() else budget // 3).numel())
     modest.encode()
 
 
@@ -107,7 +110,7 @@ def test_unbounded_lru_cache_of_small_objects(memprofile):
 
 @exhibit("teardown", "registered")
 def test_registry_holds_the_model(memprofile):
-    model = memprofile.start(Encoder, 256, name="registered")
+    model = memprofile.start(Encoder, WIDTH, name="registered")
     memprofile.start(Encoder, name="other")
     if faulty():
         model.run(REGISTRY.append)
@@ -116,7 +119,7 @@ def test_registry_holds_the_model(memprofile):
 @exhibit("load_peak", "cast")
 def test_cast_of_all_weights_at_once(memprofile):
     def load():
-        model = Encoder(256)
+        model = Encoder(WIDTH)
         if faulty():
             copies = {name: weight.clone() for name, weight in model.state_dict().items()}
             model.load_state_dict(copies)

@@ -11,6 +11,7 @@ ROOMS = {
     "torch": (DEVICE, ["torch"]),
     "cuda": ("virtual:cuda:2GiBx2", ["torch", "allocator"]),
     "npu": ("virtual:910b3:2GiBx2", ["torch", "allocator"]),
+    "gpu": ("cuda", ["torch", "allocator"]),
     "vllm": (DEVICE, ["vllm"]),
 }
 

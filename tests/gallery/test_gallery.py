@@ -16,9 +16,10 @@ ROOMS = {
     "torch": (),
     "cuda": (needs("cuda"),),
     "npu": (needs("npu"), pytest.mark.ascend),
+    "gpu": (pytest.mark.gpu,),
     "vllm": (pytest.mark.vllm, pytest.mark.slow),
 }
-VENDORS = [pytest.param(room, marks=ROOMS[room]) for room in ("cuda", "npu")]
+VENDORS = [pytest.param(room, marks=ROOMS[room]) for room in ("cuda", "npu", "gpu")]
 ALL = [
     pytest.param(room, name, marks=marks, id=f"{room}-{name[5:]}")
     for room, marks in ROOMS.items()
@@ -90,6 +91,7 @@ EXPLANATIONS = {
     },
 }
 EXPLANATIONS["cuda"] = EXPLANATIONS["npu"] = EXPLANATIONS["torch"]
+EXPLANATIONS["gpu"] = EXPLANATIONS["torch"] | {"larger_temporary": ["128 MiB", "toys.py"]}
 
 
 @pytest.mark.parametrize(

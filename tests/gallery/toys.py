@@ -8,8 +8,9 @@ from pytest_memprofile._devices.spec import spec_from_environment
 KiB, MiB = 2**10, 2**20
 
 _SPEC = spec_from_environment()
-# Where the run's stand-in driver wants its tensors. With none, torch's default will do.
-ON = {"cuda": "cuda", "ascend": "npu"}.get(_SPEC and _SPEC.driver)
+ON_HARDWARE = bool(_SPEC) and _SPEC.kind != "virtual"
+# Where the run's driver wants its tensors. With none, torch's default will do.
+ON = _SPEC.kind if ON_HARDWARE else {"cuda": "cuda", "ascend": "npu"}.get(_SPEC and _SPEC.driver)
 
 
 class Block(nn.Module):
