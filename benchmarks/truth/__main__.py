@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.forked import Outcome, ask
-from benchmarks.truth.cases import ROOT, Case, engine_of, knows_budget, question_of
+from benchmarks.truth.cases import ROOT, Case, knows_budget, question_of
+from benchmarks.truth.environments import python_for
 from benchmarks.truth.planner import planner_figures
 from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._engines.vllm.estimate.answer import Estimate
@@ -111,8 +112,8 @@ def answer(cases: list[Case]) -> dict[str, Outcome]:
     """vLLM reads its device and its variables as it is imported, so like cases share an import."""
     groups = defaultdict(list)
     for case in cases:
-        python, variables = engine_of(case)
-        key = python, question_of(case).device.preset_name, *sorted(variables.items())
+        variables = sorted(case.get("env", {}).items())
+        key = python_for(case), question_of(case).device.preset_name, *variables
         groups[key].append(case)
     outcomes = {}
     for (python, _, *variables), group in groups.items():

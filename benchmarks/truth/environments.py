@@ -1,0 +1,45 @@
+"""An environment for each release that a log names, built on first use."""
+
+import functools
+import os
+import subprocess
+import sys
+from importlib import metadata
+
+from packaging.version import Version
+
+from benchmarks.truth.cases import ROOT, Case
+
+OLDEST_VLLM = Version("0.19.0")  # on which an estimate starts
+
+
+def python_for(case: Case) -> str:
+    logged = case["engine_version"] and Version(Version(case["engine_version"]).base_version)
+    if case["vendor"] == "ascend":
+        return _ascend(is_newest=bool(logged) and logged >= Version("0.35"))
+    return _vllm(str(max(logged, OLDEST_VLLM))) if logged else sys.executable
+
+
+@functools.cache
+def _ascend(is_newest: bool) -> str:
+    """The virtual NPU runs two releases. Only the older has the V1 runner of earlier logs."""
+    folder = ".venv-ascend-newest" if is_newest else ".venv-ascend"
+    if not (ROOT / folder).exists():
+        script = ["install-newest", folder] if is_newest else ["build-env"]
+        _run(ROOT / "tests/ascend" / script[0], *script[1:])
+    return str(ROOT / folder / "bin/python")
+
+
+@functools.cache
+def _vllm(release: str) -> str:
+    if release == metadata.version("vllm"):
+        return sys.executable
+    uv, folder = os.environ.get("UV", "uv"), ROOT / ".tools/truth" / f"vllm-{release}"
+    _run(uv, "venv", "--quiet", "--allow-existing", "--python", sys.executable, folder)
+    install = ("pip", "install", "--quiet", "--python", folder, "--editable", ".[cuda]")
+    _run(uv, *install, f"vllm=={release}")
+    return str(folder / "bin/python")
+
+
+def _run(*command: object) -> None:
+    subprocess.run(list(map(str, command)), cwd=ROOT, stdout=sys.stderr, check=True)
