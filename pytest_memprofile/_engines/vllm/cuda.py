@@ -66,6 +66,8 @@ def _adapt_worker(init_worker: Function, wrapper: Any, *args: Any, **kwargs: Any
     import torch
 
     torch.backends.cudnn.enabled = False  # what it takes for itself is its own secret
+    # Without warm-ups Dynamo may compile in a capture, where vLLM's gc.collect takes no argument.
+    torch._dynamo.config.run_gc_after_compile = False
     init_worker(wrapper, *args, **kwargs)
     worker = wrapper.worker
     worker.init_device = partial(_with_untouched_zeros, worker.init_device)
@@ -91,10 +93,13 @@ def _with_untouched_zeros(init_device: Function) -> None:
 
 
 def _load(preset: Preset, load_model: Function, worker: Any, *args: Any, **kwargs: Any) -> None:
+    from pytest_memprofile._simulation.cuda.values import SmallTensorsComputed  # imports torch
+
     parallel = worker.parallel_config
     ranks = parallel.tensor_parallel_size * parallel.data_parallel_size
     cuda.take_outside_torch(preset.outside_torch(ranks))
-    load_model(worker, *args, **kwargs)
+    with SmallTensorsComputed():  # a quantisation method checks its scales
+        load_model(worker, *args, **kwargs)
     compilation = worker.vllm_config.compilation_config
     if not (worker.model_config.enforce_eager or compilation.compile_mm_encoder):
         _unfuse_encoder(worker.get_model())

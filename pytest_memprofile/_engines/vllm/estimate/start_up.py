@@ -268,8 +268,11 @@ def _configure(trial: Trial) -> Any:
 
     if Path(trial.arguments.model).is_dir():
         trial = trial.but(model=str(completed(Path(trial.arguments.model))))
+    # A parser only reads text, and needs tokens that a stand-in tokenizer lacks.
+    trial = trial.but(reasoning_parser="")
     usage = UsageContext.LLM_CLASS if trial.offline else UsageContext.OPENAI_API_SERVER
     config = AsyncEngineArgs.from_cli_args(trial.arguments).create_engine_config(usage)
+    config.structured_outputs_config.reasoning_parser = ""  # a model may bring its own
     if config.kv_transfer_config is not None:
         raise MemprofileError(
             "a dry run cannot model a KV connector, whose peers and buffers are outside the "

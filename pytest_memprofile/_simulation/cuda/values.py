@@ -1,0 +1,54 @@
+"""Computes small tensors on the CPU, for code that branches on a scale or a count."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+_SMALL = 1024  # elements: a scale for each expert's two matrices, and no row of weights
+
+
+class SmallTensorsComputed(TorchDispatchMode):
+    """torch still runs each operator, so what it allocates is unchanged."""
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = operator(*args, **kwargs)
+        if _moves_values(operator) and _are_small((args, kwargs, result)) and _on_device(result):
+            # The CPU lacks some dtypes' kernels, and an input may never have been written.
+            with contextlib.suppress(RuntimeError, IndexError):
+                args, kwargs = tree_map(_on_host, (args, kwargs))
+                computed = operator(*args, **kwargs)
+                for target, values in zip(_tensors(result), _tensors(computed), strict=True):
+                    target.copy_(values)
+        return result
+
+
+def _moves_values(operator: Any) -> bool:
+    is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
+    return operator.namespace == "aten" and not is_view and "empty" not in operator.name()
+
+
+def _tensors(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _are_small(tree: object) -> bool:
+    return all(tensor.numel() <= _SMALL for tensor in _tensors(tree))
+
+
+def _on_device(tree: object) -> bool:
+    return any(tensor.is_cuda for tensor in _tensors(tree))
+
+
+def _on_host(argument: object) -> object:
+    if isinstance(argument, Tensor):
+        return argument.cpu()
+    if isinstance(argument, torch.device):
+        return torch.device("cpu")
+    if isinstance(argument, torch._C.Generator):
+        return torch.Generator().manual_seed(argument.initial_seed())
+    return argument
