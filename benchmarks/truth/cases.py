@@ -49,4 +49,6 @@ def question_of(case: Case) -> Question:
     device = parse_device(f"virtual:{preset}", dry_run=True)
     if case["total_gib"]:
         device = dataclasses.replace(device, total_bytes=round(case["total_gib"] * GiB))
-    return Question((f"./{case['config']}", *flags_of(case)), device, suggest=False)
+    is_warm = "cache_of" in case or "warm compile cache" in case.get("note", "").lower()
+    command = f"./{case['config']}", *flags_of(case)
+    return Question(command, device, suggest=False, warm_cache=is_warm)

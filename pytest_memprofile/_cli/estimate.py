@@ -39,6 +39,9 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         "--offline", action="store_true", help="use vllm.LLM's batch defaults, not vllm serve's"
     )
     parser.add_argument(
+        "--warm-cache", action="store_true", help="a later start, which finds the model compiled"
+    )
+    parser.add_argument(
         "--no-suggestions", action="store_true", help="do not look for flags with which it fits"
     )
     parser.add_argument("--verbose", action="store_true", help="show vLLM's log on stderr")
@@ -51,7 +54,9 @@ def run(args: argparse.Namespace) -> int:
     command = args.passed_on[2:] if args.passed_on[:2] == ["vllm", "serve"] else args.passed_on
     if not command:
         raise MemprofileError("name a model: its hub id, or a folder with config.json")
-    question = Question(tuple(command), _device(args), args.offline, not args.no_suggestions)
+    question = Question(
+        tuple(command), _device(args), args.offline, not args.no_suggestions, args.warm_cache
+    )
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO" if args.verbose else "ERROR")
     os.environ.setdefault("TQDM_DISABLE", "1")
     began = time.monotonic()

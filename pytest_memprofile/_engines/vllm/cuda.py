@@ -15,7 +15,7 @@ from typing import Any
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._devices.presets import CUDA_GRAPH_KERNEL_BYTES, GENERIC_CUDA, Preset
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._engines.vllm import one_rank, releases, weightless
+from pytest_memprofile._engines.vllm import one_rank, weightless
 from pytest_memprofile._patching import Function, replacing, wrapping
 from pytest_memprofile._simulation import cuda
 
@@ -37,7 +37,7 @@ def serves(spec: DeviceSpec) -> bool:
 
 def install(spec: DeviceSpec) -> None:
     """Call once the process is on the device, and before vLLM is imported."""
-    os.environ.update(dict.fromkeys(_TURNED_OFF, "0"))
+    os.environ.update(dict.fromkeys(_TURNED_OFF, "0"), VLLM_DISABLE_COMPILE_CACHE="1")
     sys.modules["flashinfer"] = None  # type: ignore[assignment]  # as if it were not installed
     cuda.charge_graphs(CUDA_GRAPH_KERNEL_BYTES.typical)
     _install_once(spec.preset or GENERIC_CUDA)
@@ -50,10 +50,24 @@ def _install_once(preset: Preset) -> None:
         patch.apply_on_import()
 
 
+def set_compile_cache(config: Any, is_warm: bool) -> None:
+    """Inductor tunes its kernels on made-up inputs, one as large as the embedding table. vLLM
+    takes that for activation, unless an earlier start has left it the compiled model."""
+    os.environ[cuda.INDUCTOR_CACHE_VARIABLE] += f"/{os.getpid()}"  # no start helps another
+    if is_warm:
+        config.compilation_config.inductor_compile_config["benchmark_combo_kernel"] = False
+        _no_tuning.apply()
+
+
+_no_tuning = replacing(
+    "torch._inductor.codegen.wrapper",
+    "PythonWrapperCodegen.generate_and_run_autotune_block",
+    lambda _: None,
+)
+
+
 @wrapping("vllm.engine.arg_utils", "EngineArgs.create_engine_config")
 def _configure(create: Function, arguments: Any, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo still traces and splits the model. Without Inductor, vLLM uses its fused kernels."""
-    arguments.compilation_config.backend = "eager"
     arguments.disable_custom_all_reduce = arguments.disable_nccl_for_dp_synchronization = True
     config = create(arguments, *args, **kwargs)
     weightless.load_no_weights(config)
@@ -100,9 +114,6 @@ def _load(preset: Preset, load_model: Function, worker: Any, *args: Any, **kwarg
     cuda.take_outside_torch(preset.outside_torch(ranks))
     with SmallTensorsComputed():  # a quantisation method checks its scales
         load_model(worker, *args, **kwargs)
-    compilation = worker.vllm_config.compilation_config
-    if not (worker.model_config.enforce_eager or compilation.compile_mm_encoder):
-        _unfuse_encoder(worker.get_model())
 
 
 @contextlib.contextmanager
@@ -118,17 +129,6 @@ def graphs_at_highest_cost(runner: Any, charged: Callable[[], int]) -> Iterator[
 
         runner.capture_model = capture_and_take_more
         yield
-
-
-def _unfuse_encoder(model: Any) -> None:
-    """vLLM turns its kernels off for Inductor, which by default does not see an encoder."""
-    from vllm.model_executor.custom_op import CustomOp
-
-    for module in releases.encoder_modules(model):
-        if isinstance(module, CustomOp) and not module._enforce_enable:
-            decides_for_itself = module.enabled.__func__ is not CustomOp.enabled.__func__
-            if not decides_for_itself:
-                module._forward_method = module.forward_native
 
 
 @wrapping("vllm.lora.ops.triton_ops.lora_kernel_metadata", "LoRAKernelMeta.prepare_tensors")
@@ -160,7 +160,6 @@ _PATCHES = (
     _adapt_worker,
     _count_adapters,
     _warm_up_once,
-    replacing("torch", "_TorchCompileInductorWrapper.__call__", lambda _, graph, *__, **___: graph),
     replacing(
         "vllm.distributed.device_communicators.pynccl_wrapper", "NCCLLibrary.__init__", _open_nccl
     ),

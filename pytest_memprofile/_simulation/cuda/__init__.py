@@ -15,6 +15,7 @@ from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._simulation.cuda.build import DRIVER, NVML, built_driver
 
 FOLDER_VARIABLE = "MEMPROFILE_CUDA_DRIVER"
+INDUCTOR_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 _driver: ctypes.CDLL | None = None
 
@@ -28,6 +29,8 @@ def environment(spec: DeviceSpec) -> dict[str, str]:
     return {
         FOLDER_VARIABLE: folder,
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
+        # Inductor's choices rest on timings here that must not reach a real card's cache.
+        INDUCTOR_CACHE_VARIABLE: f"{spec.ledger}-inductor",
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(spec.count))),
     }
 

@@ -8,7 +8,7 @@
   API int name() { return 0; }
 
 #define LAUNCHES(name) \
-  API int name() { return memprofile::count_launch(__builtin_return_address(0)); }
+  API int name() { return memprofile::count_launch(); }
 
 namespace memprofile {
 
@@ -28,7 +28,7 @@ enum Status {
 int report(int status);
 
 // A graph's size in the driver goes by the kernels in it.
-int count_launch(void* caller = nullptr);
+int count_launch();
 
 // Fails, and names the function on stderr and in the error's text.
 int no_answer(const char* function);

@@ -1,6 +1,11 @@
-"""Triton on the stand-in driver. No kernel would run, so none is compiled."""
+"""Triton and Inductor on the stand-in driver. No kernel would run, so none is compiled.
+
+Inductor still fuses, plans its buffers and makes inputs to tune its kernels with.
+"""
 
 import functools
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from pytest_memprofile._patching import replacing
@@ -34,7 +39,27 @@ def _open_driver(utilities: Any) -> None:
     utilities.get_device_properties = _device_properties
 
 
+def _compile(kernel: Any, *_: object, **__: object) -> None:
+    kernel.launchers = [SimpleNamespace(n_spills=0)]
+
+
+def _run(kernel: Any, *_: object, **__: object) -> None:
+    _compile(kernel)
+    cuda.launch_kernel()
+
+
+def _time(_: object, function: Callable[[], object], *__: object, **___: object) -> float:
+    """Every choice is as fast as any other. The call is for what it allocates."""
+    function()
+    return 1.0
+
+
+_TUNING, _TIMING = "torch._inductor.runtime.triton_heuristics", "torch._inductor.runtime.benchmarking"
 _PATCHES = (
+    replacing(_TUNING, "CachingAutotuner.precompile", _compile),
+    replacing(_TUNING, "CachingAutotuner.run", _run),
+    replacing(_TIMING, "TritonBenchmarker.benchmark_gpu", _time),
+    replacing(_TIMING, "InductorBenchmarker.benchmark_gpu", _time),
     replacing("triton.runtime.jit", "JITFunction.run", _launch),
     replacing("triton.runtime.autotuner", "Autotuner.run", _launch),
     replacing("triton.backends.nvidia.driver", "CudaUtils.__init__", _open_driver),

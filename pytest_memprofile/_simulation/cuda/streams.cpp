@@ -1,10 +1,7 @@
 // Streams, events and graphs. All work is done at once, so only capture has a state to keep:
 // torch's allocator sends a block to a graph's pool by the capture that its stream is in.
 
-#include <dlfcn.h>
-
 #include <atomic>
-#include <cstring>
 #include <map>
 
 #include "api.h"
@@ -24,15 +21,6 @@ auto& charges = *new std::map<Handle, std::pair<int, int64_t>>;  // device and b
 thread_local int64_t launches;
 int64_t bytes_per_kernel;
 
-bool is_in_torch(void* code) {
-  thread_local std::map<void*, bool> known;  // dladdr takes milliseconds
-  auto [entry, is_new] = known.try_emplace(code);
-  if (Dl_info found; is_new && dladdr(code, &found)) {
-    entry->second = std::strstr(found.dli_fname, "libtorch_cuda");
-  }
-  return entry->second;
-}
-
 int create(Handle* handle) {
   static std::atomic<Handle> last = 0x100;  // the lowest numbers stand for default streams
   *handle = last += 0x100;  // torch keeps flags in the low bits of a stream's handle
@@ -49,12 +37,8 @@ int wait_for(Handle stream) { return report(capture_of(stream) ? kIllegalInCaptu
 
 }  // namespace
 
-// A run of torch's own kernels counts as one, since Inductor would have fused it.
-int count_launch(void* caller) {
-  thread_local bool follows_torch;
-  bool from_torch = bytes_per_kernel && is_in_torch(caller);
-  launches += !(from_torch && follows_torch);
-  follows_torch = from_torch;
+int count_launch() {
+  ++launches;
   return kSuccess;
 }
 

@@ -28,6 +28,7 @@ class Question:
     device: DeviceSpec
     offline: bool = False  # take the batch defaults of `vllm.LLM`, not those of `vllm serve`
     suggest: bool = True
+    warm_cache: bool = False  # an earlier start has left the compiled model
 
 
 @dataclass(frozen=True)

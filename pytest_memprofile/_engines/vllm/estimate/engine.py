@@ -32,7 +32,7 @@ def estimate(
     with tempfile.TemporaryDirectory(prefix="memprofile-") as scratch:
         progress("importing vLLM")
         spec = import_engine(question.device, Path(scratch), enter)
-        trial = Trial(command.parse(question.command), spec, question.offline)
+        trial = Trial(command.parse(question.command), spec, question.offline, question.warm_cache)
         trials = Trials(enter, Path(scratch), progress, verbose)
         starts = [_measured(trials, *stage) for stage in trials.stages(trial)]
         answer = _answer(trial, starts)

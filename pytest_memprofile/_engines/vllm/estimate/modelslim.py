@@ -1,10 +1,12 @@
 """For a ModelSlim checkpoint whose list of quantised layers is not at hand: the usual recipe."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pytest_memprofile._patching import Function, replacing, wrapping
+from pytest_memprofile._simulation.models.folder import read_config
 
 _DESCRIPTION = "quant_model_description.json"
 _HEADER = {"version": "1.0.0", "model_quant_type": "W8A8_DYNAMIC", "group_size": 0}
@@ -19,6 +21,7 @@ _FLOAT = re.compile(
     )$""",
     re.VERBOSE,
 )
+_FLOAT_MTP = {"glm_moe_dsa"}  # families whose published recipe leaves the MTP layer out
 
 
 def install() -> None:
@@ -27,8 +30,10 @@ def install() -> None:
         wrapping(*target, releases)(_read_description).apply_on_import()
 
 
-def scheme_of(layer: str, bits: str) -> str | None:
+def scheme_of(layer: str, bits: str, model: Mapping[str, Any] = {}) -> str | None:
     """Only routed experts get 4-bit weights."""
+    if model.get("model_type") in _FLOAT_MTP and f".layers.{model['num_hidden_layers']}." in layer:
+        return None
     if not layer or _FLOAT.search(layer):  # one with no name is in no description
         return None
     is_routed = re.search(r"\.(routed_)?experts$", layer)
@@ -42,13 +47,13 @@ def _read_description(read: Function, config: Any, model_name: str, **options: A
     if config.quant_description or not (named and is_missing):
         read(config, model_name, **options)
         return
-    module, bits = type(config).__module__, named[0]
+    module, bits, model = type(config).__module__, named[0], read_config(folder)
     config.quant_description = dict(_HEADER)
     config.memprofile_assumption = (
         f"There is no {_DESCRIPTION}, so ModelSlim's usual {bits} recipe was assumed, from the "
         "folder's name. Checkpoints differ by a few percent; add the file for an exact figure."
     )
     replacing(
-        module, "get_quant_type_for_layer", lambda _, layer, *__, **___: scheme_of(layer, bits)
+        module, "get_quant_type_for_layer", lambda _, layer, *__, **___: scheme_of(layer, bits, model)
     ).apply()
-    config.is_layer_skipped_ascend = lambda layer, *_: not scheme_of(layer, bits)  # before 0.35
+    config.is_layer_skipped_ascend = lambda layer, *_: not scheme_of(layer, bits, model)  # before 0.35

@@ -9,6 +9,11 @@ from pytest_memprofile._engines.vllm.estimate.start_up import Start
 from pytest_memprofile._engines.vllm.estimate.suggestions import budget_bytes
 
 _NOTICED_BYTES = 32 * MiB
+_COMPILE_CACHE = {
+    "cold": "This is a first start, in which compiling can raise the activation. For later "
+    "starts, add --warm-cache.",
+    "warm": "This is a start with a warm compile cache. The first can leave less for the KV cache.",
+}
 
 
 def stated(spec: DeviceSpec, starts: Sequence[Start]) -> dict[str, str]:
@@ -16,7 +21,6 @@ def stated(spec: DeviceSpec, starts: Sequence[Start]) -> dict[str, str]:
     sources = {}
     if spec.driver == "ascend":
         sources["outside_torch_bytes"] = "stated, from this vendor's logs and HCCL's settings."
-
     elif spec.preset and spec.preset.outside_torch_bytes is not None:
         sources["outside_torch_bytes"] = "stated, from logs of this vendor's devices."
     if in_driver := max(start.stated_graph_bytes for start in starts):
@@ -45,10 +49,9 @@ def notes(spec: DeviceSpec, starts: Sequence[Start]) -> Iterator[str]:
     elif ranks > 1 and preset.collective_bytes is None:
         yield "Communication buffers are not known for this device, and are left out."
     if spec.driver == "cuda":
-        yield (
-            "Inductor, FlashInfer and DeepGEMM compile kernels as they run, so vLLM's own kernels "
-            "took their place."
-        ) + " On a cold compile cache, a smaller activation can rise to about 1 GiB." * first.graphs
+        yield "FlashInfer and DeepGEMM need nvcc, so vLLM's own kernels took their place."
+        if first.compile_cache:
+            yield _COMPILE_CACHE[first.compile_cache]
     elif spec.driver == "ascend" and first.graphs:
         yield (
             "Graphs count torch's pool alone. What CANN takes for them is left out, and comes from "

@@ -21,6 +21,7 @@ from pytest_memprofile._engines.vllm.estimate import failures
 from pytest_memprofile._engines.vllm.estimate.answer import Rank
 from pytest_memprofile._engines.vllm.releases import (
     PHASE_METHODS,
+    compiler_counts,
     engine_figures,
     kv_check_bytes,
     kv_planning_module,
@@ -44,6 +45,7 @@ class Trial:
     arguments: argparse.Namespace  # of `vllm serve`
     device: DeviceSpec
     offline: bool
+    warm_cache: bool = False
     stage: int = 0  # of the pipeline
     # Its true budget on a far larger device, until the KV cache is sized. So a model that runs out
     # of memory before that is still measured, and the answer says by how much it misses.
@@ -71,6 +73,7 @@ class Start:
     set_aside_bytes: int = 0  # of the budget, for graphs
     worker: str = ""
     graphs: bool = False
+    compile_cache: str | None = None  # "cold" or "warm", if Inductor compiled the model
     is_extensible: bool = False  # its KV cache takes what warm-up leaves of the budget
     is_cache_given: bool = False  # in bytes, which overrides the budget
     has_profile_run: bool = True
@@ -100,6 +103,8 @@ class StartUp:
             enter(dataclasses.replace(spec, total_bytes=_OVERSIZED_BYTES))
             budget = math.ceil(spec.total_bytes * self._fraction)
             self._config.cache_config.gpu_memory_utilization = budget / _OVERSIZED_BYTES
+        if self._on_cuda:
+            cuda.set_compile_cache(self._config, self._trial.warm_cache)
         os.environ[PROBE_VARIABLE] = address = f"{scratch}/probes-{os.getpid()}"
         self._gate = ProbeRegistry(Path(address))  # a probe starts only where it has one to tell
         wrapping("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_worker")(
@@ -211,8 +216,14 @@ class StartUp:
             set_aside_bytes=set_aside,
             worker=self._name_worker(),
             graphs=not model.enforce_eager,
+            compile_cache=self._compile_cache(),
             quantisation_assumed=getattr(config.quant_config, "memprofile_assumption", None),
         )
+
+    def _compile_cache(self) -> str | None:
+        if not (self._on_cuda and compiler_counts()[0]):
+            return None
+        return "warm" if self._trial.warm_cache else "cold"
 
     def _figures(self, profile: Profile, kv_bytes: int, start: Start) -> Rank:
         """The engine's own where it has them, since users compare them with its log."""
