@@ -38,6 +38,7 @@ def serves(spec: DeviceSpec) -> bool:
 def install(spec: DeviceSpec) -> None:
     """Call once the process is on the device, and before vLLM is imported."""
     os.environ.update(dict.fromkeys(_TURNED_OFF, "0"), VLLM_DISABLE_COMPILE_CACHE="1")
+    os.environ.setdefault("VLLM_USE_AOT_COMPILE", "1")  # its default, where it has a cache
     sys.modules["flashinfer"] = None  # type: ignore[assignment]  # as if it were not installed
     cuda.charge_graphs(CUDA_GRAPH_KERNEL_BYTES.typical)
     _install_once(spec.preset or GENERIC_CUDA)
@@ -80,8 +81,6 @@ def _adapt_worker(init_worker: Function, wrapper: Any, *args: Any, **kwargs: Any
     import torch
 
     torch.backends.cudnn.enabled = False  # what it takes for itself is its own secret
-    # Without warm-ups Dynamo may compile in a capture, where vLLM's gc.collect takes no argument.
-    torch._dynamo.config.run_gc_after_compile = False
     init_worker(wrapper, *args, **kwargs)
     worker = wrapper.worker
     worker.init_device = partial(_with_untouched_zeros, worker.init_device)
@@ -140,10 +139,24 @@ def _count_adapters(prepare: Function, metadata: Any, adapter_of_token: Any) -> 
 @wrapping("vllm.v1.worker.gpu_model_runner", "GPUModelRunner._warmup_and_capture", "<0.34")
 def _warm_up_once(capture: Function, runner: Any, *args: Any, **kwargs: Any) -> None:
     """The largest graph of each mode comes first. Later warm-ups would only compile kernels."""
+    import torch
+
     modes = vars(runner).setdefault("_memprofile_warm_modes", set())
     mode = kwargs["cudagraph_runtime_mode"], "profile_seq_lens" in kwargs
-    capture(runner, *args, **(kwargs | {"num_warmups": 0} if mode in modes else kwargs))
+    # Dynamo may then compile inside a capture, where vLLM's gc.collect takes no argument.
+    with torch._dynamo.config.patch(run_gc_after_compile=False):
+        capture(runner, *args, **(kwargs | {"num_warmups": 0} if mode in modes else kwargs))
     modes.add(mode)
+
+
+@wrapping("vllm.compilation.wrapper", "TorchCompileWithNoGuardsWrapper.aot_compile")
+def _trace_without_guards(trace: Function, *args: Any, **kwargs: Any) -> Any:
+    """vLLM drops them all, and Dynamo's time for them grows with the square of the layers."""
+    with _no_guard.applied():
+        return trace(*args, **kwargs)
+
+
+_no_guard = replacing("torch._guards", "GuardsSet.add", lambda *_, **__: None)
 
 
 def _nccl_function(*_: object) -> int:
@@ -160,6 +173,7 @@ _PATCHES = (
     _adapt_worker,
     _count_adapters,
     _warm_up_once,
+    _trace_without_guards,
     replacing(
         "vllm.distributed.device_communicators.pynccl_wrapper", "NCCLLibrary.__init__", _open_nccl
     ),

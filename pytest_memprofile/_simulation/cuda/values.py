@@ -17,7 +17,8 @@ class SmallTensorsComputed(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = operator(*args, **kwargs)
-        if _moves_values(operator) and _are_small((args, kwargs, result)) and _on_device(result):
+        is_small = _are_small(result) and _on_device(result) and _are_small((args, kwargs))
+        if is_small and _moves_values(operator):
             # The CPU lacks some dtypes' kernels, and an input may never have been written.
             with contextlib.suppress(RuntimeError, IndexError):
                 args, kwargs = tree_map(_on_host, (args, kwargs))
