@@ -46,6 +46,16 @@ WEIGHTS = {  # the config, vLLM's arguments, and the bytes on a rank
         2 * EMBEDDINGS + ATTENTION + MLP,
     ),
     "fp8 while loading": (DENSE, ["--quantization=fp8"], 2 * EMBEDDINGS + ATTENTION + MLP),
+    "fp8 with an fp8 KV cache": (
+        quantised(quant_method="fp8", activation_scheme="static"),
+        ["--kv-cache-dtype=fp8"],
+        2 * EMBEDDINGS + ATTENTION + MLP,
+    ),
+    "a parser that needs the real tokenizer": (
+        DENSE,
+        ["--reasoning-parser=deepseek_r1"],
+        2 * (EMBEDDINGS + ATTENTION + MLP),
+    ),
     "awq": (
         quantised(quant_method="awq", zero_point=True, version="gemm", **FOUR_BITS),
         [],
@@ -211,6 +221,22 @@ def test_a_model_without_a_kv_cache_fits_with_none(outcomes):
 
 
 @pytest.mark.vllm
+@pytest.mark.slow
+def test_a_first_start_pays_for_a_copy_of_the_embeddings_and_a_later_one_does_not(tmp_path):
+    batch = "--max-num-batched-tokens=512", "--max-num-seqs=8", "-cc.cudagraph_mode=NONE"
+    command = str(folder_with(tmp_path, llama(HIDDEN, INNER, 2))), *batch
+    device = parse_device("virtual:h100", dry_run=True)
+    questions = [Question(command, device, warm_cache=warm) for warm in (False, True, False)]
+    cold, warm, cold_again = (outcome.estimate for outcome in ask(questions))
+    table = 2 * VOCABULARY * HIDDEN
+    assert cold.ranks[0].activation_bytes == pytest.approx(table, abs=32 * MiB)
+    assert warm.ranks[0].activation_bytes < table / 8
+    assert warm.ranks[0].kv_cache_bytes - cold.ranks[0].kv_cache_bytes > table * 7 / 8
+    assert cold_again.ranks == cold.ranks
+    assert any("--warm-cache" in note for note in cold.notes)
+
+
+@pytest.mark.vllm
 def test_a_pasted_command_runs_on_the_cuda_platform_to_its_end(tmp_path):
     folder = folder_with(tmp_path, llama(HIDDEN, INNER, 2))
     flags = "--port", 1, "--kv-cache-dtype", "fp8", "-cc.cudagraph_capture_sizes=[1,8]"
@@ -258,3 +284,10 @@ def test_bad_input_is_named(tmp_path, monkeypatch, arguments, said):
 )
 def test_modelslims_usual_recipe(layer, scheme):
     assert scheme_of(layer, "W4A8") == scheme
+
+
+@pytest.mark.parametrize(("family", "scheme"), [("glm_moe_dsa", None), ("other", "W4A8_DYNAMIC")])
+def test_some_recipes_leave_the_mtp_layer_out(family, scheme):
+    model = {"model_type": family, "num_hidden_layers": 4}
+    assert scheme_of("model.layers.4.mlp.experts", "W4A8", model) == scheme
+    assert scheme_of("model.layers.3.mlp.experts", "W4A8", model) == "W4A8_DYNAMIC"

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -17,6 +18,7 @@ from pytest_memprofile._devices.host_locks import FILE_VARIABLE
 from pytest_memprofile._devices.presets import GENERIC_CUDA
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._simulation import cuda
+from pytest_memprofile._simulation.cuda.values import SmallTensorsComputed
 from tests.devices.stand_in_drivers import install_program
 from tests.meters import forked
 from tests.meters.rigs import SPEC, Neighbour, only_on_cuda
@@ -107,6 +109,31 @@ def test_small_copies_are_real_and_large_ones_take_no_host_memory():
     before = process.memory_info().rss
     copies = [weights.cuda() for _ in range(8)]
     assert process.memory_info().rss - before < copies[0].nbytes
+
+
+def test_small_tensors_are_computed_on_request_and_take_no_more_room():
+    with SmallTensorsComputed():
+        scales = torch.full((4,), 3.0, device="cuda").mul_(2)
+        is_positive = scales.max() > 0
+        large = torch.full((MiB,), 3.0, device="cuda")
+    assert (scales.tolist(), is_positive.item()) == ([6.0] * 4, True)
+    assert large[-1].item() != 3
+    assert torch.cuda.memory_stats()["requested_bytes.all.current"] == 16 + 1 + large.nbytes
+
+
+def test_inductor_fuses_and_keeps_out_of_the_users_cache():
+    def gated(x):
+        return x.float().sigmoid().mul(x).add(1).to(x.dtype)
+
+    def peak_of(function):
+        function(x)
+        torch.cuda.reset_peak_memory_stats()
+        function(x)
+        return torch.cuda.max_memory_allocated() - x.nbytes
+
+    x = torch.empty(16 * MiB, device="cuda", dtype=torch.bfloat16)
+    assert peak_of(torch.compile(gated)) == x.nbytes < peak_of(gated)
+    assert any(Path(f"{SPEC.ledger}-inductor").rglob("*.py"))
 
 
 def test_a_stream_joins_a_capture_in_which_waiting_is_refused(stand_in):

@@ -54,6 +54,10 @@ def _read_description(read: Function, config: Any, model_name: str, **options: A
         "folder's name. Checkpoints differ by a few percent; add the file for an exact figure."
     )
     replacing(
-        module, "get_quant_type_for_layer", lambda _, layer, *__, **___: scheme_of(layer, bits, model)
+        module,
+        "get_quant_type_for_layer",
+        lambda _, layer, *__, **___: scheme_of(layer, bits, model),
     ).apply()
-    config.is_layer_skipped_ascend = lambda layer, *_: not scheme_of(layer, bits, model)  # before 0.35
+    config.is_layer_skipped_ascend = lambda layer, *_: (
+        not scheme_of(layer, bits, model)
+    )  # before 0.35
