@@ -11,6 +11,7 @@ import json
 import os
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -109,12 +110,19 @@ def report(cases: list[Case], outcomes: dict[str, Outcome]) -> bool:
 
 
 def answer(cases: list[Case]) -> dict[str, Outcome]:
+    """An old wheel may lack what a model needs, such as DeepGEMM. Then this vLLM is asked."""
+    outcomes = _answer_with(python_for, cases)
+    on_old_wheel = (c for c in cases if c["vendor"] == "nvidia" and python_for(c) != sys.executable)
+    refused = [case for case in on_old_wheel if outcomes[case["id"]].error]
+    return outcomes | _answer_with(lambda _: sys.executable, refused)
+
+
+def _answer_with(python_of: Callable[[Case], str], cases: list[Case]) -> dict[str, Outcome]:
     """vLLM reads its device and its variables as it is imported, so like cases share an import."""
     groups = defaultdict(list)
     for case in cases:
         variables = sorted(case.get("env", {}).items())
-        key = python_for(case), question_of(case).device.preset_name, *variables
-        groups[key].append(case)
+        groups[python_of(case), question_of(case).device.preset_name, *variables].append(case)
     outcomes = {}
     for (python, _, *variables), group in groups.items():
         answers = ask([question_of(case) for case in group], python, **dict(variables))

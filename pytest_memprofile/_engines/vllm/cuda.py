@@ -143,9 +143,11 @@ def _warm_up_once(capture: Function, runner: Any, *args: Any, **kwargs: Any) -> 
 
     modes = vars(runner).setdefault("_memprofile_warm_modes", set())
     mode = kwargs["cudagraph_runtime_mode"], "profile_seq_lens" in kwargs
-    # Dynamo may then compile inside a capture, where vLLM's gc.collect takes no argument.
-    with torch._dynamo.config.patch(run_gc_after_compile=False):
-        capture(runner, *args, **(kwargs | {"num_warmups": 0} if mode in modes else kwargs))
+    if mode in modes:
+        with torch.compiler.set_stance("eager_on_recompile"):  # compiling would end a capture
+            capture(runner, *args, **kwargs | {"num_warmups": 0})
+    else:
+        capture(runner, *args, **kwargs)
     modes.add(mode)
 
 

@@ -42,7 +42,8 @@ def completed(folder: Path) -> Path:
     files = sorted(Path(name) for name in glob.glob("**", root_dir=folder, recursive=True))  # noqa: PTH207
     small = [folder / f for f in files if (folder / f).is_file() and not is_weights(f.name)]
     sources = [Path(__file__), Path(tokenizer.__file__), *small]
-    version = fingerprint(sources, folder, files, tokenizer.takes_gaps())
+    libraries = tokenizer.takes_gaps(), tokenizer.tokenizer_class(config)
+    version = fingerprint(sources, folder, files, *libraries)
     inside = Path(*folder.parts[1:][-2:])
 
     def build(parent: Path) -> None:

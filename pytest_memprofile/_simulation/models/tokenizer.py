@@ -14,6 +14,7 @@ from typing import Any
 from packaging.version import Version
 
 _FILES = ("tokenizer*", "vocab*", "tekken.json", "*.model")
+_ANY_FAMILY = "PreTrainedTokenizerFast"
 _SPACE = "Ġ"  # as a byte-level tokenizer writes it
 _TURNS = ("<|im_start|>", "<|im_end|>")
 
@@ -81,7 +82,7 @@ def write_tokenizer(config: Mapping[str, Any], folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
     by_role = {key.rpartition("_")[0]: name for key, name in names.items()}
     settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
+        "tokenizer_class": tokenizer_class(config),
         **dict.fromkeys(("eos_token", "pad_token"), specials[0]),
         "chat_template": _chat_template(by_role),
         "extra_special_tokens": by_role,
@@ -92,6 +93,17 @@ def write_tokenizer(config: Mapping[str, Any], folder: Path) -> None:
 def takes_gaps() -> bool:
     """Filling the ids below a placeholder's slows each copy. Older releases print every gap."""
     return Version(version("tokenizers")) >= Version("0.23.3")
+
+
+def tokenizer_class(config: Mapping[str, Any]) -> str:
+    """Before transformers 5, a processor takes only its own family's."""
+    if Version(version("transformers")).major >= 5:
+        return _ANY_FAMILY
+    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
+
+    kind = str(config.get("model_type"))
+    has_processor = knows_placeholders(config) or kind == "whisper"
+    return (has_processor and TOKENIZER_MAPPING_NAMES.get(kind, [None])[-1]) or _ANY_FAMILY
 
 
 def _placeholder_names(config: Mapping[str, Any]) -> dict[str, str]:
