@@ -11,6 +11,7 @@ from packaging.version import Version
 from benchmarks.truth.cases import ROOT, Case
 
 OLDEST_VLLM = Version("0.19.0")  # on which an estimate starts
+_PYTHON = "3.12"  # that of vLLM's images, and the only one for which older wheels have DeepGEMM
 
 
 def python_for(case: Case) -> str:
@@ -35,7 +36,7 @@ def _vllm(release: str) -> str:
     if release == metadata.version("vllm"):
         return sys.executable
     uv, folder = os.environ.get("UV", "uv"), ROOT / ".tools/truth" / f"vllm-{release}"
-    _run(uv, "venv", "--quiet", "--allow-existing", "--python", sys.executable, folder)
+    _run(uv, "venv", "--quiet", "--allow-existing", "--python", _PYTHON, folder)
     install = ("pip", "install", "--quiet", "--python", folder, "--editable", ".[cuda]")
     _run(uv, *install, f"vllm=={release}")
     return str(folder / "bin/python")

@@ -15,13 +15,14 @@ from typing import Any
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._devices.presets import CUDA_GRAPH_KERNEL_BYTES, GENERIC_CUDA, Preset
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._engines.vllm import one_rank, weightless
+from pytest_memprofile._engines.vllm import one_rank, releases, weightless
 from pytest_memprofile._patching import Function, replacing, wrapping
 from pytest_memprofile._simulation import cuda
+from pytest_memprofile._simulation.cuda import compilers
 
-# The first two compile with nvcc as they run, and the rest map their peers' memory.
+# The first compiles with nvcc as it runs, and the rest map their peers' memory.
 _TURNED_OFF = (
-    *("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_USE_DEEP_GEMM"),
+    "VLLM_USE_FLASHINFER_SAMPLER",
     *("VLLM_ALLREDUCE_USE_SYMM_MEM", "VLLM_ALLREDUCE_USE_FLASHINFER", "VLLM_USE_NCCL_SYMM_MEM"),
 )
 _MAPPED = 64 * MiB  # so large a block is fresh from the kernel, and reads as zeros
@@ -39,6 +40,7 @@ def install(spec: DeviceSpec) -> None:
     """Call once the process is on the device, and before vLLM is imported."""
     os.environ.update(dict.fromkeys(_TURNED_OFF, "0"), VLLM_DISABLE_COMPILE_CACHE="1")
     os.environ.setdefault("VLLM_USE_AOT_COMPILE", "1")  # its default, where it has a cache
+    os.environ.update(compilers.deep_gemm_environment(spec))
     sys.modules["flashinfer"] = None  # type: ignore[assignment]  # as if it were not installed
     cuda.charge_graphs(CUDA_GRAPH_KERNEL_BYTES.typical)
     _install_once(spec.preset or GENERIC_CUDA)
@@ -55,7 +57,7 @@ def set_compile_cache(config: Any, is_warm: bool) -> None:
     """Inductor tunes its kernels on made-up inputs, one as large as the embedding table. vLLM
     takes that for activation, unless an earlier start has left it the compiled model."""
     os.environ[cuda.INDUCTOR_CACHE_VARIABLE] += f"/{os.getpid()}"  # no start helps another
-    if is_warm:
+    if is_warm or not releases.charges_compiling():
         config.compilation_config.inductor_compile_config["benchmark_combo_kernel"] = False
         _no_tuning.apply()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -57,12 +58,25 @@ def stand_for_stage(vllm_config: Any, stage: int) -> None:
 
     place.apply()
     _stages_like_this_one.apply()
+    _plan_for_like_stages.apply()
 
 
-@wrapping("vllm.v1.engine.core", "get_pipeline_stages", ">=0.35")
+@wrapping("vllm.v1.engine.core", "get_pipeline_stages", "==0.35.*")
 def _stages_like_this_one(find: Callable[..., Any], vllm_config: Any, caches: list[Any]) -> Any:
     """Only a KV connector reads the others."""
     return find(vllm_config, caches * vllm_config.parallel_config.world_size)
+
+
+@wrapping("vllm.v1.engine.core", "plan_kv_cache", ">=0.36")
+def _plan_for_like_stages(
+    plan: Callable[..., Any], vllm_config: Any, layers: list[Any], memory: list[int], *rest: Any
+) -> Any:
+    stages = vllm_config.parallel_config.pipeline_parallel_size
+    for_scheduler, for_workers = plan(vllm_config, layers * stages, memory * stages, *rest)
+    return for_scheduler, for_workers[:1]
+
+
+_send_nothing = replacing("vllm.distributed.pp_transport", "NcclTransport.send", lambda *_: None, ">=0.36")
 
 
 def stand_in_for_other_stages(worker: Any) -> None:
@@ -75,6 +89,8 @@ def stand_in_for_other_stages(worker: Any) -> None:
         group = "vllm.distributed.parallel_state"
         replacing(group, "GroupCoordinator.irecv_tensor_dict", receive).apply()
         replacing(group, "GroupCoordinator.isend_tensor_dict", lambda *_, **__: []).apply()
+        os.environ["VLLM_PP_TRANSPORT"] = "nccl"  # the other maps its peer's memory
+        _send_nothing.apply()
 
 
 def _as_from_like_replicas(table: Any) -> Any:

@@ -133,6 +133,11 @@ def draft_model(worker: Any) -> Any:
     return model.unwrap() if hasattr(type(model), "unwrap") else model  # from its graphs
 
 
+def charges_compiling() -> bool:
+    """From 0.36, the peak of compiling a model is left out of its activation."""
+    return not hasattr(sys.modules.get("vllm.utils.mem_utils"), "PeakTracker")
+
+
 def compiler_counts() -> tuple[int, int]:
     """How many graphs this process has compiled, and how many it has loaded from the cache."""
     counter = getattr(sys.modules.get("vllm.compilation.counter"), "compilation_counter", None)

@@ -46,6 +46,9 @@ SUCCEEDS(cublasSetSmCountTarget)
 
 // cuBLASLt's descriptors need no device, so the real library keeps them.
 
+API int cublasLtCreate(Blas** handle) { return cublasCreate_v2(handle); }
+API int cublasLtDestroy(Blas* handle) { return cublasDestroy_v2(handle); }
+
 struct Heuristic {  // cublasLtMatmulHeuristicResult_t
   uint64_t algorithm[8];
   size_t workspace_bytes;

@@ -1,21 +1,33 @@
-"""Triton and Inductor on the stand-in driver. No kernel would run, so none is compiled.
+"""Triton, Inductor and DeepGEMM on the stand-in driver. No kernel would run, so none is compiled.
 
 Inductor still fuses, plans its buffers and makes inputs to tune its kernels with.
 """
 
 import functools
+import os
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._patching import replacing
 from pytest_memprofile._simulation import cuda
+from pytest_memprofile._simulation.cuda.build import SOURCES
 
 
 @functools.cache
 def install() -> None:
     for patch in _PATCHES:
         patch.apply_on_import()
+
+
+def deep_gemm_environment(spec: DeviceSpec) -> dict[str, str]:
+    """Its own code then picks kernels and allocates. The empty ones stay out of its usual cache."""
+    return {
+        "CUDA_HOME": os.environ.get("CUDA_HOME", str(SOURCES)),  # it only has to be set
+        "DG_JIT_NVCC_COMPILER": str(SOURCES / "nvcc"),
+        "DG_JIT_CACHE_DIR": f"{spec.ledger}-deep-gemm",
+    }
 
 
 def _launch(*_: object, warmup: bool, **__: object) -> None:

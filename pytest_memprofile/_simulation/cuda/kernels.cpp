@@ -54,11 +54,22 @@ API int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) {
   return kSuccess;
 }
 
-// The driver API, for kernels that torch compiles as it runs.
+// The driver API, for kernels that torch or DeepGEMM compiles as it runs.
 
 API int cuModuleLoadData(void** module) { return give_handle(module); }
 API int cuModuleLoadDataEx(void** module) { return give_handle(module); }
 API int cuModuleGetFunction(void** kernel) { return give_handle(kernel); }
+API int cuLibraryLoadFromFile(void** library) { return give_handle(library); }
+API int cuLibraryLoadData(void** library) { return give_handle(library); }
+API int cuLibraryEnumerateKernels(void** kernels) { return give_handle(kernels); }
+API int cuKernelGetFunction(void** kernel) { return give_handle(kernel); }
+
+API int cuLibraryGetKernelCount(unsigned* count) {
+  *count = 1;
+  return kSuccess;
+}
+
+SUCCEEDS(cuLibraryUnload)
 SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuFuncSetAttribute)
 SUCCEEDS(cuFuncSetCacheConfig)

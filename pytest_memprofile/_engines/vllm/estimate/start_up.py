@@ -21,6 +21,7 @@ from pytest_memprofile._engines.vllm.estimate import failures
 from pytest_memprofile._engines.vllm.estimate.answer import Rank
 from pytest_memprofile._engines.vllm.releases import (
     PHASE_METHODS,
+    charges_compiling,
     compiler_counts,
     engine_figures,
     kv_check_bytes,
@@ -73,7 +74,7 @@ class Start:
     set_aside_bytes: int = 0  # of the budget, for graphs
     worker: str = ""
     graphs: bool = False
-    compile_cache: str | None = None  # "cold" or "warm", if Inductor compiled the model
+    compile_cache: str | None = None  # "cold" or "warm", if that makes a difference
     is_extensible: bool = False  # its KV cache takes what warm-up leaves of the budget
     is_cache_given: bool = False  # in bytes, which overrides the budget
     has_profile_run: bool = True
@@ -221,7 +222,7 @@ class StartUp:
         )
 
     def _compile_cache(self) -> str | None:
-        if not (self._on_cuda and compiler_counts()[0]):
+        if not (self._on_cuda and compiler_counts()[0] and charges_compiling()):
             return None
         return "warm" if self._trial.warm_cache else "cold"
 

@@ -14,7 +14,8 @@ from pytest_memprofile._simulation.generic.dry_run.mode import ShapesOnly, is_la
 
 
 def adapt(runner: Any) -> None:
-    _top_k_top_p.apply()
+    for patch in _top_k_top_p:
+        patch.apply()
     _interpret.apply()
     sample = runner._dummy_sampler_run
 
@@ -26,9 +27,10 @@ def adapt(runner: Any) -> None:
     runner._dummy_sampler_run = sample_on_shapes
 
 
-_top_k_top_p = replacing(  # beyond the interpreter
-    "vllm.v1.sample.ops.topk_topp_sampler", "apply_top_k_top_p_triton", mask_in_place
-)
+_top_k_top_p = [  # beyond the interpreter
+    replacing(f"vllm.v1.sample.ops.{module}", "apply_top_k_top_p_triton", mask_in_place, releases)
+    for module, releases in (("topk_topp_sampler", "<0.36"), ("topk_topp_triton", ">=0.36"))
+]
 
 
 @wrapping("triton.runtime.interpreter", "InterpretedFunction.run")
