@@ -16,6 +16,10 @@ def test_text(memprofile):
     llm = memprofile.vllm(SMOLLM, **{**SMALL, "load_format": "auto"})
     assert "Paris" in ask(llm, "The capital of France is")
 
+def test_compiled(memprofile):
+    llm = memprofile.vllm(SMOLLM, compilation_config={"mode": 3}, **{**SMALL, "load_format": "auto"})
+    assert "Paris" in ask(llm, "The capital of France is")
+
 def test_two(memprofile, qwen3):
     first, second = (memprofile.vllm(qwen3, process="separate", **SMALL) for _ in range(2))
     assert first.profile.kv_cache_bytes == second.profile.kv_cache_bytes
@@ -40,6 +44,7 @@ def test_the_gate(project):
     run = project.check("-o", "memprofile_max_layer_growth=16 KiB", device="virtual:4GiB")
     assert run.outcomes() == {
         "test_text": "passed",
+        "test_compiled": "passed",
         "test_two": "passed",
         "test_retention": "failed",
     }

@@ -14,6 +14,11 @@ from pytest_memprofile._patching import replacing
 from pytest_memprofile._simulation import cuda
 from pytest_memprofile._simulation.cuda.build import SOURCES
 
+# Callers read these to choose how many programs to launch.
+_COMPILED = SimpleNamespace(
+    n_regs=0, n_spills=0, metadata=SimpleNamespace(shared=0), _init_handles=lambda: None
+)
+
 
 @functools.cache
 def install() -> None:
@@ -30,9 +35,10 @@ def deep_gemm_environment(spec: DeviceSpec) -> dict[str, str]:
     }
 
 
-def _launch(*_: object, warmup: bool, **__: object) -> None:
+def _launch(*_: object, warmup: bool, **__: object) -> object:
     if not warmup:
         cuda.launch_kernel()
+    return _COMPILED
 
 
 def _device_properties(device: int) -> dict[str, int]:
@@ -52,7 +58,7 @@ def _open_driver(utilities: Any) -> None:
 
 
 def _compile(kernel: Any, *_: object, **__: object) -> None:
-    kernel.launchers = [SimpleNamespace(n_spills=0)]
+    kernel.launchers = [_COMPILED]
 
 
 def _run(kernel: Any, *_: object, **__: object) -> None:

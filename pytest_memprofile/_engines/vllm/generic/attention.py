@@ -40,7 +40,7 @@ class PagedAttention(AttentionImpl):
         **extras: Any,
     ) -> None:
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
-        self.kv_cache_dtype = kv_cache_dtype
+        self.num_kv_heads, self.kv_cache_dtype = num_kv_heads, kv_cache_dtype
         self._dry_run = is_dry_run()
         self._window = sliding_window
         self._has_cache = attn_type == AttentionType.DECODER

@@ -34,7 +34,8 @@ class VirtualPlatform(Platform):
 
         # There are no device kernels to compile. Asked to compile, it traces the graphs and runs
         # them operator by operator, except in a dry run, which the tracer cannot enter.
-        if vllm_config.compilation_config.mode is None or active_spec().dry_run:
+        is_asked = isinstance(vllm_config.compilation_config.mode, int)  # not None or a placeholder
+        if not is_asked or active_spec().dry_run:
             vllm_config.compilation_config.mode = CompilationMode.NONE
 
     @classmethod
@@ -68,6 +69,13 @@ class VirtualPlatform(Platform):
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
         return f"{__package__}.attention.VirtualAttentionBackend"
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        """Traced, attention would do for ever what it did in the profile run: nothing."""
+        from vllm.config import get_current_vllm_config
+
+        return bool(get_current_vllm_config().compilation_config.mode)
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
