@@ -93,7 +93,7 @@ def test_a_worker_that_the_probe_does_not_know_is_an_error(run):
 
 
 @pytest.mark.slow
-def test_a_compiled_model_stays_compiled_and_its_layers_are_not_measured(project):
+def test_a_compiled_model_stays_compiled_and_its_layers_are_measured(project):
     write_suite(
         project,
         """
@@ -105,7 +105,7 @@ def test_a_compiled_model_stays_compiled_and_its_layers_are_not_measured(project
     )
     run = project.check()
     assert run.status == 0
-    assert "compiled graph" in run.verdict("test_it", "layer_growth")["message"]
+    assert [stack["layers"] for stack in run.instance("test_it")["stacks"]][:1] == [6]
     assert run.verdict("test_it", "fraction")["status"] == "pass"
 
 

@@ -109,5 +109,9 @@ def _compiler_hooks() -> dict[Any, Any]:
 
 
 def _model_modules() -> list[ModuleType]:
-    packages = ("vllm.model_executor.models.", "vllm_ascend.models.")
+    in_engines = ("vllm.model_executor.models.", "vllm.models.", "vllm_ascend.models.")
+    packages = (
+        *in_engines,
+        "transformers.models.",
+    )  # from 0.35, vLLM runs Llama and others from there
     return [module for name, module in list(sys.modules.items()) if name.startswith(packages)]

@@ -76,7 +76,9 @@ def _plan_for_like_stages(
     return for_scheduler, for_workers[:1]
 
 
-_send_nothing = replacing("vllm.distributed.pp_transport", "NcclTransport.send", lambda *_: None, ">=0.36")
+_send_nothing = replacing(
+    "vllm.distributed.pp_transport", "NcclTransport.send", lambda *_: None, ">=0.36"
+)
 
 
 def stand_in_for_other_stages(worker: Any) -> None:
