@@ -122,7 +122,8 @@ def _answer_with(python_of: Callable[[Case], str], cases: list[Case]) -> dict[st
     groups = defaultdict(list)
     for case in cases:
         variables = sorted(case.get("env", {}).items())
-        groups[python_of(case), question_of(case).device.preset_name, *variables].append(case)
+        key = python_of(case), question_of(case).device.preset_name, *variables
+        groups[key].append(case)
     outcomes = {}
     for (python, _, *variables), group in groups.items():
         answers = ask([question_of(case) for case in group], python, **dict(variables))

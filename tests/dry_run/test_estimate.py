@@ -51,6 +51,11 @@ WEIGHTS = {  # the config, vLLM's arguments, and the bytes on a rank
         ["--kv-cache-dtype=fp8"],
         2 * EMBEDDINGS + ATTENTION + MLP,
     ),
+    "fp8 in blocks, for DeepGEMM": (
+        quantised(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128]),
+        ["--linear-backend=deep_gemm"],
+        2 * EMBEDDINGS + ATTENTION + MLP,
+    ),
     "a parser that needs the real tokenizer": (
         DENSE,
         ["--reasoning-parser=deepseek_r1"],

@@ -17,7 +17,8 @@ def test_text(memprofile):
     assert "Paris" in ask(llm, "The capital of France is")
 
 def test_compiled(memprofile):
-    llm = memprofile.vllm(SMOLLM, compilation_config={"mode": 3}, **{**SMALL, "load_format": "auto"})
+    compiled = {"compilation_config": {"mode": 3}, "load_format": "auto"}
+    llm = memprofile.vllm(SMOLLM, **SMALL | compiled)
     assert "Paris" in ask(llm, "The capital of France is")
 
 def test_two(memprofile, qwen3):
