@@ -44,14 +44,14 @@ def _nvidia(
     return Preset(model, "nvidia", round(total * GiB), *logged, capability, multiprocessors)
 
 
-class Spread(NamedTuple):
-    lowest: int
-    typical: int
-    highest: int
+class GraphCost(NamedTuple):
+    bytes_per_graph: int
+    bytes_per_kernel: int
+    spread: float  # the share by which a log may be above or below that
 
 
-# What NVIDIA's driver takes for each kernel of a captured graph.
-CUDA_GRAPH_KERNEL_BYTES = Spread(10 * KiB, 16 * KiB, 22 * KiB)
+# What NVIDIA's driver takes for a captured graph. docs/estimate.md gives the source.
+CUDA_GRAPH_COST = GraphCost(200 * KiB, 15 * KiB // 2, 0.2)
 
 # `virtual:cuda`, which takes after no card. Its context is a round figure of the usual order.
 GENERIC_CUDA = Preset("generic CUDA", "nvidia", 4 * GiB, 256 * MiB, capability=(8, 0))

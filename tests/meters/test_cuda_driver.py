@@ -151,6 +151,17 @@ def test_a_stream_joins_a_capture_in_which_waiting_is_refused(stand_in):
     assert pools[output.data_ptr()] == graph.pool()
 
 
+@pytest.mark.parametrize("charged", [False, True])
+def test_a_graph_costs_the_driver_what_is_stated(stand_in, charged):
+    cuda.charge_graphs(3 * MiB * charged, MiB * charged)
+    x, (graph, capture) = stand_in.allocate(10), stand_in.graph()
+    with capture:
+        x.add_(1).add_(1)
+    assert used() - torch.cuda.memory_reserved() == CONTEXT + 5 * MiB * charged
+    graph.reset()
+    assert used() - torch.cuda.memory_reserved() == CONTEXT
+
+
 def test_a_model_runs_forward_and_backward():
     layer = torch.nn.TransformerEncoderLayer(64, 4, device="cuda", dtype=torch.bfloat16)
     layer(torch.rand(16, 2, 64, device="cuda", dtype=torch.bfloat16)).sum().backward()

@@ -13,7 +13,7 @@ from importlib import metadata
 from typing import Any
 
 from pytest_memprofile._data.sizes import MiB
-from pytest_memprofile._devices.presets import CUDA_GRAPH_KERNEL_BYTES, GENERIC_CUDA, Preset
+from pytest_memprofile._devices.presets import CUDA_GRAPH_COST, GENERIC_CUDA, Preset
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines.vllm import one_rank, releases, weightless
 from pytest_memprofile._patching import Function, replacing, wrapping
@@ -42,7 +42,7 @@ def install(spec: DeviceSpec) -> None:
     os.environ.setdefault("VLLM_USE_AOT_COMPILE", "1")  # its default, where it has a cache
     os.environ.update(compilers.deep_gemm_environment(spec))
     sys.modules["flashinfer"] = None  # type: ignore[assignment]  # as if it were not installed
-    cuda.charge_graphs(CUDA_GRAPH_KERNEL_BYTES.typical)
+    cuda.charge_graphs(CUDA_GRAPH_COST.bytes_per_graph, CUDA_GRAPH_COST.bytes_per_kernel)
     _install_once(spec.preset or GENERIC_CUDA)
 
 
@@ -120,12 +120,12 @@ def _load(preset: Preset, load_model: Function, worker: Any, *args: Any, **kwarg
 @contextlib.contextmanager
 def graphs_at_highest_cost(runner: Any, charged: Callable[[], int]) -> Iterator[None]:
     """What follows capture must fit beside graphs that cost as much as in any log."""
-    capture, (_, typical, highest) = runner.capture_model, CUDA_GRAPH_KERNEL_BYTES
+    capture = runner.capture_model
     with contextlib.ExitStack() as taken:
 
         def capture_and_take_more(*args: Any, **kwargs: Any) -> Any:
             result = capture(*args, **kwargs)
-            taken.callback(cuda.take_outside_torch(charged() * (highest - typical) // typical))
+            taken.callback(cuda.take_outside_torch(round(charged() * CUDA_GRAPH_COST.spread)))
             return result
 
         runner.capture_model = capture_and_take_more

@@ -63,8 +63,8 @@ def launch_kernel() -> None:
     _installed().cuLaunchKernel()
 
 
-def charge_graphs(bytes_per_kernel: int) -> None:
-    _installed().mp_cuda_charge_graphs(ctypes.c_int64(bytes_per_kernel))
+def charge_graphs(bytes_per_graph: int, bytes_per_kernel: int) -> None:
+    _installed().mp_cuda_charge_graphs(*map(ctypes.c_int64, (bytes_per_graph, bytes_per_kernel)))
 
 
 def take_outside_torch(size: int) -> Callable[[], object]:

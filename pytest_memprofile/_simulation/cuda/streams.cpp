@@ -19,7 +19,7 @@ auto& kernels = *new std::map<Handle, int64_t>;  // by graph
 auto& charges = *new std::map<Handle, std::pair<int, int64_t>>;  // device and bytes, by executable
 
 thread_local int64_t launches;
-int64_t bytes_per_kernel;
+int64_t bytes_per_graph, bytes_per_kernel;
 
 int create(Handle* handle) {
   static std::atomic<Handle> last = 0x100;  // the lowest numbers stand for default streams
@@ -43,7 +43,10 @@ int count_launch() {
 }
 
 // What a graph takes is the driver's secret, so it is stated, and nothing by default.
-API void mp_cuda_charge_graphs(int64_t bytes) { bytes_per_kernel = bytes; }
+API void mp_cuda_charge_graphs(int64_t per_graph, int64_t per_kernel) {
+  bytes_per_graph = per_graph;
+  bytes_per_kernel = per_kernel;
+}
 
 API int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   *least = 0;
@@ -159,7 +162,7 @@ API int cudaGraphGetNodes(Handle, void* nodes, size_t* count) {
 
 API int cudaGraphInstantiate(Handle* executable, Handle graph) {
   auto lock = locked();
-  int64_t bytes = kernels[graph] * bytes_per_kernel;
+  int64_t bytes = bytes_per_graph + kernels[graph] * bytes_per_kernel;
   if (int status = bytes ? take_memory(current_device(), bytes) : kSuccess) return report(status);
   int status = create(executable);
   if (bytes) charges[*executable] = {current_device(), bytes};

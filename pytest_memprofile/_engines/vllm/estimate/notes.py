@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from pytest_memprofile._data.sizes import KiB, MiB, format_size
-from pytest_memprofile._devices.presets import CUDA_GRAPH_KERNEL_BYTES
+from pytest_memprofile._devices.presets import CUDA_GRAPH_COST
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines.vllm.estimate.start_up import Start
 from pytest_memprofile._engines.vllm.estimate.suggestions import budget_bytes
@@ -24,11 +24,11 @@ def stated(spec: DeviceSpec, starts: Sequence[Start]) -> dict[str, str]:
     elif spec.preset and spec.preset.outside_torch_bytes is not None:
         sources["outside_torch_bytes"] = "stated, from logs of this vendor's devices."
     if in_driver := max(start.stated_graph_bytes for start in starts):
-        low, typical, high = (f"{size / KiB:.0f}" for size in CUDA_GRAPH_KERNEL_BYTES)
+        graph, kernel, spread = CUDA_GRAPH_COST
         sources["graph_bytes"] = (
             f"torch's pool is measured. The driver's {format_size(in_driver)} is stated, at "
-            f"{typical} KiB for each captured kernel; logs give {low} to {high} KiB, and "
-            "warm-up has to fit beside the highest."
+            f"{graph / KiB:g} KiB a graph and {kernel / KiB:g} KiB a kernel. Logs are within "
+            f"{spread:.0%} of that, and warm-up has to fit beside the highest."
         )
     return sources
 
