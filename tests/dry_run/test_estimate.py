@@ -81,11 +81,22 @@ ENCODER = {
     "num_attention_heads": 16,
     "num_hidden_layers": 2,
 }
+HYBRID = {
+    "architectures": ["Qwen3NextForCausalLM"],
+    "model_type": "qwen3_next",
+    "torch_dtype": "bfloat16",
+    "num_hidden_layers": 4,
+    "num_experts": 16,
+}
 OTHERS = {
     "pipeline": (DENSE, ["-pp=2", "-tp=2"]),
     "replicas": (MIXTURE, ["-dp=2", "--enable-expert-parallel"]),
     "adapters": (DENSE, ["--enable-lora", "--max-loras=4", "--max-lora-rank=64"]),
     "encoder only": (ENCODER, []),
+    "hybrid with a draft": (
+        HYBRID,
+        ['--speculative-config={"method": "mtp", "num_speculative_tokens": 2}'],
+    ),
     "too large": (llama(8192, 28672, 80), []),
     "too long": (SMALL, ["--gpu-memory-utilization=0.1"]),
     "no room to warm up": (DENSE, ["--gpu-memory-utilization=0.99", "--max-num-seqs=2048"]),
@@ -94,6 +105,10 @@ REFUSED = {
     "a KV connector": (
         DENSE,
         ['--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_both"}'],
+    ),
+    "cannot model DeepEP": (
+        MIXTURE,
+        ["-dp=2", "--enable-expert-parallel", "--all2all-backend=deepep_high_throughput"],
     ),
     "unrecognized arguments: --max-len=1": (DENSE, ["--max-len=1"]),
     "gpu_memory_utilization": (DENSE, ["--gpu-memory-utilization=40"]),
@@ -214,6 +229,13 @@ def test_each_adapter_has_its_slot(outcomes):
     weights = outcomes["adapters"].estimate.ranks[0].weights_bytes
     slots = weights - 2 * (EMBEDDINGS + ATTENTION + MLP)
     assert slots == pytest.approx(2 * 4 * 64 * widths, rel=0.1)
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+def test_linear_attention_needs_no_flashinfer(outcomes):
+    assert outcomes["hybrid with a draft"].error is None
+    assert outcomes["hybrid with a draft"].estimate.fits
 
 
 @pytest.mark.vllm

@@ -72,6 +72,7 @@ _no_tuning = replacing(
 @wrapping("vllm.engine.arg_utils", "EngineArgs.create_engine_config")
 def _configure(create: Function, arguments: Any, *args: Any, **kwargs: Any) -> Any:
     arguments.disable_custom_all_reduce = arguments.disable_nccl_for_dp_synchronization = True
+    arguments.gdn_prefill_backend = "triton"  # on Hopper, vLLM takes FlashInfer to be there
     config = create(arguments, *args, **kwargs)
     weightless.load_no_weights(config)
     weightless.assume_quantised_layers(config)

@@ -75,6 +75,11 @@ def _missing_part(error: BaseException, folder: Path) -> str | None:
             f"{folder} has no quant_model_description.json, which says which layers are "
             "quantised; copy it from the checkpoint"
         )
+    if "DeepEP kernels not found" in said:
+        return (
+            "a dry run cannot model DeepEP, whose buffers are outside torch; leave "
+            "--all2all-backend out, and allow for them on top"
+        )
     if not folder.is_dir():
         return None
     lacks_code = "auto_map" in read_config(folder) and not any(folder.glob("*.py"))
