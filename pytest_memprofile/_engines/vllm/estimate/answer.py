@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_memprofile._data.sizes import GiB, format_size
+from pytest_memprofile._data.sizes import GiB
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._printable import log_line
 
@@ -82,7 +82,7 @@ def as_text(estimate: Estimate) -> str:
     settings = ", ".join(f"{key}={value}" for key, value in estimate.settings.items() if value)
     remarks = [
         *(f"* {_SIZES[key].capitalize()}: {source}" for key, source in estimate.stated.items()),
-        f"Budget {format_size(estimate.budget_bytes)} per device; {settings}.",
+        f"Budget {estimate.budget_bytes / GiB:.2f} GiB per device; {settings}.",
         f"Measured in a dry run of {estimate.worker}, not on hardware.",
         *estimate.notes,
     ]

@@ -49,7 +49,7 @@ def notes(spec: DeviceSpec, starts: Sequence[Start]) -> Iterator[str]:
     elif ranks > 1 and preset.collective_bytes is None:
         yield "Communication buffers are not known for this device, and are left out."
     if spec.driver == "cuda":
-        yield "FlashInfer and DeepGEMM need nvcc, so vLLM's own kernels took their place."
+        yield "FlashInfer was turned off, and vLLM's own kernels took its place."
         if first.compile_cache:
             yield _COMPILE_CACHE[first.compile_cache]
     elif spec.driver == "ascend" and first.graphs:
@@ -73,6 +73,8 @@ def _rest_of_budget(spec: DeviceSpec, start: Start) -> Iterator[str]:
         yield "The KV cache's size was given, so the budget does not apply."
     elif start.is_extensible and start.failure and not start.set_aside_bytes:
         yield "Start-up stopped before warm-up, which would take more from the KV cache."
+    if start.is_extensible and not start.is_cache_given:
+        yield "The KV cache is extensible: it takes what warm-up leaves of the budget."
     if rank is None or not start.request_bytes or start.is_cache_given:
         return
     shown = rank.weights_bytes + rank.activation_bytes + rank.outside_torch_bytes
