@@ -31,6 +31,7 @@ def quantised(**scheme):
     return {**DENSE, "torch_dtype": "float16", "quantization_config": scheme}
 
 
+BFLOAT16 = {"torch_dtype": "bfloat16"}
 FOUR_BITS = {"bits": 4, "group_size": 128}
 WEIGHTS = {  # the config, vLLM's arguments, and the bytes on a rank
     "two ranks": (DENSE, ["-tp=2"], EMBEDDINGS + ATTENTION + MLP),
@@ -47,12 +48,13 @@ WEIGHTS = {  # the config, vLLM's arguments, and the bytes on a rank
     ),
     "fp8 while loading": (DENSE, ["--quantization=fp8"], 2 * EMBEDDINGS + ATTENTION + MLP),
     "fp8 with an fp8 KV cache": (
-        quantised(quant_method="fp8", activation_scheme="static"),
+        quantised(quant_method="fp8", activation_scheme="static") | BFLOAT16,
         ["--kv-cache-dtype=fp8"],
         2 * EMBEDDINGS + ATTENTION + MLP,
     ),
     "fp8 in blocks, for DeepGEMM": (
-        quantised(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128]),
+        quantised(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
+        | BFLOAT16,
         ["--linear-backend=deep_gemm"],
         2 * EMBEDDINGS + ATTENTION + MLP,
     ),

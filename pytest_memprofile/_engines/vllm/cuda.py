@@ -109,13 +109,10 @@ def _with_untouched_zeros(init_device: Function) -> None:
 
 
 def _load(preset: Preset, load_model: Function, worker: Any, *args: Any, **kwargs: Any) -> None:
-    from pytest_memprofile._simulation.cuda.values import SmallTensorsComputed  # imports torch
-
     parallel = worker.parallel_config
     ranks = parallel.tensor_parallel_size * parallel.data_parallel_size
     cuda.take_outside_torch(preset.outside_torch(ranks))
-    with SmallTensorsComputed():  # a quantisation method checks its scales
-        load_model(worker, *args, **kwargs)
+    _with_values(load_model, worker, *args, **kwargs)  # a quantisation method checks its scales
 
 
 @contextlib.contextmanager
@@ -164,6 +161,23 @@ def _trace_without_guards(trace: Function, *args: Any, **kwargs: Any) -> Any:
 _no_guard = replacing("torch._guards", "GuardsSet.add", lambda *_, **__: None)
 
 
+def _with_values(function: Function, *args: Any, **kwargs: Any) -> Any:
+    from pytest_memprofile._simulation.cuda.values import SmallTensorsComputed  # imports torch
+
+    with SmallTensorsComputed():
+        return function(*args, **kwargs)
+
+
+# It makes a table on the host, as long as a kernel says. Unwritten, that can be any length.
+_COUNT_CHUNKS = [
+    wrapping(f"vllm.{package}.ops.index", "prepare_chunk_indices", releases)(_with_values)
+    for package, releases in (
+        ("model_executor.layers.fla", "<0.27"),
+        ("third_party.flash_linear_attention", ">=0.24"),
+    )
+]
+
+
 def _nccl_function(*_: object) -> int:
     return 0
 
@@ -178,6 +192,7 @@ _PATCHES = (
     _adapt_worker,
     _count_adapters,
     _warm_up_once,
+    *_COUNT_CHUNKS,
     _trace_without_guards,
     replacing(
         "vllm.distributed.device_communicators.pynccl_wrapper", "NCCLLibrary.__init__", _open_nccl
