@@ -18,7 +18,7 @@ _COMPILE_SECONDS = 300
 def cached(name: str, build: Callable[[Path], None]) -> Path:
     """The file or folder of this name in the cache. If it is missing, `build` writes it."""
     try:
-        return _find_or_build(_cache_folder() / name, build)
+        return _find_or_build(cache_folder() / name, build)
     except OSError as cache_error:  # a read-only home is common in CI containers
         try:
             return _find_or_build(user_temp_folder() / name, build)
@@ -71,7 +71,7 @@ def run_compiler(command: list[str], output: Path, what: str) -> None:
     )
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     if chosen := os.environ.get("MEMPROFILE_CACHE_DIR"):
         return private_folder(Path(chosen).absolute())
     try:

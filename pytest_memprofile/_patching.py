@@ -29,6 +29,7 @@ class Patch:
     name: str  # within the module: "function" or "Class.method"
     replace: Replace
     releases: str = ""  # of the module's distribution that have the target, as in ">=0.30"
+    optional: bool = False  # for a checkout, which has no release: applied if the target is there
 
     def __post_init__(self) -> None:
         DECLARED.append(self)
@@ -69,6 +70,8 @@ class Patch:
             owner: Any = functools.reduce(getattr, path, importlib.import_module(self.module))
             original = getattr(owner, name)
         except (ModuleNotFoundError, AttributeError) as error:
+            if self.optional:
+                return lambda: None
             raise MemprofileError(
                 f"this release of {self.module.partition('.')[0]} has no {self.module}.{self.name} "
                 f"({error}); docs/support.md lists the releases that pytest-memprofile works with"
@@ -81,11 +84,15 @@ class Patch:
         return lambda: setattr(owner, name, stored)
 
 
-def replacing(module: str, name: str, value: object, releases: str = "") -> Patch:
-    return Patch(module, name, lambda _: value, releases)
+def replacing(
+    module: str, name: str, value: object, releases: str = "", *, optional: bool = False
+) -> Patch:
+    return Patch(module, name, lambda _: value, releases, optional)
 
 
-def wrapping(module: str, name: str, releases: str = "") -> Callable[[Callable[..., Any]], Patch]:
+def wrapping(
+    module: str, name: str, releases: str = "", *, optional: bool = False
+) -> Callable[[Callable[..., Any]], Patch]:
     """Makes a patch of a function that takes the original, and then the original's arguments."""
 
     def declare(wrapper: Callable[..., Any]) -> Patch:
@@ -96,7 +103,7 @@ def wrapping(module: str, name: str, releases: str = "") -> Callable[[Callable[.
 
             return wrapped
 
-        return Patch(module, name, replace, releases)
+        return Patch(module, name, replace, releases, optional)
 
     return declare
 

@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from pytest_memprofile._cli import diff, doctor, estimate, merge, report
+from pytest_memprofile._cli import diff, doctor, estimate, merge, report, setup
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._printable import log_line
 
@@ -51,6 +51,6 @@ def _parser() -> argparse.ArgumentParser:
     version = importlib.metadata.version("pytest-memprofile")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for command in (doctor, estimate, merge, diff, report):
+    for command in (setup, doctor, estimate, merge, diff, report):
         command.add_parser(subparsers)
     return parser

@@ -27,9 +27,12 @@ _PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.02
 
 
-def main(descriptor: int, imports: list[str]) -> None:
+def main(descriptor: int, path: list[str], imports: list[str]) -> None:
     requests = socket.socket(fileno=descriptor)
     requests.set_inheritable(False)
+    # A PYTHONPATH that was set for this instance goes before the test's own path.
+    given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    sys.path[:] = dict.fromkeys([*(each for each in given if each not in path), *path, *sys.path])
     _import_ahead(imports)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that ended supervisors leave no zombies
     while descriptors := socket.recv_fds(requests, 1, 5)[1]:
@@ -84,7 +87,6 @@ def _supervise(control: int, channel: int, fault_log: int, stdout: int, stderr: 
 def _adopt_settings(settings: dict[str, Any]) -> None:
     os.chdir(settings["cwd"])
     os.environ.update(settings["env"])
-    sys.path[:] = dict.fromkeys([*settings["path"], *sys.path])
     # Forks of one launcher would otherwise draw the same numbers.
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
@@ -112,4 +114,4 @@ def _kill_descendants() -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main(int(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3:])

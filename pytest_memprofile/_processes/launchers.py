@@ -1,14 +1,16 @@
 """Keeps launchers ready, one for each environment that instances start in."""
 
+import json
 import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 _MOST_LAUNCHERS = 2  # each holds an imported vLLM
 _CHANGES_WITH_EVERY_TEST = ("PYTEST_CURRENT_TEST",)
 
-_Key = tuple[tuple[str, ...], frozenset[tuple[str, str]]]
+_Key = tuple[tuple[str, ...], str, frozenset[tuple[str, str]]]
 
 
 class Launchers:
@@ -16,13 +18,14 @@ class Launchers:
         self._ready: dict[_Key, tuple[subprocess.Popen[bytes], socket.socket]] = {}
 
     def launch(self, imports: Sequence[str], env: Mapping[str, str], fds: Sequence[int]) -> None:
-        """Have an instance forked. Libraries read the environment on import, so it must match."""
+        """Have an instance forked. The environment and the path decide what is imported."""
         lasting = {name: v for name, v in env.items() if name not in _CHANGES_WITH_EVERY_TEST}
-        key = tuple(imports), frozenset(lasting.items())
+        path = json.dumps([str(Path(folder).absolute()) for folder in sys.path])
+        key = tuple(imports), path, frozenset(lasting.items())
         if key in self._ready and self._ready[key][0].poll() is not None:
             self._stop(key)
         # Put back last, since the one that is first is the one to go.
-        self._ready[key] = self._ready.pop(key) if key in self._ready else _start(imports, lasting)
+        self._ready[key] = self._ready.pop(key, None) or _start([path, *imports], lasting)
         socket.send_fds(self._ready[key][1], [b"."], fds)
         if len(self._ready) > _MOST_LAUNCHERS:
             self._stop(next(iter(self._ready)))
@@ -39,12 +42,12 @@ class Launchers:
 
 
 def _start(
-    imports: Sequence[str], env: Mapping[str, str]
+    arguments: Sequence[str], env: Mapping[str, str]
 ) -> tuple[subprocess.Popen[bytes], socket.socket]:
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-m", f"{__package__}.launcher", str(theirs.fileno()), *imports],
+            [sys.executable, "-m", f"{__package__}.launcher", str(theirs.fileno()), *arguments],
             env=env,
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,

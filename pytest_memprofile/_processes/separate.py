@@ -62,7 +62,7 @@ class SeparateProcess:
             with their_control, their_channel:
                 ends = [their_control.fileno(), their_channel.fileno(), self._fault_log.fileno()]
                 self._launchers.launch(imports, env, [*ends, 1, 2])
-            settings = {"cwd": str(Path.cwd()), "env": env, "path": list(map(str, sys.path))}
+            settings = {"cwd": str(Path.cwd()), "env": env}
             self._control.send_bytes(json.dumps(settings).encode())
             # Imports are not the instance's doing, so a short timeout does not cut them off.
             self._pids = json.loads(

@@ -80,11 +80,19 @@ def test_every_patch_has_its_target(patches, name, release):
         (patch.module, patch.name)
         for patch, is_generic in patches
         if patch.module.partition(".")[0] == name.replace("-", "_")
+        and not patch.optional
         and Version(release).base_version in SpecifierSet(patch.releases)
         and not (is_generic and Version(release) < GENERIC_FROM)
     ]
     assert wanted
     assert [target for target in wanted if not defines(installed(name, release), *target)] == []
+
+
+def test_some_release_has_the_target_of_each_optional_patch(patches):
+    folders = [installed("vllm-ascend", release) for release in RELEASES["vllm-ascend"]]
+    optional = [(patch.module, patch.name) for patch, _ in patches if patch.optional]
+    assert optional
+    assert [t for t in optional if not any(defines(folder, *t) for folder in folders)] == []
 
 
 @pytest.mark.parametrize(("name", "release"), EVERY_RELEASE)

@@ -1,6 +1,8 @@
 """What vLLM and vllm-ascend need on the virtual NPU. None of it changes what they allocate."""
 
+import contextlib
 import functools
+import importlib
 import os
 from pathlib import Path
 from types import ModuleType
@@ -13,7 +15,7 @@ from pytest_memprofile._engines.vllm.ascend import (
     forking,
     graph_cache,
     like_graphs,
-    release_0_23,
+    sparse_attention,
     whole_batches,
 )
 from pytest_memprofile._patching import (
@@ -51,6 +53,7 @@ def _install_once(family: str, dry_run: bool, one_rank: bool) -> None:
     # A build of vllm-ascend serves one family of chips, and PyPI has only A2's.
     build_info = provide_module("vllm_ascend._build_info", __device_type__=family)
     when_imported("vllm_ascend", lambda package: setattr(package, "_build_info", build_info))
+    before_import("vllm_ascend", _import_gluon)
     when_imported("vllm_ascend", checkout.borrow_extension)
     _supply_values.apply()
     fla_npu.install(dry_run)
@@ -62,7 +65,13 @@ def _install_once(family: str, dry_run: bool, one_rank: bool) -> None:
     whole_batches.install()
     if dry_run:
         forking.install()
-        release_0_23.install()
+        sparse_attention.install()
+
+
+def _import_gluon() -> None:
+    """vllm-ascend puts a stub in its place if it is not imported, and stock Triton needs it."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("triton.experimental.gluon")
 
 
 def _not_built(name: str) -> None:

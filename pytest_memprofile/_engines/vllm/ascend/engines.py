@@ -9,13 +9,14 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 from pytest_memprofile._engines.vllm import one_rank
 from pytest_memprofile._engines.vllm.weightless import MULTIMODAL_ON_SHAPES, load_no_weights
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._patching import Function, replacing, wrapping
+from pytest_memprofile._patching import Function, replacing, when_imported, wrapping
 from pytest_memprofile._simulation.refusals import missing_for_lack_of_cann, refuse
 
 _DUMMY_PASSES = ("determine_available_memory", "compile_or_warm_up_model")
@@ -25,6 +26,9 @@ _WORK = (
     "wake_up",
 )
 _ANSWER_TOKENS = 16  # vLLM's default for `max_tokens`
+# The self-test has moved between these modules, and from class to class.
+_EXPERTS = ("fused_moe", "fused_moe_0_23_0", "shared_experts")
+_SELF_TESTS = {"validate_consistency", "_validate_shared_expert_consistency"}
 
 
 def install(dry_run: bool) -> None:
@@ -33,12 +37,13 @@ def install(dry_run: bool) -> None:
         _accept_one,
         _accept_one_in_v2,
         _even_routing,
-        _no_self_test,
         *MULTIMODAL_ON_SHAPES,
     )
     for_dry_run = (_configure, _forward_pass, *in_place_of_values) if dry_run else ()
     for patch in (_dummy_passes, _connector, _sleep_while_waiting, *_COMPILING, *for_dry_run):
         patch.apply_on_import()
+    for module in _EXPERTS if dry_run else ():
+        when_imported(f"vllm_ascend.ops.fused_moe.{module}", _skip_self_tests)
 
 
 @wrapping("vllm_ascend.platform", "NPUPlatform.check_and_update_config")
@@ -164,7 +169,7 @@ def _short_answers(initialise: Function, request: Any, *args: Any, **kwargs: Any
         request.max_tokens = min(request.max_tokens, max(_ANSWER_TOKENS, sampling.min_tokens))
 
 
-@wrapping("vllm_ascend.sample.rejection_sampler", "rejection_sample", "<0.35")
+@wrapping("vllm_ascend.sample.rejection_sampler", "rejection_sample", optional=True)
 def _accept_one(sample: Function, *args: Any, **kwargs: Any) -> Any:
     """A dry run leaves out the kernels that read logits, and a step with no token never ends."""
     tokens = sample(*args, **kwargs)
@@ -191,10 +196,8 @@ def _even_routing(count: Function, dispatcher: Any, topk_ids: Any) -> Any:
     return count(dispatcher, topk_ids)
 
 
-# It compares two results for ten tokens, and a dry run computes neither.
-_no_self_test = replacing(
-    "vllm_ascend.ops.fused_moe.shared_experts",
-    "AscendSharedExperts.validate_consistency",
-    lambda _: None,
-    ">=0.35",
-)
+def _skip_self_tests(module: ModuleType) -> None:
+    """Shared experts compare two results for ten tokens, and a dry run computes neither."""
+    for owner in vars(module).values():
+        for name in _SELF_TESTS & vars(owner).keys() if isinstance(owner, type) else ():
+            setattr(owner, name, lambda _: None)

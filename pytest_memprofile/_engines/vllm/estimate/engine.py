@@ -59,7 +59,7 @@ def import_engine(device: DeviceSpec, scratch: Path, enter: Enter) -> DeviceSpec
         modelslim.install()
         # It would leave a folder of settings wherever the command is run.
         replacing(
-            _RUNTIME_CONFIG, "default_runtime_root", lambda: scratch, ">=0.35"
+            _RUNTIME_CONFIG, "default_runtime_root", lambda: scratch, optional=True
         ).apply_on_import()
     for module in ENGINE_MODULES:
         importlib.import_module(module)

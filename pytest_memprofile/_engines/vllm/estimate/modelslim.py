@@ -25,9 +25,9 @@ _FLOAT_MTP = {"glm_moe_dsa"}  # families whose published recipe leaves the MTP l
 
 
 def install() -> None:
-    for module, releases in (("modelslim_config", "<0.35"), ("configs.modelslim_config", ">=0.35")):
+    for module in ("modelslim_config", "configs.modelslim_config"):
         target = f"vllm_ascend.quantization.{module}", "AscendModelSlimConfig.maybe_update_config"
-        wrapping(*target, releases)(_read_description).apply_on_import()
+        wrapping(*target, optional=True)(_read_description).apply_on_import()
 
 
 def scheme_of(layer: str, bits: str, model: Mapping[str, Any]) -> str | None:
