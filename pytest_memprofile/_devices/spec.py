@@ -46,6 +46,9 @@ class DeviceSpec:
     def virtual_device(self, index: int = 0) -> Device:
         generic = GENERIC_CUDA.model if self.driver == "cuda" else "generic"
         model = self.preset.model if self.preset else generic
+        if self.is_generic and self.preset and self.preset.vendor == "ascend":
+            # The name is in a baseline's key, and these figures are not the virtual NPU's.
+            model = f"generic {model}"
         return Device(model, self.total_bytes, "dry_run" if self.dry_run else "virtual", index)
 
     def environment(self) -> dict[str, str]:

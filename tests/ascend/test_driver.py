@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -114,4 +115,5 @@ def test_vllm_ascend_without_torch_npu_is_an_error(install):
 
 @pytest.mark.parametrize("preset", [name for name, p in PRESETS.items() if p.vendor == "ascend"])
 def test_every_ascend_preset_is_a_known_chip(preset):
-    assert chip_of(parse_device(f"virtual:{preset}")).family in ("A2", "A3", "_310P")
+    spec = replace(parse_device(f"virtual:{preset}"), driver="ascend")
+    assert chip_of(spec).family in ("A2", "A3", "_310P")
