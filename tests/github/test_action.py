@@ -1,5 +1,6 @@
-"""The action's steps, run here against the real gate."""
+"""The action's steps, run here with the real gate and stored baselines."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -29,11 +30,9 @@ RAW_IDS = "disable_test_id_escaping_and_forfeit_all_rights_to_community_support=
 
 
 def run_action(workspace, env=None, **inputs):
-    job = Job(workspace, workspace / "temp", Project(workspace).environment(env))
+    env = Project(workspace).environment({"GITHUB_EVENT_NAME": "push", **(env or {})})
     defaults = {"device": "virtual:2GiB", "python": sys.executable, "install": "false"}
-    job.run_action(**defaults | inputs)
-    print(job.log)
-    return job
+    return Job(workspace, workspace / "temp", env).run_action(**defaults | inputs)
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +49,7 @@ def failed(tmp_path_factory):
 def test_a_regression_fails_the_job_and_is_still_reported(failed):
     assert failed.status == 1
     assert failed.summary.startswith("## ❌ Memory gate failed")
-    [upload] = failed.used
+    [upload] = failed.used.values()
     assert upload["name"] == "memprofile"
     uploaded = sorted(file.name for file in Path(upload["path"]).iterdir())
     assert uploaded == ["report.html", "report.json", "report.md"]
@@ -67,7 +66,8 @@ def test_inputs_are_never_run_as_code(failed):
 
 
 def test_a_hostile_name_comes_out_as_text_in_every_report(failed):
-    reports, test_id = Path(failed.used[0]["path"]), "my tests/test_x.py::test_named[{}]"
+    reports = Path(failed.used["upload-artifact"]["path"])
+    test_id = "my tests/test_x.py::test_named[{}]"
     [test] = read_report(reports / "report.json").tests
     assert (test.id, test.instances[0].name) == (test_id.format(NAME), NAME)
 
@@ -92,19 +92,31 @@ def test_a_pytest_that_cannot_start_fails_the_job_and_says_so(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("inputs", "reason"), [({"device": ""}, "name a device"), ({"report_only": "yes"}, "true or")]
+    ("inputs", "reason"),
+    [
+        ({"device": ""}, "name a device"),
+        ({"report_only": "yes"}, "true or"),
+        ({"against": "main"}, "auto, base or baselines"),
+    ],
 )
 def test_bad_inputs(tmp_path, inputs, reason):
     job = run_action(tmp_path, **inputs)
-    assert (job.status, job.summary, job.used) == (2, "", [])
+    assert (job.status, job.summary, job.used) == (2, "", {})
     assert reason in job.log
+
+
+def test_a_run_that_measures_nothing_fails(project):
+    project.write("test_plain.py", "def test_plain(): pass")
+    job = run_action(project.path)
+    assert job.status == 1
+    assert "nothing was measured" in job.summary
 
 
 @pytest.mark.slow
 def test_report_only_warns_and_passes(project):
     write_suite(project, modules=1, each=1)
     job = run_action(project.path, report_only="true", artifact="")
-    assert (job.status, job.used) == (0, [])
+    assert (job.status, job.used) == (0, {})
     assert "would fail (report only)" in job.summary
     assert {command.split()[0] for command in workflow_commands(job.log)} == {"::warning"}
 
@@ -114,6 +126,8 @@ def test_report_only_warns_and_passes(project):
 def test_installs_its_own_revision_into_a_bare_environment(project, options):
     subprocess.run([sys.executable, "-m", "venv", *options, project.path / ".venv"], check=True)
     project.write("test_plain.py", "def test_plain(): pass")
-    job = run_action(project.path, {"PYTHONPATH": ""}, python=".venv/bin/python", install="true")
+    inputs = {"python": ".venv/bin/python", "tests": "-o memprofile_require_measurement=false"}
+    with_uv = os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)])
+    job = run_action(project.path, {"PYTHONPATH": "", "PATH": with_uv}, install="true", **inputs)
     assert job.status == 0
     assert "Nothing was measured" in job.summary

@@ -1,5 +1,6 @@
 # Run this on a branch to get a pull request, against that branch, that records its figures.
 # The job that runs the tests cannot write, and the job that can write runs no test.
+# Fill in OWNER and COMMIT, and the step that installs your project.
 name: Propose baselines
 
 on:
@@ -7,7 +8,7 @@ on:
     inputs:
       tests:
         description: Arguments for pytest
-        default: examples
+        default: tests
       device:
         description: The device to record them for
         default: virtual:4GiB
@@ -23,15 +24,17 @@ jobs:
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: ./.github/actions/setup
-      - run: make venv
-      - uses: ./.github/actions/memprofile
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.12"
+      - name: Install your project, with torch
+        run: python -m pip install .
+      - uses: OWNER/pytest-memprofile/.github/actions/memprofile@COMMIT
         with:
           device: ${{ inputs.device }}
           tests: ${{ inputs.tests }}
+          against: baselines
           report-only: true
-          python: .venv/bin/python
-          install: false
 
   propose:
     needs: measure
@@ -46,8 +49,8 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v7
         with:
-          python-version: "3.11"
-      - run: python -m pip install .
+          python-version: "3.12"
+      - run: python -m pip install git+https://github.com/OWNER/pytest-memprofile@COMMIT
       - uses: actions/download-artifact@v8
         with:
           name: memprofile
