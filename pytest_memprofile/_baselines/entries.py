@@ -1,16 +1,16 @@
 """Which measurements may become baselines, and how a change to one reads."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from pytest_memprofile._baselines.file_format import SIZES, Key
 from pytest_memprofile._baselines.layout import split_id
 from pytest_memprofile._data.figures import Figures, figures_of
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Profile
-from pytest_memprofile._data.report import TestRecord
+from pytest_memprofile._data.report import TestRecord, Verdict, late_verdicts
 from pytest_memprofile._data.sizes import format_change, format_size
 
-Measured = dict[Key, tuple[Profile, Policy]]
+Measured = dict[Key, tuple[Profile, Policy, list[Verdict]]]
 
 
 def recordable(record: TestRecord) -> bool:
@@ -21,16 +21,23 @@ def recordable(record: TestRecord) -> bool:
     return record.outcome == "passed" or (record.outcome == "failed" and bool(failures))
 
 
-def measured_by_module(records: Iterable[TestRecord]) -> dict[str, Measured]:
+def measured_by_module(records: Sequence[TestRecord]) -> dict[str, Measured]:
     modules: dict[str, Measured] = {}
+    late: dict[tuple[str, str], list[Verdict]] = {}
+    for record in records:
+        for verdict in late_verdicts(record):
+            late.setdefault((split_id(record.id)[0], verdict.instance_key), []).append(verdict)
     for record in filter(recordable, records):
         module, test = split_id(record.id)
         for profile in record.instances:
             measured = modules.setdefault(module, {})
             key, candidate = Key(test, profile.device, profile.key), (profile, record.policy)
             # A test may have run more than once. Keep the same run whichever came first.
-            if key not in measured or _rank(*candidate) > _rank(*measured[key]):
-                measured[key] = candidate
+            if key not in measured or _rank(*candidate) > _rank(*measured[key][:2]):
+                verdicts = [v for v in record.verdicts if v.instance_key == profile.key]
+                if profile.teardown is None:  # whichever test ran last has the verdict on that
+                    verdicts += late.get((module, profile.key), [])
+                measured[key] = (*candidate, verdicts)
     return modules
 
 
@@ -44,7 +51,7 @@ def _rank(profile: Profile, policy: Policy) -> tuple[object, ...]:
 def describe_change(module: str, key: Key, old: Figures | None, new: Figures) -> str:
     subject = f"{module}::{key.test}, {key.instance} on {key.device}"
     if old is None:
-        return f"added {subject}"
+        return ", ".join([f"added {subject}", *_fault_changes(Figures(), new)])
     return f"changed {subject}: {', '.join(_differences(old, new))}"
 
 
@@ -62,10 +69,20 @@ def _differences(old: Figures, new: Figures) -> Iterator[str]:
         yield f"kv_cache_tokens {old.kv_cache_tokens or 'unset'} → {new.kv_cache_tokens or 'unset'}"
     if (old.places is None) != (new.places is None):
         yield "places dropped" if new.places is None else "places (new)"
+    yield from _fault_changes(old, new)
     for name in sorted(old.context | new.context):
         was, now = old.context.get(name, "unset"), new.context.get(name, "unset")
         if was != now:
             yield f"{name} {was} → {now}"
+
+
+def _fault_changes(old: Figures, new: Figures) -> Iterator[str]:
+    before, after = ({fault.name: fault for fault in f.known_faults} for f in (old, new))
+    yield from (f"known fault {name} dropped" for name in before if name not in after)
+    for name, fault in after.items():
+        if fault != before.get(name):
+            was = f"{format_size(before[name].size_bytes)} → " if name in before else ""
+            yield f"known fault {name} {was}{format_size(fault.size_bytes)}"
 
 
 def _sizes(figures: Figures) -> dict[str, int]:

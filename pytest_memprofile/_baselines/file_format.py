@@ -7,18 +7,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import Figures
 from pytest_memprofile._data.places import OTHER, Sizes
-from pytest_memprofile._data.sizes import GiB, KiB, MiB, format_size, parse_size
+from pytest_memprofile._data.sizes import KiB, MiB, format_size, parse_size
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._stored_files import encode, read_document
 
-BASELINE_FORMAT = 2
+BASELINE_FORMAT = 3
 MAX_BYTES = 128 * MiB
 
 SIZES = tuple(field.name for field in dataclasses.fields(Figures) if field.name.endswith("_bytes"))
 _GROWTH, _CONTEXT = "growth_bytes_per_layer", "context"
-_TOKENS, _PLACES = "kv_cache_tokens", "places"
+_TOKENS, _PLACES, _KNOWN = "kv_cache_tokens", "places", "known_faults"
 
 
 class Key(NamedTuple):
@@ -70,14 +71,32 @@ def _figures(stored: object, where: tuple[str, ...]) -> Figures:
                 section: _places(places, (*here, section))
                 for section, places in _members(value, here)
             }
+        elif name == _KNOWN:
+            faults = (_fault(key, fault, (*here, key)) for key, fault in _members(value, here))
+            fields[name] = tuple(sorted(faults, key=lambda fault: fault.identity))
         elif name == _CONTEXT:
             fields[name] = {key: _text(text, (*here, key)) for key, text in _members(value, here)}
         else:
-            known = ", ".join((*SIZES, _TOKENS, _GROWTH, _PLACES, _CONTEXT))
+            known = ", ".join((*SIZES, _TOKENS, _GROWTH, _PLACES, _KNOWN, _CONTEXT))
             raise _invalid(here, f"unknown figure; use {known}")
     if "weights_bytes" not in fields:
         raise _invalid(where, "weights_bytes is missing; restore it, or delete the whole entry")
     return Figures(**fields)
+
+
+def _fault(key: str, stored: object, where: tuple[str, ...]) -> Fault:
+    members = dict(_members(stored, where))
+    if not {"size", "reason"} <= members.keys() <= {"size", "reason", _PLACES}:
+        raise _invalid(where, 'a known fault has "size" and "reason", and may have "places"')
+    check, _, subject = key.partition(": ")
+    places = _members(members.get(_PLACES, {}), (*where, _PLACES))
+    return Fault(
+        check=check,
+        subject=subject,
+        size_bytes=_size(members["size"], (*where, "size")),
+        places={name: _size(size, (*where, _PLACES, name)) for name, size in places},
+        reason=_text(members["reason"], (*where, "reason")),
+    )
 
 
 def _places(stored: object, where: tuple[str, ...]) -> Sizes:
@@ -150,16 +169,28 @@ def _stored(figures: Figures) -> dict[str, object]:
             else {name: exact_size(size) for name, size in sorted(sizes.items())}
             for section, sizes in sorted(figures.places.items())
         }
+    if figures.known_faults:
+        stored[_KNOWN] = {
+            fault.name: {
+                "size": exact_size(fault.size_bytes),
+                "reason": fault.reason,
+                _PLACES: {name: exact_size(size) for name, size in sorted(fault.places.items())},
+            }
+            for fault in figures.known_faults
+        }
     if figures.context:
         stored[_CONTEXT] = dict(sorted(figures.context.items()))
     return stored
 
 
 def exact_size(size: int) -> str:
-    """The shortest decimal that reads back as this very byte count: "256.567017 MiB"."""
+    """The shortest decimal that reads back as this very byte count: "256.567017 MiB".
+
+    Never in GiB, so that a figure's old and new values can be subtracted by eye.
+    """
     if size < 0:
         return f"-{exact_size(-size)}"
-    for unit, name in ((GiB, "GiB"), (MiB, "MiB"), (KiB, "KiB")):
+    for unit, name in ((MiB, "MiB"), (KiB, "KiB")):
         if size >= unit:
             return f"{_shortest_decimal(size, unit)} {name}"
     return f"{size} B"

@@ -4,12 +4,21 @@ import contextlib
 import fcntl
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_memprofile._baselines.entries import describe_change, measured_by_module
 from pytest_memprofile._baselines.file_format import Entries, Key, read_entries, render_entries
 from pytest_memprofile._baselines.layout import file_of, is_under_root, split_id, stored_modules
-from pytest_memprofile._baselines.stale import StaleEntry, instances_seen, stale_in_module
+from pytest_memprofile._baselines.stale import (
+    StaleEntry,
+    exists_under,
+    instances_seen,
+    possible_roots,
+    stale_in_module,
+    wrong_root,
+)
+from pytest_memprofile._checks.known_faults import faults_to_store
 from pytest_memprofile._checks.limits import figures_to_store
 from pytest_memprofile._data.figures import Figures, figures_of
 from pytest_memprofile._data.profile import Profile
@@ -50,7 +59,7 @@ class BaselineStore:
 
     def update(self, records: Iterable[TestRecord]) -> list[str]:
         """Merge in the records that may be recorded, and say what changed."""
-        modules = measured_by_module(records)
+        modules = measured_by_module(list(records))
         if not modules:
             return []
         files = {module: file_of(self.folder, module) for module in sorted(modules)}
@@ -58,29 +67,54 @@ class BaselineStore:
         with self._editing() as edits:
             for module, file in files.items():
                 entries = edits.open(file)
-                for key, (profile, policy) in sorted(modules[module].items()):
+                for key, (profile, policy, verdicts) in sorted(modules[module].items()):
                     old = entries.get(key)
-                    new = entries[key] = figures_to_store(old, figures_of(profile), profile, policy)
+                    new = entries[key] = replace(
+                        figures_to_store(old, figures_of(profile), profile, policy),
+                        known_faults=faults_to_store(old.known_faults if old else (), verdicts),
+                    )
                     if new != old:
                         lines.append(log_line(describe_change(module, key, old, new)))
         return lines
 
     def stale(
-        self, records: Iterable[TestRecord], collected: Mapping[str, Collection[str]]
+        self,
+        records: Collection[TestRecord],
+        collected: Mapping[str, Collection[str]],
+        *,
+        device: str | None = None,
+        cards: int | None = None,
     ) -> list[StaleEntry]:
-        """`collected` has all test ids of each fully collected module, deselected ones too."""
+        """`collected` has all test ids of each fully collected module, deselected ones too.
+
+        Only the entries of `device`, and of the devices in the records, can be stale: another
+        machine may collect other tests. `cards` is how many devices the run had.
+        """
         seen = instances_seen(records)
+        devices = {device, *(label for _, label in seen)}
         visited = collected.keys() | {split_id(test_id)[0] for test_id, _ in seen}
+        roots = possible_roots(self._root, self.folder) if self._root else []
         stale: list[StaleEntry] = []
+        root_fits, absent = False, []
         for names in stored_modules(self.folder):
-            # A file that cannot be read may be another tool's. If it is ours, lookup says so.
-            with contextlib.suppress(MemprofileError):
-                if module := next((name for name in names if name in visited), None):
-                    keys = self._cached(module)
-                    stale += stale_in_module(module, keys, collected.get(module), seen)
-                elif self._root and not any(os.path.lexists(self._root / n) for n in names):
-                    module, reason = names[0], "the module no longer exists"
-                    stale += (StaleEntry(module, k, reason) for k in sorted(self._cached(module)))
+            module = next((name for name in names if name in visited), names[0])
+            exists = module in visited or not self._root or exists_under(self._root, names)
+            if exists and root_fits and module not in visited:
+                continue
+            try:
+                keys = [key for key in self._cached(module) if key.device in devices]
+            except MemprofileError:
+                continue  # it may be another tool's. If it is ours, lookup says so
+            if exists:
+                root_fits = True
+                stale += stale_in_module(module, keys, collected.get(module), seen, cards)
+                continue
+            absent.append(module)
+            if not any(exists_under(root, names) for root in roots):
+                reason = "the module no longer exists"
+                stale += (StaleEntry(module, key, reason) for key in sorted(keys))
+        if self._root and absent and not root_fits:
+            raise wrong_root(self._root, self.folder, absent[0])
         return stale
 
     def prune(self, entries: Iterable[StaleEntry]) -> None:

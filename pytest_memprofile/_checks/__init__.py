@@ -1,16 +1,18 @@
 """Checks are pure functions from a profile and its baseline to a finding."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from pytest_memprofile._checks.against_baseline import fragmentation, kv_floor, load_peak, peak
 from pytest_memprofile._checks.budget import fraction, neighbour, profile_covers_run
 from pytest_memprofile._checks.case import Case, Finding, not_measured
 from pytest_memprofile._checks.causes import symptoms
+from pytest_memprofile._checks.known_faults import excused, gone
 from pytest_memprofile._checks.layer_growth import layer_growth
 from pytest_memprofile._checks.limits import tolerance
 from pytest_memprofile._checks.request_leak import request_leak
 from pytest_memprofile._checks.unreleased import sleep, stray_device, teardown
+from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import Figures, figures_of
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Profile
@@ -42,27 +44,51 @@ def judge(
     policy: Policy,
     *,
     recording: bool = False,
+    also_known: Mapping[str, Sequence[Fault]] | None = None,
 ) -> tuple[Verdict, ...]:
-    """Every check's verdict on every profile. When recording, no baseline can fail one."""
-    return tuple(
-        Verdict(
-            check=check,
-            instance=profile.name,
-            rank=profile.rank,
-            status=finding.status,
-            message=finding.message,
-            measured_bytes=finding.measured,
-            allowed_bytes=finding.allowed,
-            needs_baseline=finding.needs_baseline,
-            changes=finding.changes,
-            gained_bytes=finding.gained,
-            caused_by=cause,
-        )
-        for profile in profiles
-        for check, finding, cause in _findings(
-            profile, baselines.get(profile.key), policy, recording
-        )
+    """Every check's verdict on every profile. When recording, no baseline can fail one.
+
+    `also_known` has faults of the same instance that other tests' baselines hold.
+    """
+    verdicts: list[Verdict] = []
+    for profile in profiles:
+        baseline = baselines.get(profile.key)
+        own = baseline.known_faults if baseline else ()
+        known = (*own, *(also_known or {}).get(profile.key, ()))
+        for check, finding, cause in _findings(profile, baseline, policy, recording):
+            found = [_verdict(profile, check, f, cause) for f in (finding, *finding.hidden)]
+            verdicts += _worst_and_known([excused(verdict, known) for verdict in found])
+            # A shared instance's start-up is looked into with one test only.
+            is_whole = profile.first_test or check in ("request_leak", "sleep", "teardown")
+            if is_whole and finding.status != "not_measured" and not profile.raised:
+                present = {fault.identity for verdict in found for fault in verdict.faults}
+                mended = (f for f in own if f.check == check and f.identity not in present)
+                verdicts += (gone(fault, profile.name, profile.rank) for fault in mended)
+    return tuple(verdicts)
+
+
+def _verdict(profile: Profile, check: str, finding: Finding, cause: str | None) -> Verdict:
+    return Verdict(
+        check=check,
+        instance=profile.name,
+        rank=profile.rank,
+        status=finding.status,
+        message=finding.message,
+        measured_bytes=finding.measured,
+        allowed_bytes=finding.allowed,
+        needs_baseline=finding.needs_baseline,
+        changes=finding.changes,
+        gained_bytes=finding.gained,
+        caused_by=cause,
+        faults=(finding.fault,) if finding.fault and finding.status == "fail" else (),
     )
+
+
+def _worst_and_known(verdicts: Sequence[Verdict]) -> Iterator[Verdict]:
+    """Of one check, worst first. The worst stands for the other failures too."""
+    if rest := [verdict for verdict in verdicts if verdict.status != "known"]:
+        yield replace(rest[0], faults=tuple(f for verdict in rest for f in verdict.faults))
+    yield from (verdict for verdict in verdicts if verdict.status == "known")
 
 
 def _findings(
@@ -87,6 +113,9 @@ def _findings(
             elif _only_warns(profile, policy):
                 finding = replace(finding, status="warn")
             asked_for_baseline = True
+        if _only_warns(profile, policy):
+            hidden = (each for each in finding.hidden if not each.baseline_missing)
+            finding = replace(finding, hidden=tuple(hidden))
         findings[name] = finding
     causes = symptoms(findings, figures, stored)
     yield from ((name, finding, causes.get(name)) for name, finding in findings.items())

@@ -11,6 +11,7 @@ from pytest_memprofile._checks.case import (
     only_a_warning,
 )
 from pytest_memprofile._checks.evidence import PHASES, context_changes, made_of
+from pytest_memprofile._checks.limits import fault_of
 from pytest_memprofile._data.figures import Figures, peak_less_kv_cache
 from pytest_memprofile._data.profile import SERVING, Profile, Sizing
 from pytest_memprofile._data.sizes import format_size
@@ -46,7 +47,10 @@ def fraction(case: Case) -> Finding:
         evidence = [*_account(profile, held, slack), ("fix", fix)]
         return Finding("warn", message(f"{headline}: {cause}", evidence), held, allowed)
     if held - unbudgeted > allowed:
-        return Finding("fail", message(headline, _account(profile, held, slack)), held, allowed)
+        highest = max(profile.phases, key=lambda phase: phase.peak_bytes, default=None)
+        fault = fault_of(case, "fraction", held - budget, highest.largest[:1] if highest else ())
+        text = message(headline, _account(profile, held, slack))
+        return Finding("fail", text, held, allowed, fault=fault)
     if total - unbudgeted > allowed and (lost := _lost_set_aside(case, slack)) > slack:
         headline = (
             f"with its graphs, {profile.name} holds {format_size(total - budget)} more than its "
@@ -105,10 +109,15 @@ def _stated_kv_cache(case: Case, stated: int) -> Finding:
     taken = made.end_bytes - made.start_bytes if made else 0
     # The phase also makes block tables and the like, which grow with the engine, not the cache.
     limit = stated + case.tolerance.of(max(stated, case.profile.budget_bytes or 0))
-    if cache > allowed or made is None or taken <= limit:
-        return Finding("pass" if cache <= allowed else "fail", text, cache, allowed)
+    fault = fault_of(case, "fraction", max(cache, taken) - stated, subject="the stated KV cache")
+    if cache > allowed:
+        return Finding("fail", text, cache, allowed, fault=fault)
+    if made is None or taken <= limit:
+        return Finding("pass", text, cache, allowed)
     headline = f"making the KV cache took {format_size(taken)}, for a stated {format_size(stated)}"
-    finding = Finding("fail", message(headline, made_of(case.profile, made)), taken, limit)
+    finding = Finding(
+        "fail", message(headline, made_of(case.profile, made)), taken, limit, fault=fault
+    )
     return only_a_warning(finding, COUNTED_LESS) if case.baseline_counted_less else finding
 
 
@@ -173,7 +182,8 @@ def neighbour(case: Case) -> Finding:
         *([("stopped", case.profile.raised)] if case.profile.raised else []),
         ("fix", "count only what changed since this instance's own first snapshot"),
     ]
-    return Finding("fail", message(headline, evidence), sizing.charged_bytes, allowed)
+    fault = fault_of(case, "neighbour", excess)
+    return Finding("fail", message(headline, evidence), sizing.charged_bytes, allowed, fault=fault)
 
 
 def _sizing_lines(sizing: Sizing) -> Evidence:
@@ -218,4 +228,5 @@ def profile_covers_run(case: Case) -> Finding:
         *made_of(profile, requests),
         ("fix", fix),
     ]
-    return Finding("fail", message(headline, evidence), used, allowed)
+    fault = fault_of(case, "profile_covers_run", used - profiled, requests.largest[:1])
+    return Finding("fail", message(headline, evidence), used, allowed, fault=fault)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import COUNTING, Figures
 from pytest_memprofile._data.places import Change
 from pytest_memprofile._data.policy import Policy, Tolerance
@@ -42,6 +43,8 @@ class Finding:
     baseline_missing: bool = False
     changes: tuple[Change, ...] = ()
     gained: int = 0
+    fault: Fault | None = None  # of a failure that no baseline can mend
+    hidden: tuple["Finding", ...] = ()  # the check's other failures, shown once this one is known
 
 
 def message(headline: str, evidence: Evidence = ()) -> str:

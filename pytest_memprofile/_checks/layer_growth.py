@@ -15,6 +15,7 @@ from pytest_memprofile._checks.case import (
 )
 from pytest_memprofile._checks.changes import change_lines, changes_between
 from pytest_memprofile._checks.evidence import CYCLE, PHASES, context_changes, kept_lines, sparkline
+from pytest_memprofile._checks.limits import fault_of
 from pytest_memprofile._data.places import Change
 from pytest_memprofile._data.profile import GARBAGE, Stack
 from pytest_memprofile._data.sections import growth_of
@@ -38,9 +39,12 @@ def layer_growth(case: Case) -> Finding:
             return JUDGED_EARLIER
         return not_measured(f"no run of {MIN_LAYERS} or more like layers was called")
     findings = [(_judge(case, stack), stack) for stack in stacks]
-    worst, stack = max(findings, key=lambda pair: _severity(pair[0]))
-    if worst.status == "fail":
-        worst = replace(worst, changes=_changes(case, stack))
+    findings.sort(key=lambda pair: _severity(pair[0]), reverse=True)
+    worst, stack = findings[0]
+    if failures := [
+        replace(f, changes=_changes(case, s)) for f, s in findings if f.status == "fail"
+    ]:
+        worst = replace(failures[0], hidden=tuple(failures[1:]))
     others = [s.path for f, s in findings if f.status == "fail" and s.path != stack.path]
     if others:
         also = [("also", _some(tuple(dict.fromkeys(others))))]
@@ -92,14 +96,16 @@ def _hold(case: Case, stack: Stack, headline: str, growth: int, stored: int | No
     if stored is not None:
         against = f"baseline {format_size(stored)}, {against}"
     limit = case.policy.max_layer_growth
+    fault = fault_of(case, "layer_growth", growth, stack.kept, f"{stack.path} in {stack.phase}")
 
     is_typical = growth == stack.growth_bytes_per_layer
     if stack.autograd and stack.phase == "profile_run" and growth > 0 and is_typical:
         why = against if stored == 0 else "no baseline allows autograd in a profile run"
-        return Finding("fail", message(f"{headline} ({why})", _explain(case, stack, 0)), growth, 0)
+        text = message(f"{headline} ({why})", _explain(case, stack, 0))
+        return Finding("fail", text, growth, 0, fault=fault)
     if limit is not None and growth > limit:
         text = message(f"{headline} (limit {format_size(limit)})", _explain(case, stack, limit))
-        return Finding("fail", text, growth, limit)
+        return Finding("fail", text, growth, limit, fault=fault)
     if growth <= allowed:
         text = f"{stack.path} keeps {format_size(growth)} per layer ({against})"
         return Finding("pass", text, growth, allowed)

@@ -1,12 +1,16 @@
 """Default tolerances. docs/checks.md gives the reason for each."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from pytest_memprofile._checks.case import Case
+from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import MEAN, Figures
 from pytest_memprofile._data.policy import Policy, Tolerance
-from pytest_memprofile._data.profile import Profile
-from pytest_memprofile._data.sections import abridged
+from pytest_memprofile._data.profile import Profile, Retained
+from pytest_memprofile._data.sections import abridged, added
 from pytest_memprofile._data.sizes import KiB, MiB
 
 # On a virtual device, then on hardware.
@@ -72,6 +76,24 @@ def allowance(figure: str, stored: Figures, profile: Profile, policy: Policy) ->
     if check == "kv_floor" and profile.kv_cache_blocks:  # one byte more can cost a whole block
         slack += -(-(profile.kv_cache_bytes or 0) // profile.kv_cache_blocks)
     return slack
+
+
+def fault_of(
+    case: Case, check: str, size: int, kept: Iterable[Retained] = (), subject: str = ""
+) -> Fault:
+    """Once known, it may grow as far as a peak may. A rate has its own check's tolerance."""
+    profile, is_rate = case.profile, check in ("layer_growth", "request_leak")
+    slack = tolerance(check if is_rate else "peak", profile, case.policy).of(size)
+    if check == "fraction" and profile.kv_cache_blocks:  # the cache is whole blocks
+        slack += (profile.kv_cache_bytes or 0) // profile.kv_cache_blocks
+    places = (
+        {group.place.name if group.place else re.sub(r":\d+", "", group.line): group.total_bytes}
+        for group in kept
+        if group.line
+    )
+    return Fault(
+        check=check, subject=subject, size_bytes=size, places=added(*places), tolerance_bytes=slack
+    )
 
 
 def token_allowance(stored: Figures, profile: Profile, policy: Policy) -> int:

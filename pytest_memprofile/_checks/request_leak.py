@@ -1,7 +1,7 @@
 """`request_leak`: memory that grows with each request, sleep or weight update."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_memprofile._checks.case import (
     COUNTED_LESS,
@@ -12,6 +12,7 @@ from pytest_memprofile._checks.case import (
     only_a_warning,
 )
 from pytest_memprofile._checks.evidence import CYCLE, is_in_cycles, kept_lines, sparkline
+from pytest_memprofile._checks.limits import fault_of
 from pytest_memprofile._data.profile import Requests, Retained
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES, request_growth
@@ -45,10 +46,10 @@ def request_leak(case: Case) -> Finding:
     findings = [
         _judge(case, series, growth) for series in _series(case) for growth in _growths(series.log)
     ]
+    if failures := [finding for finding in findings if finding.status == "fail"]:
+        return replace(failures[0], hidden=tuple(failures[1:]))
     if findings:
-        first = next(
-            (f for status in ("fail", "warn") for f in findings if f.status == status), None
-        )
+        first = next((finding for finding in findings if finding.status == "warn"), None)
         return first or max(findings, key=lambda f: (f.measured or 0) / ((f.allowed or 0) + 1))
     if case.profile.requests is None:
         return not_measured("the test made no request")
@@ -129,7 +130,12 @@ def _judge(case: Case, series: _Series, growth: _Growth) -> Finding:
         evidence.append(
             ("fix", f"bound the cache; if it is bounded, make enough {unit}s to fill it")
         )
-    finding = Finding("fail", message(headline, evidence), size, allowed)
+    role = series.who.removeprefix(case.profile.name).removeprefix("'s ")
+    subject = f"{growth.memory} for each {unit}{'' if held else ' of a batch'}"
+    fault = fault_of(case, "request_leak", size, kept, f"{role}: {subject}" if role else subject)
+    if growth.memory == "host memory":  # a heap grows in steps, so the same leak's rate varies
+        fault = replace(fault, tolerance_bytes=max(fault.tolerance_bytes, size // 10))
+    finding = Finding("fail", message(headline, evidence), size, allowed, fault=fault)
     if case.baseline_counted_less and (series.is_new or growth.is_new):
         return only_a_warning(finding, COUNTED_LESS)
     return only_a_warning(finding, growth.doubt) if growth.doubt else finding

@@ -59,7 +59,8 @@ def with_unmeasured(
 def overruled(verdicts: Iterable[Verdict], by: Sequence[Verdict]) -> list[Verdict]:
     """Each new verdict takes the place of a milder one of its check and instance."""
     checks = {(verdict.check, verdict.instance_key) for verdict in by}
-    return [*(v for v in verdicts if v.fails or (v.check, v.instance_key) not in checks), *by]
+    kept = (v for v in verdicts if v.fails or v.faults or (v.check, v.instance_key) not in checks)
+    return [*kept, *by]
 
 
 def _unanswered(profile: Profile, baseline: Figures) -> Iterator[tuple[str, str]]:

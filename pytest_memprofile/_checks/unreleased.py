@@ -2,8 +2,8 @@
 
 from pytest_memprofile._checks.case import Case, Finding, message, not_measured
 from pytest_memprofile._checks.evidence import PHASES, context_changes, kept_lines
-from pytest_memprofile._checks.limits import allowance
-from pytest_memprofile._data.profile import Sleep
+from pytest_memprofile._checks.limits import allowance, fault_of
+from pytest_memprofile._data.profile import Sleep, Teardown
 from pytest_memprofile._data.sizes import format_size
 
 
@@ -11,14 +11,22 @@ def teardown(case: Case) -> Finding:
     profile, closed = case.profile, case.profile.teardown
     if closed is None:
         return not_measured("the test did not close the instance")
+    left = _left_after_close(case, closed)
+    if not closed.survivors:
+        return left
+    headline = f"{profile.name} was closed, but not all of its processes ended"
+    evidence = [
+        *(("alive", survivor) for survivor in closed.survivors),
+        ("fix", "end and join every worker at shutdown"),
+    ]
+    fault = fault_of(case, "teardown", 0, subject=f"processes left: {len(closed.survivors)}")
+    text, hidden = message(headline, evidence), (left,) if left.fault else ()
+    return Finding("fail", text, left.measured, left.allowed, fault=fault, hidden=hidden)
+
+
+def _left_after_close(case: Case, closed: Teardown) -> Finding:
+    profile = case.profile
     allowed = case.tolerance.of(profile.weights_bytes)
-    if closed.survivors:
-        headline = f"{profile.name} was closed, but not all of its processes ended"
-        evidence = [
-            *(("alive", survivor) for survivor in closed.survivors),
-            ("fix", "end and join every worker at shutdown"),
-        ]
-        return Finding("fail", message(headline, evidence), closed.left_bytes, allowed)
     text = f"{format_size(closed.left_bytes)} after it was closed (allowed {format_size(allowed)})"
     if closed.left_bytes <= allowed:
         return Finding("pass", f"holds {text}", closed.left_bytes, allowed)
@@ -31,7 +39,8 @@ def teardown(case: Case) -> Finding:
     if closed.known_bytes:
         evidence.insert(-1, ("also", f"{format_size(closed.known_bytes)} in vLLM's own caches"))
     text = message(f"{profile.name} still holds {text}", evidence)
-    return Finding("fail", text, closed.left_bytes, allowed)
+    fault = fault_of(case, "teardown", closed.left_bytes - closed.known_bytes, closed.kept)
+    return Finding("fail", text, closed.left_bytes, allowed, fault=fault)
 
 
 def sleep(case: Case) -> Finding:
@@ -51,7 +60,9 @@ def sleep(case: Case) -> Finding:
         ("fix", "allocate the weights and the KV cache inside the sleep allocator's pools"),
     ]
     text = message(f"{freed}, {format_size(due - slept.freed_bytes)} too little", evidence)
-    return Finding("fail", text, slept.freed_bytes, floor)
+    fault = fault_of(case, "sleep", due - slept.freed_bytes, slept.kept)
+    hidden = tuple(filter(None, [_too_much_left(case, slept)]))
+    return Finding("fail", text, slept.freed_bytes, floor, fault=fault, hidden=hidden)
 
 
 def _too_much_left(case: Case, slept: Sleep) -> Finding | None:
@@ -85,6 +96,9 @@ def stray_device(case: Case) -> Finding:
         return Finding(
             "pass", f"stayed on device {home}", worst.peak_bytes if worst else 0, allowed
         )
+    # One fault for all devices, since their numbers depend on the lease.
+    size = sum(stray.peak_bytes for stray in profile.strays)
+    fault = fault_of(case, "stray_device", size, (k for s in profile.strays for k in s.kept))
     headline = (
         f"{profile.key} belongs on device {home} "
         f"but took {format_size(worst.peak_bytes)} of device {worst.index}"
@@ -94,4 +108,4 @@ def stray_device(case: Case) -> Finding:
         *kept_lines("kept", worst.kept),
         ("fix", "select the rank's device before any other call to the device, in every thread"),
     ]
-    return Finding("fail", message(headline, evidence), worst.peak_bytes, allowed)
+    return Finding("fail", message(headline, evidence), worst.peak_bytes, allowed, fault=fault)

@@ -1,6 +1,7 @@
 """The `memprofile` command. Each subcommand is a module with `add_parser` and `run`."""
 
 import argparse
+import errno
 import importlib.metadata
 import io
 import os
@@ -8,9 +9,21 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from pytest_memprofile._cli import diff, doctor, estimate, merge, report, setup
+from pytest_memprofile._cli import (
+    bisect,
+    compare,
+    diff,
+    doctor,
+    estimate,
+    history,
+    merge,
+    merge_driver,
+    report,
+    setup,
+)
+from pytest_memprofile._cli.revision_options import say
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._printable import log_line
+from pytest_memprofile._revisions.programs import FULL_DISK
 
 _BAD_INPUT = 2  # as for a usage error; 1 is a result
 
@@ -24,19 +37,29 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = args.run(args)
         sys.stdout.flush()
     except MemprofileError as error:
-        for line in f"memprofile {args.command}: {error}".split("\n"):
-            print(log_line(line), file=sys.stderr)
+        say(f"memprofile {args.command}: {error}")
         return _BAD_INPUT
     except KeyboardInterrupt:
+        resumes = "; what was finished is kept, so the same command resumes"
+        say(f"memprofile {args.command}: interrupted{resumes * ('pytest_arguments' in args)}")
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as under `| head`; Python would flush again on its way out
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:  # a traceback's status would be 1, which is a result
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        say(f"memprofile {args.command}: {FULL_DISK if full else error}")
+        return _BAD_INPUT
     return status
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """A subcommand with `passed_on` takes the words that it does not know."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if "--" in words and words[0] in ("compare", "bisect", "history"):
+        args = _parser().parse_args(words[: words.index("--")])
+        args.pytest_arguments = words[words.index("--") + 1 :]
+        return args
     args, unknown = _parser().parse_known_args(argv)
     if "passed_on" not in args:
         return _parser().parse_args(argv)
@@ -51,6 +74,17 @@ def _parser() -> argparse.ArgumentParser:
     version = importlib.metadata.version("pytest-memprofile")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for command in (setup, doctor, estimate, merge, diff, report):
+    for command in (
+        compare,
+        bisect,
+        history,
+        setup,
+        doctor,
+        estimate,
+        merge,
+        merge_driver,
+        diff,
+        report,
+    ):
         command.add_parser(subparsers)
     return parser

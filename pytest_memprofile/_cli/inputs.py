@@ -3,10 +3,13 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from pytest_memprofile._data.report import Report, TestRecord
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._reports import read_report
+
+_Item = TypeVar("_Item")
 
 
 def read_all(paths: Iterable[str], *, output: str | None = None) -> Report:
@@ -41,8 +44,16 @@ def join(reports: Sequence[Report]) -> Report:
     return Report(
         report_only=all(report.report_only for report in reports),
         problems=tuple(sorted({problem for report in reports for problem in report.problems})),
+        code=_each_once(report.code for report in reports),
+        uncompared=_each_once(report.uncompared for report in reports),
+        left_out=_each_once(report.left_out for report in reports),
+        notes=_each_once(report.notes for report in reports),
         tests=tuple(record for _, same in sorted(runs.items()) for record in _in_order(same)),
     )
+
+
+def _each_once(groups: Iterable[tuple[_Item, ...]]) -> tuple[_Item, ...]:
+    return tuple(dict.fromkeys(item for group in sorted(groups, key=repr) for item in group))
 
 
 def _in_order(records: list[TestRecord]) -> list[TestRecord]:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_memprofile._baselines import BaselineStore, recordable
+from pytest_memprofile._checks.known_faults import accepted
 from pytest_memprofile._cli.inputs import read_all
 from pytest_memprofile._cli.outputs import STDOUT, save
+from pytest_memprofile._data.faults import parse_reason
 from pytest_memprofile._data.report import Report, TestRecord
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._printable import log_line
@@ -38,6 +41,11 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser.add_argument(
         "--prune", action="store_true", help="also remove the instances that a test no longer has"
     )
+    parser.add_argument(
+        "--accept",
+        metavar="REASON",
+        help="also store the reports' faults as known, for this reason",
+    )
     parser.set_defaults(run=run)
 
 
@@ -47,6 +55,8 @@ def run(args: argparse.Namespace) -> int:
         raise MemprofileError("--baselines only says where; add --update-baselines to record them")
     if args.prune and not args.update_baselines:
         raise MemprofileError("--prune is part of an update; add --update-baselines")
+    if args.accept is not None and not args.update_baselines:
+        raise MemprofileError("--accept is part of an update; add --update-baselines")
     if args.update_baselines and args.output == STDOUT:
         raise MemprofileError("--update-baselines prints to stdout; give --output a file")
     report = read_all(args.reports, output=args.output)
@@ -54,7 +64,16 @@ def run(args: argparse.Namespace) -> int:
         save(report, "json", args.output or STDOUT)
     if not args.update_baselines:
         return 0
+    if args.accept is not None:
+        reason = parse_reason(args.accept)
+        report = replace(report, tests=tuple(_accepting(each, reason) for each in report.tests))
     return _record(report, args.baselines or Path("baselines"), prune=args.prune)
+
+
+def _accepting(record: TestRecord, reason: str) -> TestRecord:
+    verdicts = tuple(accepted(verdict, reason) for verdict in record.verdicts)
+    is_mended = record.body_passed and record.outcome == "failed" and verdicts != record.verdicts
+    return replace(record, verdicts=verdicts, outcome="passed" if is_mended else record.outcome)
 
 
 def _record(report: Report, folder: Path, *, prune: bool) -> int:

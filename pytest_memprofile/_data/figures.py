@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.profile import SERVING, START_UP_PEAKS, Phase, Profile
 from pytest_memprofile._data.sections import Sections, sections_of
 
@@ -37,6 +38,7 @@ class Figures:
     growth_bytes_per_layer: dict[str, dict[str, int]] = field(default_factory=dict)  # phase, path
     # None in an entry of format 1. They explain the figures, and alone make no difference.
     places: Sections | None = field(default=None, compare=False)
+    known_faults: tuple[Fault, ...] = ()
     context: dict[str, str] = field(default_factory=dict)
 
     def growth(self, phase: str, path: str) -> int | None:

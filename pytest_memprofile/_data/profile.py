@@ -227,6 +227,7 @@ class Profile:
     errors: tuple[str, ...] = ()  # measurements that could not be made
     notes: tuple[str, ...] = ()  # how a figure was come by, where that is not the usual way
     context: dict[str, str] = field(default_factory=dict)  # library versions and input sizes
+    code: dict[str, str] = field(default_factory=dict)  # where its packages were imported from
 
     @property
     def key(self) -> str:

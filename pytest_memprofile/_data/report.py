@@ -3,17 +3,23 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import Figures
 from pytest_memprofile._data.places import Change
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Profile, instance_key
 
-REPORT_FORMAT = 2
+REPORT_FORMAT = 3
 
-Status = Literal["pass", "fail", "warn", "not_measured", "error"]
+# The reasons for some kinds of result begin with these.
+NOT_SIMULATED = "memprofile cannot simulate this test"
+MISSING_OPERATOR = "the installed compiled extension of vllm-ascend"
+NO_SUCH_TEST = "there is no such test"
+
+Status = Literal["pass", "fail", "warn", "known", "not_measured", "error"]
 Outcome = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "error"]
 
-WORST_FIRST: tuple[Status, ...] = ("error", "fail", "warn", "pass", "not_measured")
+WORST_FIRST: tuple[Status, ...] = ("error", "fail", "warn", "known", "pass", "not_measured")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +35,7 @@ class Verdict:
     changes: tuple[Change, ...] = ()  # against the baseline, largest first
     gained_bytes: int = 0  # by how much a figure fell, where that is beyond its tolerance
     caused_by: str | None = None  # the check whose failure explains this one
+    faults: tuple[Fault, ...] = ()  # what accepting it stores; with `pass`, those that are gone
 
     @property
     def fails(self) -> bool:
@@ -57,6 +64,30 @@ class TestRecord:
     baselines: dict[str, Figures] = field(default_factory=dict)  # as compared, by Profile.key
     policy: Policy = field(default_factory=Policy)
     vanished: tuple[tuple[str, str], ...] = ()  # baselines that no instance answered: device, key
+    reason: str | None = None  # why it failed by itself or was skipped, where that is known
+
+
+def late_verdicts(record: TestRecord) -> list[Verdict]:
+    """On the teardown of instances that outlived the test's body, as shared ones do."""
+    closed = {profile.key for profile in record.instances if profile.teardown}
+    return [v for v in record.verdicts if v.check == "teardown" and v.instance_key not in closed]
+
+
+@dataclass(frozen=True)
+class Code:
+    """Code that ran: the tests, a package, or a comparison's base or head."""
+
+    name: str
+    path: str
+    commit: str | None = None
+    modified: bool = False  # it has uncommitted changes
+
+
+@dataclass(frozen=True)
+class Uncompared:
+    test: str  # empty for the whole run
+    reason: str
+    blocks: bool = True  # unless the base could not run it either
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,3 +96,8 @@ class Report:
     report_only: bool = False
     problems: tuple[str, ...] = ()  # of the run as a whole, such as a crashed worker
     tests: tuple[TestRecord, ...] = ()
+    code: tuple[Code, ...] = ()
+    # Of a comparison.
+    uncompared: tuple[Uncompared, ...] = ()
+    left_out: tuple[str, ...] = ()  # tests that the change cannot reach
+    notes: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
@@ -41,7 +41,7 @@ from pytest_memprofile._probe.requests import OnDevice, RequestLog
 from pytest_memprofile._probe.retention import explain_blocks, group_blocks, held_only_by
 from pytest_memprofile._probe.tensors import describe_inputs, storages_in, storages_of
 from pytest_memprofile._probe.tracing import TracedCalls, Tracing
-from pytest_memprofile._probe.versions import library_versions
+from pytest_memprofile._probe.versions import library_versions, package_folders
 from pytest_memprofile._processes import link
 
 _LARGE = 256 * KiB  # naming the line costs microseconds, which only so large an operator hides
@@ -87,6 +87,7 @@ class Recorder:
 
         self.facts = EngineFacts()
         self.context: dict[str, str] = {COUNTING: "2"}
+        self._code: dict[str, str] = {}
         self.on_change: Callable[[bool], None] = lambda urgent: None
         self.roots: Callable[[], Roots] = lambda: self.layers.models
         self.caches: Callable[[], Sequence[KnownCache]] = tuple
@@ -135,11 +136,18 @@ class Recorder:
                 prove(self.meter, quick=True)
                 _proved.add(self.spec)
 
-    def track(self, models: Mapping[str, nn.Module], *, adopt: bool = False) -> None:
+    def track(
+        self,
+        models: Mapping[str, nn.Module],
+        *,
+        adopt: bool = False,
+        packages: Collection[str] = (),
+    ) -> None:
         """Measure the models' layers. To adopt is to count weights allocated out of our sight."""
         if self._explains:
             self.layers.track(models)
-        self.context.update(library_versions(models.values()))
+        self.context.update(library_versions(models.values(), packages))
+        self._code.update(package_folders(models.values(), packages))
         if adopt:
             storages = storages_of(models.values(), self.meter.tensor_device_type)
             owned = {block.address for block in self.account.blocks()}
@@ -586,6 +594,7 @@ class Recorder:
             errors=tuple(self._errors),
             notes=tuple(self._notes),
             context=dict(self.context),
+            code=dict(self._code),
             **{fact.name: getattr(self.facts, fact.name) for fact in fields(EngineFacts)},
         )
 

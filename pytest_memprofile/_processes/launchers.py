@@ -25,7 +25,8 @@ class Launchers:
         if key in self._ready and self._ready[key][0].poll() is not None:
             self._stop(key)
         # Put back last, since the one that is first is the one to go.
-        self._ready[key] = self._ready.pop(key, None) or _start([path, *imports], lasting)
+        ready = self._ready.pop(key) if key in self._ready else _start([path, *imports], lasting)
+        self._ready[key] = ready
         socket.send_fds(self._ready[key][1], [b"."], fds)
         if len(self._ready) > _MOST_LAUNCHERS:
             self._stop(next(iter(self._ready)))

@@ -17,10 +17,11 @@ def annotations(report: Report, root_prefix: str = "") -> list[str]:
     digest = Digest(report)
     failure = "warning" if report.report_only else "error"
     commands: dict[str, list[str]] = {"error": [], "warning": []}
-    for problem in report.problems:
-        commands[failure].append(_command(failure, [printable(problem)], title="memprofile"))
+    for kind, text in digest.obstacles:
+        level = failure if kind == "error" else "warning"
+        commands[level].append(_command(level, [printable(text)], title="memprofile"))
     for finding in digest.notable:
-        if finding.level != "expected":
+        if finding.level not in ("expected", "known"):
             level = failure if finding.fails else "warning"
             commands[level].append(_annotation(level, finding, root_prefix))
 

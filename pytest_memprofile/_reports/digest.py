@@ -15,7 +15,7 @@ from pytest_memprofile._printable import printable
 _Key = TypeVar("_Key", str, tuple[str, str])
 
 # A verdict's status, or "expected" for one that fails a test marked xfail.
-Level = Literal["error", "fail", "warn", "expected", "pass", "not_measured"]
+Level = Literal["error", "fail", "warn", "expected", "known", "pass", "not_measured"]
 _LEVELS: tuple[Level, ...] = (*WORST_FIRST[:3], "expected", *WORST_FIRST[3:])
 
 LEVEL_NAMES: dict[Level, str] = {
@@ -23,6 +23,7 @@ LEVEL_NAMES: dict[Level, str] = {
     "fail": "failed",
     "warn": "warned",
     "expected": "failed as expected",
+    "known": "known",
     "pass": "passed",
     "not_measured": "not measured",
 }
@@ -126,35 +127,74 @@ class Digest:
         ]
 
     @property
-    def failed(self) -> bool:
+    def has_failures(self) -> bool:
         return bool(self.counts["error"] or self.counts["fail"] or self.report.problems)
+
+    @property
+    def failed(self) -> bool:
+        return self.has_failures or any(each.blocks for each in self.report.uncompared)
+
+    @property
+    def obstacles(self) -> list[tuple[Level, str]]:
+        """What kept the run, or a test, from a verdict. A text may have several lines."""
+        listed: list[tuple[Level, str]] = [("error", problem) for problem in self.report.problems]
+        for each in sorted(self.report.uncompared, key=lambda each: not each.blocks):
+            subject = (
+                f"could not compare {printable(each.test)}" if each.test else "could not compare"
+            )
+            listed.append(("error" if each.blocks else "warn", f"{subject}: {each.reason}"))
+        return listed
+
+    @property
+    def code(self) -> list[str]:
+        """What ran, with its commit where it has one."""
+        return [
+            f"{each.name} {each.commit[:10]}{' with changes' * each.modified} in {each.path}"
+            if each.commit
+            else f"{each.name} in {each.path}"
+            for each in self.report.code
+            if each.commit or not each.name.startswith("tests")
+        ]
+
+    @property
+    def remarks(self) -> list[str]:
+        """On the run as a whole."""
+        count = len(self.report.left_out)
+        left_out = f"left out {plural(count, 'test')} that the change cannot reach"
+        return [*self.report.notes, *([left_out] if count else [])]
 
     @property
     def level(self) -> Level:
         if self.failed:
             return "warn" if self.report.report_only else "fail"
         if not self.counts["pass"] and not self.notable:
-            return "not_measured"
-        return "warn" if self.counts["warn"] or self.broken else "pass"
+            return "pass" if self.report.left_out and not self.obstacles else "not_measured"
+        return "warn" if self.counts["warn"] or self.broken or self.obstacles else "pass"
 
     @property
     def title(self) -> str:
         if self.failed:
             if self.report.report_only:
                 return "Memory gate would fail (report only)"
-            return "Memory gate failed"
+            return "Memory gate failed" if self.has_failures else "Could not compare"
+        if self.report.left_out and not self.profiles:
+            return "Memory gate passed"
         if not self.profiles:
             return "Nothing was measured"
         if self.level == "not_measured":
             return "Nothing was judged"
         if self.broken:
             return f"No memory check failed, but {plural(len(self.broken), 'measured test')} did"
-        return "Memory gate passed" + (" with warnings" if self.counts["warn"] else "")
+        caveats = ["warnings"] if self.counts["warn"] or self.obstacles else []
+        caveats += [plural(self.counts["known"], "known fault")] if self.counts["known"] else []
+        return " with ".join(filter(None, ["Memory gate passed", " and ".join(caveats)]))
 
     @property
     def tally(self) -> str:
         tests = plural(sum(bool(record.instances) for record in self.tests), "test")
         measured = f"{plural(len(self.profiles), 'instance')} in {tests}"
+        if self.report.left_out:
+            measured += f", {len(self.report.left_out):,} left out"
         checks = [f"{self.counts[lv]:,} {LEVEL_NAMES[lv]}" for lv in _LEVELS if self.counts[lv]]
         return f"{measured}; checks: {', '.join(checks)}" if checks else measured
 

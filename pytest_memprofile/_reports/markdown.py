@@ -25,7 +25,7 @@ from pytest_memprofile._reports.digest import (
 # A comment holds 65,536 characters and a job summary 1 MiB. The parts' shares, in bytes, add
 # up to less than the first, so that one text suits both.
 _DEVICES, _PROBLEMS, _IN_FULL, _IN_BRIEF, _TABLE, _REMARKS = 1000, 3000, 22000, 7000, 13000, 3000
-_DIFFERENCES, _GAINS = 5000, 4000
+_DIFFERENCES, _GAINS, _CODE = 5000, 4000, 1200
 _MAX_IN_FULL = 10
 _MAX_NAME, _MAX_LINE, _MAX_LINES = 200, 400, 60
 
@@ -34,6 +34,7 @@ _MARKS: dict[Level, str] = {
     "fail": "❌",
     "warn": "⚠️",
     "expected": "☑️",
+    "known": "☑️",
     "pass": "✅",
     "not_measured": "⚪",
 }
@@ -42,7 +43,7 @@ _MARKS: dict[Level, str] = {
 def render_markdown(report: Report) -> str:
     digest = Digest(report)
     devices = _bounded([_code(device) for device in digest.devices], _DEVICES, "device", ", ")
-    problems = [f"- {_MARKS['error']} {_code(problem, _MAX_LINE)}" for problem in report.problems]
+    problems = [f"- {_MARKS[level]} {_code(text, _MAX_LINE)}" for level, text in digest.obstacles]
     parts = [
         f"## {_MARKS[digest.level]} {digest.title}",
         _differences(digest),
@@ -99,7 +100,7 @@ def _findings(findings: list[Finding]) -> list[str]:
 
 def _heading(finding: Finding) -> str:
     names = filter(None, (finding.verdict.instance_key, finding.record.id))
-    expected = " (expected)" if finding.level == "expected" else ""
+    expected = f" ({finding.level})" if finding.level in ("expected", "known") else ""
     return f"{_MARKS[finding.level]} {' in '.join(map(_code, names))}{expected}"
 
 
@@ -153,7 +154,10 @@ def _remarks(digest: Digest) -> str:
         for check, reason, count in digest.unmeasured
     ]
     notes = [f"- {_code(note, _MAX_LINE)} ({plural(n, 'instance')})" for note, n in digest.notes]
+    notes = [*(f"- {_code(remark, _MAX_LINE)}" for remark in digest.remarks), *notes]
+    code = [f"- {_code(each, _MAX_LINE)}" for each in digest.code]
     parts = [
+        _folded("Code that ran", _bounded(code, _CODE, "package")) if code else "",
         _folded("Not measured", _bounded(reasons, _REMARKS, "reason")) if reasons else "",
         _folded("Notes", _bounded(notes, _REMARKS, "note"), shown=True) if notes else "",
     ]

@@ -1,5 +1,6 @@
 """The summary at the end of a run, and the text of a failure."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sized
 
@@ -29,10 +30,11 @@ _COLOURS: dict[Level, Markup] = {
     "fail": {"red": True},
     "warn": {"yellow": True},
     "expected": {"yellow": True},
+    "known": {"yellow": True},
     "pass": {"green": True},
     "not_measured": {"yellow": True},
 }
-_TAGS = {"error": "ERROR", "fail": "FAIL", "warn": "WARN", "expected": "XFAIL"}
+_TAGS = {"error": "ERROR", "fail": "FAIL", "warn": "WARN", "expected": "XFAIL", "known": "KNOWN"}
 _FAINT = {"light": True}
 
 
@@ -88,6 +90,8 @@ def _table(digest: Digest, width: int, limit: int, verbose: bool) -> Iterator[Li
 
     for device in digest.devices[:limit]:
         yield f"device: {device}", {}
+    for code in digest.code[:limit]:
+        yield f"code: {code}", _FAINT
     yield _row(header, widths), {"bold": True}
     for record in shown:
         yield _fit(printable(record.id), max(width - 1, 40)), _test_markup(record)
@@ -125,7 +129,7 @@ def _unmeasured(digest: Digest, limit: int, verbose: bool) -> Iterator[Line]:
 
 
 def _notes(digest: Digest, limit: int) -> Iterator[Line]:
-    notes = digest.notes
+    notes = [*((remark, 1) for remark in digest.remarks), *digest.notes]
     for note, count in notes[:limit]:
         yield f"note: {note}{_times(count)}", {}
     yield from _rest(notes, limit, "note")
@@ -138,7 +142,7 @@ def _findings(digest: Digest, limit: int, evidence: bool, verbose: bool) -> Iter
         yield f"{_TAGS[level]} {subject}", _COLOURS[level]
         for finding in run:
             # pytest shows no warning's evidence, so -v does.
-            in_full = evidence or (verbose and not finding.fails)
+            in_full = (evidence and level != "known") or (verbose and not finding.fails)
             for line in verdict_lines(finding.verdict)[: None if in_full else 1]:
                 yield f"  {line}", {}
     yield from _rest(digest.notable, limit, "finding")
@@ -153,11 +157,13 @@ def _gains(digest: Digest, limit: int) -> Iterator[Line]:
 
 
 def _result(digest: Digest, limit: int) -> Iterator[Line]:
-    for problem in digest.report.problems[:limit]:
-        yield f"ERROR {problem}", _COLOURS["error"]
-    yield from _rest(digest.report.problems, limit, "problem")
+    for level, text in digest.obstacles[:limit]:
+        first, *details = re.split(r"\n(?=  )", text)
+        yield f"{_TAGS[level]} {first}", _COLOURS[level]
+        yield from ((line, {}) for line in details)
+    yield from _rest(digest.obstacles, limit, "problem")
     markup = {**_COLOURS[digest.level], "bold": True}
-    if digest.tests:
+    if digest.tests or digest.report.left_out:
         yield f"{digest.title}: {digest.tally}", markup
     elif digest.failed:
         yield f"{digest.title}: nothing was measured", markup

@@ -16,6 +16,7 @@ from packaging.version import Version
 from uv import find_uv_bin
 
 from pytest_memprofile._compiler import cache_folder, fingerprint
+from pytest_memprofile._engines.vllm.ascend.checkout import EXTENSION, built_files
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._revisions.pins import (
     PinError,
@@ -39,7 +40,6 @@ _LEFT_OUT = (
     *("quack-kernels", "tilelang", "tokenspeed-mla", "torchcodec"),
 )
 _PYTHONS = SpecifierSet(">=3.11,<3.13")  # for which vllm-ascend has wheels
-_EXTENSION = "vllm_ascend_C*.so"
 _STAMP = "memprofile-setup.json"
 
 Say = Callable[[str], None]
@@ -119,7 +119,9 @@ def _install(
         if found.get("pins") == wanted["pins"]:
             _pip_install(venv, *ours, "--no-deps")
         else:
-            _install_pinned(venv, pins, choices, release, scratch, say, ours)
+            # Runs fill in a cached environment's bytecode. A user's shell may forbid that.
+            compiled = ["--compile-bytecode"] if editable else []
+            _install_pinned(venv, pins, choices, release, scratch, say, (*ours, *compiled))
     stamp.write_text(json.dumps(wanted))
 
 
@@ -211,15 +213,15 @@ def _unpack(venv: Path, versions: str, target: Path, *options: str) -> metadata.
 def _built_files(folder: Path) -> list[Path]:
     """What a build adds to the package, in that folder or in the package below it."""
     for package in (folder, folder / "vllm_ascend"):
-        if any(package.glob(_EXTENSION)):
-            return sorted([*package.glob("*.so"), *package.glob("_version.py")])
-    raise MemprofileError(f"{folder} holds no {_EXTENSION}; name the folder that it was built in")
+        if any(package.glob(EXTENSION)):
+            return built_files(package)
+    raise MemprofileError(f"{folder} holds no {EXTENSION}; name the folder that it was built in")
 
 
 def _require_same_python(built: list[Path], venv: Path) -> None:
     ask = "import sysconfig; print(sysconfig.get_config_var('EXT_SUFFIX'))"
     suffix = run_program(venv / "bin/python", "-Sc", ask, doing="start Python").strip()
-    found = [file.name for file in built if file.match(_EXTENSION)]
+    found = [file.name for file in built if file.match(EXTENSION)]
     if f"vllm_ascend_C{suffix}" not in found:
         raise MemprofileError(
             f"mismatch: the extension is {found[0]}, and this environment's Python loads "

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,10 +45,10 @@ class Repository:
             raise MemprofileError(f"{error}\nrun this in a git clone") from None
         self.root, self._git_folder, objects = ((inside / p).resolve() for p in found.splitlines())
         self.scratch = cache_folder() / "checkouts" / fingerprint((), self.root)
-        (self.scratch / "objects").mkdir(parents=True, exist_ok=True)
+        (self.scratch / ".objects").mkdir(parents=True, exist_ok=True)
         self._variables = {
             "GIT_DIR": str(self._git_folder),
-            "GIT_OBJECT_DIRECTORY": str(self.scratch / "objects"),
+            "GIT_OBJECT_DIRECTORY": str(self.scratch / ".objects"),
             "GIT_ALTERNATE_OBJECT_DIRECTORIES": f'"{objects}"'
             if ":" in str(objects)
             else str(objects),
@@ -64,16 +65,22 @@ class Repository:
             ) from None
         return self._revisions("--max-count=1", commit.strip())[0]
 
-    def line_between(self, first: Revision, last: Revision) -> list[Revision]:
+    def line_between(
+        self, first: Revision, last: Revision, paths: Sequence[str] = ()
+    ) -> list[Revision]:
         """The commits after `first` up to `last`, oldest first, by first parents."""
-        return self._revisions("--first-parent", "--reverse", f"{first.commit}..{last.commit}")
-
-    def touching(self, first: Revision, last: Revision, paths: list[str]) -> list[Revision]:
         span = f"{first.commit}..{last.commit}"
         return self._revisions("--first-parent", "--reverse", span, "--", *paths)
 
     def is_ancestor(self, older: Revision, newer: Revision) -> bool:
         return not self._revisions("--max-count=1", f"{newer.commit}..{older.commit}")
+
+    def has_diverged(self, base: Revision, head: Revision) -> bool:
+        """Whether the base has gone on since the head left it. A shallow clone may not know."""
+        try:
+            return self._git("merge-base", base.commit, head.commit).strip() != base.commit
+        except ProgramError:
+            return False
 
     def work_tree(self) -> Revision:
         """As it is now, with the untracked files that git does not ignore."""
@@ -113,11 +120,11 @@ class Repository:
 
     def export(self, revision: Revision, folder: Path) -> None:
         """Make the folder hold just that revision. Only the files that differ are written."""
-        index = folder.with_suffix(".index")
+        index = folder.with_name(f".{folder.name}.index")
         if not (folder / ".git").exists():  # marks the root, for the paths of annotations
             index.unlink(missing_ok=True)
             run_program("git", "init", "--quiet", "--template=", folder, doing=f"make {folder}")
-        index.with_suffix(".index.lock").unlink(missing_ok=True)  # a killed run's
+        Path(f"{index}.lock").unlink(missing_ok=True)  # a killed run's
         self._git("read-tree", "--reset", "-u", revision.tree, index=index, work_tree=folder)
         self._git("clean", "-ffdxq", "--exclude=*.pyc", index=index, work_tree=folder)
         _drop_stale_bytecode(folder)

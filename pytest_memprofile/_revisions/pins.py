@@ -11,9 +11,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from pytest_memprofile._engines.vllm.ascend.checkout import RELEASE_PIN
 from pytest_memprofile._errors import MemprofileError
 
-RELEASE_PIN = ".github/vllm-release-tag.commit"
 COMMIT_PIN = ".github/vllm-main-verified.commit"
 
 EntryPoints = dict[str, list[str]]  # "name = module:function", by group

@@ -8,8 +8,13 @@ from pathlib import Path
 
 from pytest_memprofile._errors import MemprofileError
 
+FULL_DISK = (
+    "the disk is full; free some room, or point MEMPROFILE_CACHE_DIR, UV_CACHE_DIR and TMPDIR "
+    "at a larger disk"
+)
+
 _LINES_SHOWN = 12
-_FULL_DISK = re.compile(r"No space left on device|Disk quota exceeded|Out of diskspace")
+_NO_ROOM = re.compile(r"No space left on device|Disk quota exceeded|Out of diskspace")
 _NO_NETWORK = re.compile(
     r"dns error|tcp connect error|Connection refused|[Nn]etwork (is unreachable|was disabled|"
     r"connectivity is disabled)|operation timed out|Could not resolve host"
@@ -51,11 +56,8 @@ def run_program(
 
 
 def refuse_full_disk(said: str, doing: str) -> None:
-    if _FULL_DISK.search(said):
-        raise MemprofileError(
-            f"could not {doing}: the disk is full; free some room, or point MEMPROFILE_CACHE_DIR, "
-            "UV_CACHE_DIR and TMPDIR at a larger disk"
-        )
+    if _NO_ROOM.search(said):
+        raise MemprofileError(f"could not {doing}: {FULL_DISK}")
 
 
 def last_lines(said: str) -> str:

@@ -13,10 +13,12 @@ from pytest_memprofile._data.profile import MODE_NAMES
 from pytest_memprofile._data.report import Report
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._devices.visible import visible_devices
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._printable import log_line
 from pytest_memprofile._reports import write_report
 from pytest_memprofile._reports.terminal import failure_text, summary_lines
+from pytest_memprofile._session.code_that_ran import code_that_ran
 from pytest_memprofile._session.collection import Collection
 from pytest_memprofile._session.outcomes import Outcomes
 from pytest_memprofile._session.settings import Settings
@@ -81,7 +83,9 @@ class Controller:
     def _finish(self) -> bool:
         """Write the files, and say whether anything but the tests fails the run."""
         settings, outcomes = self._settings, self.outcomes
-        report = Report(report_only=settings.report_only, tests=outcomes.records())
+        tests = outcomes.records()
+        code = code_that_ran(self._config.rootpath, tests)
+        report = Report(report_only=settings.report_only, tests=tests, code=code)
         blocked = bool(outcomes.late_failures)
         problems = list(outcomes.problems)
         if settings.require_measurement and not any(test.instances for test in report.tests):
@@ -113,15 +117,23 @@ class Controller:
 
     def _update_baselines(self, report: Report) -> None:
         settings = self._settings
+        spec, device, cards = self._spec, None, 1
+        if spec.kind == "virtual":
+            device, cards = spec.virtual_device().label, spec.count
+        else:
+            with contextlib.suppress(MemprofileError):  # a failing driver must not cost the update
+                cards = len(visible_devices(spec.kind))
+        # Before the update, whose new files would make a wrong root look right.
+        try:
+            modules = self._collection.whole_modules()
+            stale = self._store.stale(report.tests, modules, device=device, cards=cards)
+        except MemprofileError as error:
+            if settings.update and settings.prune:
+                raise MemprofileError(f"no baseline was changed: {error}") from None
+            stale = []
+            self._lines.append(log_line(str(error)))
         if settings.update:
             self._lines += self._store.update(report.tests) or ["No baseline changed."]
-        try:
-            stale = self._store.stale(report.tests, self._collection.whole_modules())
-        except MemprofileError as error:
-            if settings.update:
-                raise
-            self._lines.append(log_line(str(error)))  # it has failed any test that needed it
-            return
         if not stale:
             return
         if settings.update and settings.prune:

@@ -16,14 +16,14 @@ import pytest
 from pytest_memprofile._baselines import BaselineStore
 from pytest_memprofile._data.messages import Reading
 from pytest_memprofile._data.policy import Policy
-from pytest_memprofile._data.report import TestRecord
+from pytest_memprofile._data.report import NOT_SIMULATED, TestRecord
 from pytest_memprofile._errors import MemoryGateFailure, MemprofileError
 from pytest_memprofile._processes import link
 from pytest_memprofile._processes.launchers import Launchers
 from pytest_memprofile._reports import junit
 from pytest_memprofile._reports.terminal import failure_text
 from pytest_memprofile._session import benchmarks, memory_only
-from pytest_memprofile._session.collection import collected_id
+from pytest_memprofile._session.collection import Collection, collected_id
 from pytest_memprofile._session.fixture import GateState, Memprofile
 from pytest_memprofile._session.policies import MarkerOptions, marker_options_of
 from pytest_memprofile._session.records import Records, run_error
@@ -46,13 +46,17 @@ class _Attempt:
 
 class Gate(GateState):
     def __init__(
-        self, config: pytest.Config, settings: Settings, environment: RunEnvironment
+        self,
+        config: pytest.Config,
+        settings: Settings,
+        environment: RunEnvironment,
+        collection: Collection,
     ) -> None:
         super().__init__(config, settings, environment)
         self._environment = environment
         self._of_test: Memprofile | None = None
         self._records = Records(
-            settings, self.spec, BaselineStore(settings.baselines, config.rootpath)
+            settings, self.spec, BaselineStore(settings.baselines, config.rootpath), collection
         )
         self._attempt = _Attempt(MarkerOptions(settings.policy))
 
@@ -170,6 +174,8 @@ class Gate(GateState):
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if report.failed and (notes := refusals.notes(self.spec)):  # such as a mismatch of pins
+            report.sections.append(("memprofile notes", "\n".join(notes)))
         record, self._attempt.unsent = self._attempt.unsent, None
         if record is not None:
             try:
@@ -228,7 +234,7 @@ class Gate(GateState):
             reasons = memory_only.not_simulated(error, self.spec, has_engines=has_engines)
         if reasons and not self._records.has_baseline(collected_id(item)):
             self._skip_judging(item)
-            pytest.skip(f"{memory_only.SKIPPED}: {reasons[0]}")
+            pytest.skip(f"{NOT_SIMULATED}: {reasons[0]}")
 
     def _close_its_instances(self) -> None:
         """Here and not in the fixture's teardown, where a failing check would count as an error."""
@@ -307,8 +313,8 @@ class Gate(GateState):
         verdicts = [
             verdict
             for use in (*attempt.closed, *self.sharing.uses(readings, ()))
-            for verdict in self._records.after_its_tests(use, policy)
-            if verdict.fails or attempt.marked.enabled
+            for verdict in self._records.after_its_tests(use, policy, collected_id(item))
+            if verdict.fails or verdict.faults or attempt.marked.enabled
         ]
         if verdicts:
             attempt.unsent = replace(self._blank(item), verdicts=tuple(verdicts))

@@ -10,8 +10,6 @@ from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError, NoWeights
 from pytest_memprofile._simulation.refusals import missing_for_lack_of_cann
 
-SKIPPED = "memprofile cannot simulate this test"
-
 # An error that came through one of these was raised by a model or its engine.
 _ENGINE_PACKAGES = ("vllm", "vllm_ascend", "torch_npu", "torch.nn")
 # How the clients of a server say that it has died or hung.

@@ -42,6 +42,12 @@ def add_options(parser: pytest.Parser) -> None:
     for name, (metavar, text) in _VALUES.items():
         group.addoption(f"--{name}", metavar=metavar, default=None, help=text)
         parser.addini(name.replace("-", "_"), text)
+    group.addoption(
+        "--memprofile-accept",
+        metavar="REASON",
+        default=None,
+        help="update, and store this run's faults as known, for this reason",
+    )
     parser.addini("memprofile_tolerances", 'lines such as "peak = 5%, 16 MiB"', type="linelist")
     parser.addini("memprofile_disable", "checks to turn off", type="args")
     parser.addini("memprofile_max_layer_growth", "a limit on top of the baselines")
@@ -52,7 +58,8 @@ def add_options(parser: pytest.Parser) -> None:
 
 def is_gated(config: pytest.Config, flags: argparse.Namespace) -> bool:
     by_flag = ("memprofile", "memprofile_update", "memprofile_prune", "memprofile_report_only")
-    if any(getattr(flags, name, None) for name in by_flag):
+    accepts = getattr(flags, "memprofile_accept", None) is not None
+    if accepts or any(getattr(flags, name, None) for name in by_flag):
         return True
     return any(from_config_file(config, name) for name in ("memprofile", "memprofile_update"))
 

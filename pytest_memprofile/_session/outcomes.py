@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import msgspec
 import pytest
 
-from pytest_memprofile._data.report import Outcome, TestRecord, Verdict
-from pytest_memprofile._session import memory_only
+from pytest_memprofile._data.report import NOT_SIMULATED, Outcome, TestRecord, Verdict
 
 _WORST_FIRST: tuple[Outcome, ...] = ("failed", "error", "xfailed", "xpassed", "skipped", "passed")
 
@@ -44,9 +43,9 @@ class Outcomes:
             self._runs.pop(report.nodeid, None)
             return
         if report.skipped and isinstance(report.longrepr, tuple):
-            _, found, reason = report.longrepr[2].partition(f"{memory_only.SKIPPED}: ")
+            _, found, reason = report.longrepr[2].partition(f"{NOT_SIMULATED}: ")
             self.not_simulated.update([reason] if found else [])
-        sent, outcome = getattr(report, "memprofile", None), _outcome_of(report)
+        sent, outcome = getattr(report, "memprofile", None), outcome_of(report)
         if sent is None and outcome == "passed":
             return
         run = self._runs.setdefault(report.nodeid, _Run())
@@ -75,11 +74,15 @@ class Outcomes:
 
 def _with_late_verdicts(record: TestRecord, late: TestRecord) -> TestRecord:
     replaced = {(verdict.check, verdict.instance_key) for verdict in late.verdicts}
-    earlier = [v for v in record.verdicts if v.fails or (v.check, v.instance_key) not in replaced]
+    earlier = [
+        v
+        for v in record.verdicts
+        if v.fails or v.faults or (v.check, v.instance_key) not in replaced
+    ]
     return replace(record, verdicts=(*earlier, *late.verdicts))
 
 
-def _outcome_of(report: pytest.TestReport) -> Outcome:
+def outcome_of(report: pytest.TestReport) -> Outcome:
     if hasattr(report, "wasxfail"):
         return "xfailed" if report.skipped else "xpassed"
     if report.failed:

@@ -1,19 +1,22 @@
 """Turns one test's instances into its record: looks up baselines, and judges."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from pytest_memprofile._baselines import BaselineStore
-from pytest_memprofile._baselines.file_format import Entries
+from pytest_memprofile._baselines.file_format import Entries, Key
 from pytest_memprofile._baselines.layout import split_id
 from pytest_memprofile._checks import judge
 from pytest_memprofile._checks.case import message
+from pytest_memprofile._checks.known_faults import accepted
 from pytest_memprofile._checks.unmeasured import (
     overruled,
     unmeasured_limit,
     vanished_instance,
     with_unmeasured,
 )
+from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import COUNTING, SHARED, Figures
 from pytest_memprofile._data.names import number_in
 from pytest_memprofile._data.policy import Policy
@@ -21,6 +24,7 @@ from pytest_memprofile._data.profile import MODE_NAMES, Profile, name_and_rank, 
 from pytest_memprofile._data.report import TestRecord, Verdict
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._session.collection import Collection
 from pytest_memprofile._session.naming import named
 from pytest_memprofile._session.policies import MarkerOptions
 from pytest_memprofile._session.settings import Settings
@@ -29,8 +33,11 @@ from pytest_memprofile._session.warning_filters import filtered
 
 
 class Records:
-    def __init__(self, settings: Settings, spec: DeviceSpec, store: BaselineStore) -> None:
+    def __init__(
+        self, settings: Settings, spec: DeviceSpec, store: BaselineStore, collection: Collection
+    ) -> None:
         self._settings, self._spec, self._store = settings, spec, store
+        self._collection = collection
         # A real device's label is not known until something has been measured on it.
         self._devices = {spec.virtual_device().label} if spec.kind == "virtual" else set()
 
@@ -51,6 +58,10 @@ class Records:
         stored = {key: figures for (_, key), figures in expected.items()}
         if not blank.body_passed:  # a missing baseline is the least of its troubles
             policy = replace(policy, missing_baseline="warn")
+        renamed = None
+        if not expected and policy.missing_baseline == "auto":
+            renamed = self._test_that_is_gone(blank.id, entries)
+            policy = replace(policy, missing_baseline="fail") if renamed else policy
 
         profiles: list[Profile] = []
         baselines: dict[str, Figures] = {}
@@ -67,7 +78,16 @@ class Records:
                     ranks = ranks if recording else list(use.ranks)
             first = _is_start_up_due(use, blank, held_to, counts=counts)
             ranks = [_as_first(rank, first) for rank in ranks]
-            found = list(judge(ranks, held_to, use_policy, recording=recording))
+            known = _known_of_shared(use, entries)
+            found = list(judge(ranks, held_to, use_policy, recording=recording, also_known=known))
+            if renamed:
+                why = [
+                    ("renamed?", f"the baselines have {renamed}, which the module no longer has")
+                ]
+                found = [
+                    replace(v, message=message(v.message, why)) if v.needs_baseline else v
+                    for v in found
+                ]
             if blank.body_passed and not recording:
                 found = with_unmeasured(found, ranks, own, policy)
             verdicts, profiles, baselines = verdicts + found, profiles + ranks, baselines | held_to
@@ -88,7 +108,7 @@ class Records:
         return replace(
             blank,
             instances=tuple(profiles),
-            verdicts=self._with_remedies(list(filtered(verdicts)), target),
+            verdicts=self._with_remedies(self._accepting(filtered(verdicts)), target),
             baselines=baselines,
             vanished=tuple(vanished),
         )
@@ -99,22 +119,46 @@ class Records:
         except MemprofileError:  # judging the test says what is wrong with the file
             return True
 
-    def after_its_tests(self, use: Use, policy: Policy | None) -> list[Verdict]:
+    def after_its_tests(self, use: Use, policy: Policy | None, test_id: str) -> list[Verdict]:
         """Judge what no test has answered for, of an instance that is now closed."""
         history = use.history
+        last_test = history.last_test or test_id
         fallback = history.fallback if history.shared else policy
         policies = history.policies or ([fallback] if fallback else [])
         ended = [profile for profile in use.ranks if profile.teardown]
+        entries: Entries = {}
+        with contextlib.suppress(
+            MemprofileError
+        ):  # its tests have said what is wrong with the file
+            entries = self._store.entries_beside(last_test)
+        known = {
+            profile.key: Figures(known_faults=_known_at_close(profile, use, entries, last_test))
+            for profile in ended
+        }
         verdicts = [
             verdict
             for policy in policies
-            for verdict in filtered(judge(ended, {}, policy, recording=True))
+            for verdict in filtered(judge(ended, known, policy, recording=True))
             if verdict.check == "teardown"
         ]
         if history.shared and not history.judged and history.fallback:
             verdicts += self._start_up_failures(use, history.fallback)
-        worst = {(v.check, v.instance_key): v for v in sorted(verdicts, key=lambda v: v.fails)}
-        return list(worst.values())
+        worst = {
+            (v.check, v.instance_key, *(fault.identity for fault in v.faults)): v
+            for v in sorted(verdicts, key=lambda v: v.fails)
+        }
+        return self._accepting(worst.values())
+
+    def _accepting(self, verdicts: Iterable[Verdict]) -> list[Verdict]:
+        reason = self._settings.accept
+        return [accepted(verdict, reason) if reason else verdict for verdict in verdicts]
+
+    def _test_that_is_gone(self, test_id: str, entries: Entries) -> str | None:
+        """If the module has one, a test with no baseline may be that one under a new name."""
+        module = split_id(test_id)[0]
+        ids = self._collection.whole_modules().get(module) if entries else None
+        stored = (key.test for key in sorted(entries) if self._may_be_this_device(key.device))
+        return next((t for t in stored if ids and f"{module}::{t}" not in ids), None)
 
     def _start_up_failures(self, use: Use, policy: Policy) -> Iterator[Verdict]:
         try:
@@ -171,6 +215,8 @@ class Records:
             remedy = ("record", command)
             if blocking:
                 remedy = ("first", f"fix {', '.join(blocking)}: until then no baseline is stored")
+                if all(v.faults for v in verdicts if v.fails and not v.needs_baseline):
+                    remedy = ("first", f"{remedy[1]}, unless with --memprofile-accept=REASON")
             return replace(verdict, message=message(verdict.message, [remedy]))
 
         return tuple(map(with_remedy, verdicts))
@@ -225,6 +271,31 @@ def _of_other_tests(use: Use, entries: Entries) -> dict[str, Figures]:
                 found[profile.key] = replace(figures.start_up(), context=figures.context)
                 break
     return found
+
+
+def _known_of_shared(use: Use, entries: Entries) -> dict[str, list[Fault]]:
+    """Any of its tests may be the one that a shared instance's start-up is judged with."""
+    known: dict[str, list[Fault]] = {}
+    for profile in use.ranks if use.history.identity else ():
+        for key, figures in entries.items():
+            is_same = figures.context.get(SHARED) == use.history.identity
+            if is_same and (key.device, name_and_rank(key.instance)[1]) == (
+                profile.device,
+                profile.rank,
+            ):
+                faults = (
+                    f for f in figures.known_faults if f.check not in ("request_leak", "sleep")
+                )
+                known.setdefault(profile.key, []).extend(faults)
+    return known
+
+
+def _known_at_close(
+    profile: Profile, use: Use, entries: Entries, test_id: str
+) -> tuple[Fault, ...]:
+    own = entries.get(Key(split_id(test_id)[1], profile.device, profile.key), Figures())
+    faults = (*_known_of_shared(use, entries).get(profile.key, ()), *own.known_faults)
+    return tuple({fault.identity: fault for fault in faults}.values())
 
 
 def _is_in_old_entries(use: Use, entries: Entries) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import pytest
 
+from pytest_memprofile._data.faults import parse_reason
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._devices.detect import resolve_device
 from pytest_memprofile._devices.spec import DeviceSpec
@@ -27,6 +28,7 @@ _DEFAULT_TIMEOUT = 600.0
 class Settings:
     update: bool
     prune: bool
+    accept: str | None  # the reason for which this run's faults become known
     report_only: bool
     memory_only: bool
     require_measurement: bool
@@ -104,8 +106,14 @@ def read_settings(config: pytest.Config, *, alias_is_taken: bool) -> Settings:
         f"--memprofile-{n}={v}" for n in ("device", "baselines", "models") if (v := sources.flag(n))
     ]
     record_flags += [_flag_of(n) for n in ("dry_run", "one_rank", "memory_only") if sources.flag(n)]
+    accept = sources.flag("accept")
+    try:
+        accept = None if accept is None else parse_reason(accept)
+    except MemprofileError as error:
+        raise pytest.UsageError(f"--memprofile-accept: {error}") from None
     return Settings(
-        update=bool(sources.value("update") or sources.flag("prune")),
+        update=bool(sources.value("update") or sources.flag("prune") or accept),
+        accept=accept,
         prune=bool(sources.value("prune")),
         report_only=bool(sources.value("report_only")),
         memory_only=bool(sources.value("memory_only")),

@@ -46,7 +46,8 @@ def undo_prepare(config: pytest.Config) -> None:
 def start(config: pytest.Config) -> None:
     settings = read_settings(config, alias_is_taken=someone_else_has_alias(config._parser))
     environment = prepare(config, config.option)
-    gate, collection = Gate(config, settings, environment), Collection(config)
+    collection = Collection(config)
+    gate = Gate(config, settings, environment, collection)
     config.add_cleanup(gate.close)
     config.pluginmanager.register(gate, GATE)
     config.pluginmanager.register(collection, "memprofile-collection")

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from pytest_memprofile._data.report import MISSING_OPERATOR
 from pytest_memprofile._devices.spec import DeviceSpec, spec_from_environment
 from pytest_memprofile._errors import MemprofileError
 
@@ -16,10 +17,20 @@ _MISSING = re.compile(
     r"(?:No module named|No such file or directory:) "
     r"'((?:cann_|flash_attn_npu|memfabric|memcache|mooncake|batch_invariant|xlite)\w*)"
 )
+_NO_OPERATOR = re.compile(
+    r"'_C_ascend' object has no attribute '(\w+)'|_C_ascend::(\w+) does not exist"
+)
+# torch ends its complaint about arguments with the operator's schema.
+_OTHER_SCHEMA = re.compile(r"(?:Declaration|Schema): _C_ascend::(\w+)")
 
 
 def missing_for_lack_of_cann(traceback: str) -> str | None:
-    """The reason to give, if the error is of a package or a program that only runs with CANN."""
+    """The reason to give, if the error is of something that only CANN can build or run."""
+    remedy = "build the checkout's extension and name it with --extension, or run this on an NPU"
+    if operator := _NO_OPERATOR.search(traceback):
+        return f"{MISSING_OPERATOR} has no operator {operator[1] or operator[2]}; {remedy}"
+    if operator := _OTHER_SCHEMA.search(traceback):
+        return f"{MISSING_OPERATOR} has an operator {operator[1]} with other arguments; {remedy}"
     found = _MISSING.search(traceback)
     return found and f"{found[1]} needs CANN, and has no stand-in; run this on an NPU"
 

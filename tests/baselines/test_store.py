@@ -11,6 +11,7 @@ from tests.baselines.files import snapshot
 from tests.reports.samples import HOSTILE_NAMES, NPU, encoder, engine, record, regression
 
 TEST = "tests/test_x.py::test_a"
+HERE = encoder().device
 
 
 @pytest.fixture
@@ -180,14 +181,14 @@ class TestStale:
 
     def test_tests_that_did_not_run_are_not_stale(self, baselines):
         assert baselines.stale([], {}) == []
-        assert baselines.stale([], {"tests/test_x.py": [TEST, self.OTHER]}) == []
+        assert baselines.stale([], {"tests/test_x.py": [TEST, self.OTHER]}, device=HERE) == []
 
     @pytest.mark.parametrize("outcome", ["failed", "skipped", "xfailed", "error"])
     def test_a_test_that_stopped_early_proves_nothing(self, baselines, outcome):
         assert baselines.stale([record(TEST, encoder(), outcome=outcome)], {}) == []
 
     def test_a_removed_test(self, baselines):
-        [entry] = baselines.stale([], {"tests/test_x.py": [TEST]})
+        [entry] = baselines.stale([], {"tests/test_x.py": [TEST]}, device=HERE)
         assert str(entry) == (
             f"{self.OTHER}, vit on virtual 4 GiB (virtual device): "
             "the module no longer has this test"
@@ -202,19 +203,22 @@ class TestStale:
         assert baselines.lookup(TEST, [encoder("old", device=NPU)])
 
     def test_a_removed_module_takes_its_file_and_its_folder_along(self, baselines, tmp_path):
+        (tmp_path / "test_y.py").touch()
+        baselines.update([record("test_y.py::test_a")])
         (tmp_path / "tests/test_x.py").unlink()
-        assert BaselineStore(baselines.folder).stale([], {}) == []
+        assert BaselineStore(baselines.folder).stale([], {}, device=HERE) == []
 
-        stale = baselines.stale([], {})
-        assert [entry.reason for entry in stale] == ["the module no longer exists"] * 4
-        baselines.prune(stale)
-        assert list(baselines.folder.iterdir()) == []
+        for device, count in ((HERE, 3), (NPU.label, 1)):
+            stale = baselines.stale([], {}, device=device)
+            assert [entry.reason for entry in stale] == ["the module no longer exists"] * count
+            baselines.prune(stale)
+        assert [path.name for path in baselines.folder.iterdir()] == ["test_y.json"]
 
     def test_a_module_that_is_not_python(self, baselines, tmp_path):
         (tmp_path / "README.md").touch()
         baselines.update([replace(record(), id="README.md::block 1")])
-        assert baselines.stale([], {}) == []
-        assert len(baselines.stale([], {"README.md": []})) == 1
+        assert baselines.stale([], {}, device=HERE) == []
+        assert len(baselines.stale([], {"README.md": []}, device=HERE)) == 1
 
     def test_another_tools_file_is_left_alone(self, baselines):
         (baselines.folder / "accuracy.json").write_text('{"gsm8k": 0.8}')

@@ -26,7 +26,6 @@ from pytest_memprofile._meters.sites import describe_line
 from pytest_memprofile._probe.interception import Around, around_method
 from pytest_memprofile._probe.layers import summarise
 from pytest_memprofile._probe.recorder import EngineFacts, Recorder
-from pytest_memprofile._probe.versions import library_versions
 from pytest_memprofile._processes import link
 
 Method = Callable[..., Any]
@@ -165,15 +164,15 @@ class WorkerProbe:
         elif name == "load":
             draft = releases.draft_model(worker)
             drafts = {"draft": draft} if isinstance(draft, nn.Module) else {}
-            recorder.track({"": worker.get_model(), **drafts})
+            engine = {c.__module__.partition(".")[0] for c in type(worker).__mro__}
+            packages = engine & {"vllm", "vllm_ascend"}
+            recorder.track({"": worker.get_model(), **drafts}, packages=packages)
             if recorder.layers.compiled:
                 compiled_layers.mark_layers()
                 graph_lines.install()
             if recorder.spec.kind == "virtual":
                 device_type, usage = recorder.meter.tensor_device_type, recorder.account.usage()
                 require_weights(worker.get_model(), device_type, usage.requested)
-            engine = {c.__module__.partition(".")[0] for c in type(worker).__mro__}
-            recorder.context.update(library_versions((), engine & {"vllm", "vllm_ascend"}))
             if hasattr(worker.model_runner, "capture_model"):
                 around_method(worker.model_runner, "capture_model", self._capture_graphs)
             if hasattr(worker.model_runner, "profile_cudagraph_memory"):

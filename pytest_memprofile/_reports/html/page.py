@@ -19,7 +19,7 @@ from pytest_memprofile._reports.digest import (
 )
 from pytest_memprofile._reports.html.devices import device_bars
 from pytest_memprofile._reports.html.instance import instance_section
-from pytest_memprofile._reports.html.markup import Html, preformatted, tag
+from pytest_memprofile._reports.html.markup import Content, Html, preformatted, tag
 
 _UNFOLDED = 5  # cards open at first: the worst, or all of a short report
 _HEAD = (
@@ -32,18 +32,21 @@ _HEAD = (
 
 def render_html(report: Report) -> str:
     digest = Digest(report)
-    style = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
-    head = tag(
-        "head", "", Html(_HEAD), tag("title", "", digest.title), tag("style", "", Html(style))
-    )
     short = len(digest.tests) <= _UNFOLDED
     cards = [
         [_card(record, short=short, near_top=position < _UNFOLDED), Html("\n")]
         for position, record in enumerate(digest.tests)
     ]
     advice = tag("footer", "muted", f"{ADVICE} ", tag("code", "", ADVISED_COMMAND))
-    main = tag("main", "", _header(digest), cards, advice if digest.needs_baselines else None)
-    body = tag("body", "", main)
+    return document(
+        digest.title, _header(digest), cards, advice if digest.needs_baselines else None
+    )
+
+
+def document(title: str, *content: Content) -> str:
+    style = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
+    head = tag("head", "", Html(_HEAD), tag("title", "", title), tag("style", "", Html(style)))
+    body = tag("body", "", tag("main", "", content))
     return f"<!doctype html>\n{tag('html', '', head, body, lang='en')}\n"
 
 
@@ -67,7 +70,8 @@ def _header(digest: Digest) -> Html:
             ([" ", tag("span", "chip", device)] for device in digest.devices),
         ),
         tag("ul", "counts", counts, aria_label="checks"),
-        (tag("p", "finding fail", problem) for problem in digest.report.problems),
+        (tag("p", "muted", text) for text in (*digest.code, *digest.remarks)),
+        (tag("p", f"finding {level}", text) for level, text in digest.obstacles),
     )
 
 

@@ -55,6 +55,7 @@ def _install_once(family: str, dry_run: bool, one_rank: bool) -> None:
     when_imported("vllm_ascend", lambda package: setattr(package, "_build_info", build_info))
     before_import("vllm_ascend", _import_gluon)
     when_imported("vllm_ascend", checkout.borrow_extension)
+    when_imported("vllm_ascend", checkout.note_mismatch)
     _supply_values.apply()
     fla_npu.install(dry_run)
     engines.install(dry_run)

@@ -7,15 +7,20 @@ from typing import Any
 from pytest_memprofile._compiler import cached, fingerprint
 from pytest_memprofile._simulation.refusals import add_note
 
-_EXTENSION = "vllm_ascend_C*.so"
+EXTENSION = "vllm_ascend_C*.so"
+RELEASE_PIN = ".github/vllm-release-tag.commit"
+
+
+def built_files(package: Path) -> list[Path]:
+    return sorted([*package.glob("*.so"), *package.glob("_version.py")])
 
 
 def borrow_extension(package: Any) -> None:
-    if any(Path(package.__path__[0]).glob(_EXTENSION)):
+    if any(Path(package.__path__[0]).glob(EXTENSION)):
         return
     for release in metadata.distributions(name="vllm-ascend"):
         installed = Path(str(release.locate_file("vllm_ascend")))
-        if any(installed.glob(_EXTENSION)):
+        if any(installed.glob(EXTENSION)):
             package.__path__.append(str(_links_to(installed)))
             add_note(
                 f"this checkout of vllm-ascend has no compiled extension, so that of the "
@@ -24,9 +29,21 @@ def borrow_extension(package: Any) -> None:
             return
 
 
+def note_mismatch(package: Any) -> None:
+    pin = Path(package.__path__[0]).parent / RELEASE_PIN
+    if pin.is_file():
+        pinned, installed = pin.read_text().strip().removeprefix("v"), metadata.version("vllm")
+        # A development build is of vLLM's main branch, which a checkout pins too.
+        if ".dev" not in installed and installed.partition("+")[0] != pinned:
+            add_note(
+                f"mismatch: this checkout of vllm-ascend pins vLLM {pinned}, and {installed} is "
+                f"installed; run `memprofile setup {pin.parent.parent} --venv DIR`"
+            )
+
+
 def _links_to(installed: Path) -> Path:
     """Only what a build makes, so that a module which the checkout has deleted stays deleted."""
-    built = sorted([*installed.glob("*.so"), *installed.glob("_version.py")])
+    built = built_files(installed)
 
     def link(folder: Path) -> None:
         folder.mkdir()

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import re
 import signal
 import sys
 import time
@@ -107,11 +106,6 @@ def _naming_what_is_missing() -> Iterator[None]:
         yield
     except Exception as error:
         said = "".join(traceback.format_exception(error))
-        if operator := re.search(r"'_C_ascend' object has no attribute '(\w+)'", said):
-            raise refuse(
-                f"the installed compiled extension of vllm-ascend has no operator {operator[1]}; "
-                "run this on an NPU until a release has it"
-            ) from error
         if reason := missing_for_lack_of_cann(said):
             raise refuse(reason) from error
         raise

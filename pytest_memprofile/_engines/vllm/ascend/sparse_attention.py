@@ -15,7 +15,7 @@ def install() -> None:
 
 
 @wrapping(_SPARSE, "AscendSFAImpl.__init__", optional=True)
-def _no_cann_version(initialise: Function, *args: Any, **kwargs: Any) -> None:
+def _no_cann_version(initialise: Function, *args: Any, **kwargs: Any) -> Any:
     """It cannot parse torch_npu's "not known", and takes None for the oldest that it supports."""
     if "cann_version" not in inspect.getsource(initialise):
         return initialise(*args, **kwargs)

@@ -1,0 +1,49 @@
+"""`memprofile compare`: the verdict on a change, from two revisions."""
+
+from __future__ import annotations
+
+import argparse
+
+from pytest_memprofile._cli.outputs import add_output_options, show
+from pytest_memprofile._cli.revision_options import add_run_options, runner_of, say
+from pytest_memprofile._reports.digest import Digest
+
+
+def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = subparsers.add_parser(
+        "compare",
+        help="judge a revision, or the work tree, against its base",
+        usage="%(prog)s BASE [HEAD] [options] -- PYTEST-ARGS",
+        description="Run the tests at both revisions, each in a copy of its own. Exits with 0 for "
+        "no regression, 1 for one, and 2 if it could not compare.",
+    )
+    parser.add_argument("base", metavar="BASE", help="a git revision, such as origin/main")
+    parser.add_argument("head", nargs="?", metavar="HEAD", help="by default, the work tree")
+    add_run_options(parser)
+    add_output_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from pytest_memprofile._revisions.pairs import judge_pair
+
+    runner = runner_of(args)
+    repository = runner.repository
+    base = repository.revision(args.base)
+    with runner.locked():
+        head = repository.revision(args.head) if args.head else repository.work_tree()
+        if repository.has_diverged(base, head):
+            say(
+                f"note: {args.base} has commits that the head lacks, and undoing them counts as "
+                f"the head's doing; for a branch's own changes, give `git merge-base`'s commit"
+            )
+        say(f"base: {base} {base.subject}")
+        before = base, runner.measure(base, old_names=repository.changes(base, head).old_names)
+        say(f"head: {head} {head.subject}")
+        report = judge_pair(runner, before, (head, runner.measure(head, since=before)))
+    if report.uncompared:
+        say(f"pytest's output is in {runner.log_of(base)} and {runner.log_of(head)}")
+    args.root_prefix = args.root_prefix or runner.root_prefix(report)
+    show(report, args)
+    digest = Digest(report)
+    return 1 if digest.has_failures else 2 if digest.failed else 0

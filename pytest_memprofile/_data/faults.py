@@ -1,0 +1,30 @@
+"""A failure that no baseline can mend, in a form that a later run can be held to."""
+
+from dataclasses import dataclass, field
+
+from pytest_memprofile._data.places import Sizes
+from pytest_memprofile._errors import MemprofileError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    check: str
+    subject: str = ""  # tells one check's faults apart, as the stack does for `layer_growth`
+    size_bytes: int
+    places: Sizes = field(default_factory=dict)
+    reason: str = ""  # why it is lived with
+    tolerance_bytes: int = field(default=0, compare=False)  # this run's; a baseline stores none
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        return self.check, self.subject
+
+    @property
+    def name(self) -> str:
+        return f"{self.check}: {self.subject}" if self.subject else self.check
+
+
+def parse_reason(text: str) -> str:
+    if not (reason := " ".join(text.split())):
+        raise MemprofileError("say why the faults are accepted, such as by a link to their issue")
+    return reason

@@ -1,0 +1,75 @@
+"""Finds the first commit that has a regression, stepping over commits that cannot tell."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from pytest_memprofile._data.report import Report
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._reports.digest import Digest, plural
+from pytest_memprofile._revisions.environments import Say
+from pytest_memprofile._revisions.git import Revision
+from pytest_memprofile._revisions.pairs import judge_pair
+from pytest_memprofile._revisions.runner import Runner
+
+
+@dataclass(frozen=True)
+class Culprit:
+    candidates: list[Revision]  # more than one, if those before the last could not run
+    report: Report  # of the last of them, against the last good commit that was seen
+
+
+def bisect(
+    runner: Runner, good: Revision, bad: Revision, checks: Collection[str], say: Say
+) -> Culprit:
+    line = runner.repository.line_between(good, bad)
+    if not line or not runner.repository.is_ancestor(good, bad):
+        raise MemprofileError(f"{good} does not come before {bad}; name the good commit first")
+    say(f"good: {good} {good.subject}")
+    base = good, runner.measure(good)
+
+    def judged(revision: Revision) -> Report:
+        return judge_pair(runner, base, (revision, runner.measure(revision, since=base)))
+
+    say(f"bad: {bad} {bad.subject}")
+    report = judged(bad)
+    if not (wanted := _failures(report, checks)):
+        why = [f"\n  {each.test} {each.reason}" for each in report.uncompared if each.blocks]
+        raise MemprofileError(
+            f"{bad} shows no regression against {good}, so there is none to find{''.join(why)}"
+        )
+    say(f"looking for {', '.join(sorted({check for _, check in wanted}))}")
+    tests = {test for test, _ in wanted}
+    low, high, skipped = -1, len(line) - 1, set[int]()
+    while (middle := next((i for i in _outwards(low, high) if i not in skipped), None)) is not None:
+        left = high - low - 1
+        steps = plural(left.bit_length(), "step")
+        say(f"{plural(left, 'commit')} left, about {steps}: {line[middle]} {line[middle].subject}")
+        found = judged(line[middle])
+        obstacles = [each for each in found.uncompared if each.test in ("", *tests) and each.blocks]
+        if _failures(found, checks) & wanted:
+            high, report = middle, found
+            say("  bad")
+        elif obstacles:
+            skipped.add(middle)
+            say(f"  stepped over: {obstacles[0].reason.splitlines()[0]}")
+        else:
+            low = middle
+            say("  good")
+    return Culprit(line[low + 1 : high + 1], report)
+
+
+def _failures(report: Report, checks: Collection[str]) -> set[tuple[str, str]]:
+    failed = (finding for finding in Digest(report).findings if finding.fails)
+    return {
+        (f.record.id, f.verdict.check) for f in failed if not checks or f.verdict.check in checks
+    }
+
+
+def _outwards(low: int, high: int) -> Iterator[int]:
+    """The positions between, from the middle on. Neighbours of a broken commit often are too."""
+    middle, step = (low + high) // 2, 0
+    between = range(low + 1, high)
+    while step <= len(between):
+        yield from (i for i in (middle + step, middle - step) if i in between)
+        step = 2 * step + 1
+    yield from between

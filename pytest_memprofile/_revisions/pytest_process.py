@@ -1,0 +1,105 @@
+"""Runs pytest under the gate in a copy of a revision, and follows its progress."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from pytest_memprofile._data.report import Report
+from pytest_memprofile._data.sizes import MiB
+from pytest_memprofile._data.trace import Event, Plan
+from pytest_memprofile._reports import read_report
+from pytest_memprofile._revisions.programs import last_lines, refuse_full_disk
+
+_POLL_SECONDS, _GRACE_SECONDS = 0.2, 20
+_RAN_TO_THE_END = (0, 1, 5)  # pytest's statuses: passed, failed, and no test
+
+
+@dataclass(frozen=True)
+class Result:
+    report: Report
+    events: dict[str, Event]
+    problem: str | None
+
+
+def run_pytest(
+    python: Path,
+    words: Sequence[str],
+    *,
+    cwd: Path,
+    env: Mapping[str, str],
+    leave_out: Collection[str],
+    log: Path,
+    timeout: float | None,
+    say: Callable[[str], None],
+) -> Result:
+    with tempfile.TemporaryDirectory(dir=log.parent) as folder:
+        plan, trace, report = (Path(folder, name) for name in ("plan", "trace", "report.json"))
+        trace.touch()
+        plan.write_bytes(msgspec.json.encode(Plan(str(trace), tuple(leave_out))))
+        ours = (
+            *("-p", "pytest_memprofile._session.traced_run", f"--memprofile-plan={plan}"),
+            *("--memprofile-report-only", f"--memprofile-json={report}"),
+            *(f"--memprofile-baselines={folder}/none", "-o", "memprofile_missing_baseline=warn"),
+            *("--maxfail=0", "--continue-on-collection-errors"),
+        )
+        events: dict[str, Event] = {}
+        with log.open("wb") as output, trace.open("rb") as lines:
+
+            def follow() -> None:
+                while (line := lines.readline()).endswith(b"\n"):
+                    event = msgspec.json.decode(line, type=Event)
+                    events[event.test] = event
+                    if event.outcome:  # the gate's verdicts come later
+                        ended = "ran" if event.outcome == "passed" else event.outcome
+                        say(f"  {ended:<7} {event.test}")
+                lines.seek(-len(line), os.SEEK_CUR)
+
+            process = subprocess.Popen(
+                [python, "-m", "pytest", *words, *ours],
+                cwd=cwd,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # so that all of it can be ended
+            )
+            status = _wait(process, timeout, follow)
+        said = log.read_text(encoding="utf-8", errors="replace")
+        is_full = shutil.disk_usage(folder).free < MiB
+        refuse_full_disk("No space left on device" if is_full else said, "run the tests")
+        if status in _RAN_TO_THE_END and report.exists():
+            return Result(read_report(report), events, None)
+    ended = f"passed the limit of {timeout} s" if status is None else f"ended with status {status}"
+    return Result(Report(), events, f"pytest {ended}; its output is in {log}\n{last_lines(said)}")
+
+
+def _wait(
+    process: subprocess.Popen[bytes], timeout: float | None, follow: Callable[[], None]
+) -> int | None:
+    began = time.monotonic()
+    try:
+        while timeout is None or time.monotonic() - began < timeout:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_POLL_SECONDS)
+            follow()
+            if process.returncode is not None:
+                return process.returncode
+        return None
+    finally:
+        try:
+            process.send_signal(signal.SIGINT)  # pytest then closes its engines
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_GRACE_SECONDS)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
