@@ -5,6 +5,8 @@ UV ?= $(or $(shell command -v uv),$(CURDIR)/.tools/uv/bin/uv)
 export UV
 
 BIN := .venv/bin
+# The command alone, which needs no torch.
+MEMPROFILE := .tools/memprofile/bin/memprofile
 EXTRAS := --extra torch --extra vllm --extra cuda --extra xdist --extra benchmark
 EVERY_PUSH := not slow and not ascend and not newest and not releases and not install and not gpu
 DEMO := $(BIN)/pytest examples --memprofile --memprofile-device virtual:4GiB
@@ -15,15 +17,15 @@ NEWEST := .venv-ascend-newest/bin
 OUTSIDE_GATE := TORCH_DEVICE_BACKEND_AUTOLOAD=0
 ASCEND_TESTS := -m ascend tests/ascend tests/engines tests/meters tests/gallery \
 	tests/probe/test_places.py --ignore tests/ascend/kinds
-SUITE_NEEDS := pytest-asyncio pytest-mock sentence-transformers av soundfile
 KINDS := $(NEWEST)/pytest -m ascend tests/ascend/kinds --memprofile-dry-run \
 	--memprofile-device virtual:910b3x4 --memprofile-baselines reports/kinds
 DEMO_ASCEND := $(NEWEST)/pytest examples/ascend --memprofile --memprofile-dry-run \
 	--memprofile-device virtual:910b3 --memprofile-baselines reports/demo-ascend
 
-.PHONY: venv venv-ascend-newest demo demo-ascend demo-dry-run test test-long test-vllm test-slow \
-	test-ascend test-ascend-newest test-ascend-short gate-kinds test-newest test-releases test-install \
-	test-gpu gallery soak bench bench-ascend census replay truth lint lock
+.PHONY: venv venv-ascend venv-ascend-newest demo demo-ascend demo-compare demo-dry-run test test-long \
+	test-vllm test-slow test-ascend test-ascend-newest test-ascend-short gate-kinds test-newest \
+	test-releases test-install test-gpu gallery soak bench bench-ascend bench-compare census replay \
+	truth lint lock
 
 venv: .venv/installed
 
@@ -46,6 +48,9 @@ demo-ascend: venv-ascend-newest
 	@grep -q 'neighbour: second charged itself' reports/ascend.txt
 	@printf '\nThe gate passed the healthy engines and failed the bugs. Open reports/ascend.html.\n'
 
+demo-compare: venv-ascend-newest
+	$(NEWEST)/python -m benchmarks.pull_request.demo
+
 demo-dry-run: venv
 	$(DRY_RUN) --memprofile-device virtual:80GiB
 	$(DRY_RUN) --memprofile-device virtual:80GiB --with-bugs --show-capture=no; test $$? -eq 1
@@ -65,12 +70,14 @@ test-vllm: venv
 test-slow: venv
 	$(BIN)/pytest -m 'slow and not ascend and not newest' $(ARGS)
 
-test-ascend: | $(UV)
-	tests/ascend/build-env
+test-ascend: venv-ascend
 	$(OUTSIDE_GATE) .venv-ascend/bin/pytest $(ASCEND_TESTS) $(ARGS)
 
-venv-ascend-newest: | $(UV)
-	tests/ascend/install-newest .venv-ascend-newest hypothesis scipy
+venv-ascend: $(MEMPROFILE)
+	$(MEMPROFILE) setup --venv .venv-ascend --release 0.23.0 --with hypothesis
+
+venv-ascend-newest: $(MEMPROFILE)
+	$(MEMPROFILE) setup --venv .venv-ascend-newest --with hypothesis --with scipy
 
 test-ascend-newest: venv-ascend-newest
 	$(OUTSIDE_GATE) $(NEWEST)/pytest $(ASCEND_TESTS) $(ARGS)
@@ -113,8 +120,7 @@ bench: venv venv-ascend-newest
 	$(UV) pip install --quiet --python .venv --target .tools/peers --group peers
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-census: | $(UV)
-	tests/ascend/install-newest .venv-ascend-newest $(SUITE_NEEDS)
+census: venv-ascend-newest
 	$(NEWEST)/python -m benchmarks.census "$(or $(SOURCE),$(error name the source of vllm-ascend with SOURCE=path))" $(ARGS)
 
 replay: venv-ascend-newest
@@ -122,6 +128,9 @@ replay: venv-ascend-newest
 
 bench-ascend: venv-ascend-newest
 	$(NEWEST)/python -m benchmarks.ascend_cost
+
+bench-compare: venv-ascend-newest
+	$(NEWEST)/python -m benchmarks.pull_request.cost $(ARGS)
 
 truth: venv
 	$(UV) pip install --quiet --python .venv --target .tools/planner --group planner
@@ -140,6 +149,11 @@ lock: | $(UV)
 .venv/installed: pyproject.toml requirements.lock | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
 	$(UV) pip install --quiet --python .venv --compile-bytecode -r requirements.lock --editable .
+	touch $@
+
+$(MEMPROFILE): pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .tools/memprofile
+	$(UV) pip install --quiet --python .tools/memprofile --editable .
 	touch $@
 
 $(CURDIR)/.tools/uv/bin/uv:

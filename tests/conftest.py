@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
+from pytest_memprofile._cli import main
 from tests.project import Project
 
 
@@ -15,3 +18,16 @@ def project(tmp_path_factory, monkeypatch):
 def module_project(tmp_path_factory):
     """For tests that read different parts of one slow run."""
     return Project(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `memprofile` in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        status = main(arguments)
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return run

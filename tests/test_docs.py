@@ -12,7 +12,7 @@ from pytest_memprofile._checks.limits import DEFAULTS
 from pytest_memprofile._session.policies import parse_tolerance
 from tests.project import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 

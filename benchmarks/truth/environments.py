@@ -26,8 +26,7 @@ def _ascend(is_newest: bool) -> str:
     """The virtual NPU runs two releases. Only the older has the V1 runner of earlier logs."""
     folder = ".venv-ascend-newest" if is_newest else ".venv-ascend"
     if not (ROOT / folder).exists():
-        script = ["install-newest", folder] if is_newest else ["build-env"]
-        _run(ROOT / "tests/ascend" / script[0], *script[1:])
+        _run("make", folder.removeprefix("."))
     return str(ROOT / folder / "bin/python")
 
 

@@ -129,7 +129,7 @@ def _install(folder: Path) -> int:
 def _command() -> str:
     """By its whole path, since git may run where this environment is not active."""
     script = Path(sysconfig.get_path("scripts"), "memprofile")
-    words = [str(script)] if script.exists() else [sys.executable, "-m", "pytest_memprofile._cli"]
+    words = [str(script)] if script.exists() else [sys.executable, "-m", __package__]
     return shlex.join(words).replace("%", "%%") + " merge-driver -- %O %A %B %P"
 
 

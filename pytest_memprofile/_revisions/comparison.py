@@ -164,7 +164,7 @@ def _with_new_names(before: TestRecord, record: TestRecord) -> tuple[TestRecord,
 
 def _judged(record: TestRecord, before: TestRecord | None, faults: _BaseFaults) -> TestRecord:
     if record.outcome == "skipped":
-        return record
+        return replace(record, verdicts=())
     # A new test has nothing in the base, and its author can do nothing about that.
     policy = replace(record.policy, missing_baseline="warn")
     devices = {profile.device for profile in record.instances}
@@ -225,16 +225,12 @@ def _beyond_profiles(
         key = verdict.check, verdict.instance_key
         if not verdict.fails or verdict.needs_baseline or key in judged:
             continue
-        if verdict.faults:
-            yield excused(verdict, faults.at_close(record.id, verdict, before))
-        elif (
-            key in failed_before
-            and verdict.status == "fail"
-            and _is_no_worse(verdict, failed_before[key])
-        ):
+        old = failed_before.get(key)
+        # A warning that a filter made a failure has no fault, and nor has a report before format 3.
+        if old and not old.faults and verdict.status == "fail" and _is_no_worse(verdict, old):
             yield replace(verdict, status="known")
         else:
-            yield verdict
+            yield excused(verdict, faults.at_close(record.id, verdict, before))
 
 
 def _is_no_worse(verdict: Verdict, before: Verdict) -> bool:

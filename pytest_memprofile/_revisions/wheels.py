@@ -50,7 +50,7 @@ def files_of(package: Path) -> dict[str, Path]:
 def plugin_wheel(folder: Path) -> Path:
     """The very code that is running. Its name on the index may be somebody else's package."""
     ours = metadata.distribution("pytest-memprofile")
-    start_up = "pytest_memprofile.pth"
+    start_up = f"{PLUGIN.name}.pth"
     return write_wheel(
         folder,
         "pytest-memprofile",

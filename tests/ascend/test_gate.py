@@ -184,8 +184,6 @@ def test_tensor_parallel_reports_both_ranks(gate):
 
 
 def test_the_prompts_of_one_call_share_a_step_however_slowly_they_arrive(gate):
-    if release() == "0.23.0":
-        pytest.skip("its scheduler is left as it is")
     run = gate("""
         def count_new_requests(wrapper):
             worker, execute = wrapper.worker, wrapper.worker.execute_model

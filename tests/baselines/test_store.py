@@ -31,7 +31,7 @@ def test_a_module_has_one_readable_file(folder):
         "context": {"torch": "2.13.0"},
     }
     assert json.loads((folder / "tests/test_x.json").read_text()) == {
-        "format": 2,
+        "format": 3,
         "tests": {"test_a": {"virtual 4 GiB (virtual device)": {"vit": figures}}},
     }
 

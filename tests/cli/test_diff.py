@@ -47,9 +47,11 @@ def test_mending_a_base_that_failed_passes(diff):
     assert diff([ran(encoder(growth=MiB))], [ran()]).status == 0
 
 
-def test_a_check_that_needs_no_baseline_fails_on_both_sides_alike(diff):
-    over = ran(engine(excess=200 * MiB))
-    assert diff([over], [over]).status == 1
+@pytest.mark.parametrize(("excess", "status"), [(200, 0), (220, 1)])
+def test_a_fault_that_the_base_has_fails_only_if_it_grew(diff, excess, status):
+    result = diff([ran(engine(excess=200 * MiB))], [ran(engine(excess=excess * MiB))])
+    assert result.status == status
+    assert "more than its budget" in result.out
 
 
 @pytest.mark.parametrize("filtered", [False, True])
@@ -65,11 +67,12 @@ def test_the_tests_own_tolerances_hold(diff):
 
 
 def test_new_and_vanished_tests_warn(diff):
-    result = diff([ran(), ran(test="t.py::test_old")], [ran(), ran(test="t.py::test_new")])
+    result = diff(
+        [ran(), ran(test="t.py::test_old")], [ran(), ran(engine(), test="t.py::test_new")]
+    )
     assert result.status == 0
     assert "WARN t.py::test_new" in result.out
-    assert "WARN t.py::test_old" in result.out
-    assert "in BASE, but not in HEAD" in result.out
+    assert "WARN could not compare t.py::test_old: the base measured it" in result.out
 
 
 @pytest.mark.parametrize(
@@ -77,7 +80,7 @@ def test_new_and_vanished_tests_warn(diff):
     [
         ([], []),
         ([ran()], []),
-        ([ran()], [ran(test="t.py::test_other")]),
+        ([ran()], [ran(engine(), test="t.py::test_other")]),
         ([ran(encoder(device=NPU))], [ran()]),
         ([ran(body_passed=False)], [ran()]),
         ([ran(encoder(errors=("the meter stopped",)))], [ran()]),
@@ -87,7 +90,7 @@ def test_new_and_vanished_tests_warn(diff):
 def test_never_passes_when_nothing_could_be_compared(diff, base, head):
     result = diff(base, head)
     assert result.status == 1
-    assert "nothing could be compared" in result.out
+    assert "no test measured the same instance" in result.out
 
 
 def test_a_test_that_broke_before_it_was_measured_fails(diff):
@@ -95,7 +98,7 @@ def test_a_test_that_broke_before_it_was_measured_fails(diff):
     broken = ran(instances=(), verdicts=(), outcome="failed", body_passed=False)
     result = diff([ran(), other], [broken, other])
     assert result.status == 1
-    assert f"{TEST} failed in HEAD" in result.out
+    assert f"{TEST}: in the head, it failed" in result.out
 
 
 def test_a_crashed_worker_in_head_fails(diff):

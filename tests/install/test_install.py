@@ -99,7 +99,9 @@ def test_the_gate_passes_and_fails(tmp_path, sources, source, python, packages, 
 
 
 def test_the_ascend_stack_from_a_wheel(tmp_path, sources):
-    run(tmp_path, ROOT / "tests/ascend/install-newest", "env", WHEEL=sources["wheel"])
+    run(tmp_path, UV, "venv", "tool")
+    run(tmp_path, UV, "pip", "install", "--quiet", "--python", "tool", sources["wheel"])
+    run(tmp_path, "tool/bin/memprofile", "setup", "--venv", "env")
     (model := tmp_path / "models/Qwen/Qwen3-0.6B").mkdir(parents=True)
     (model / "config.json").write_text(json.dumps(CONFIGS["Qwen/Qwen3-0.6B"]))
     flags = "--memprofile-dry-run", "--memprofile-models=models"

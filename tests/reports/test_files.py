@@ -18,7 +18,7 @@ def test_json_has_the_documented_fields():
     test = document["tests"][0]
     [instance], verdict = test["instances"], test["verdicts"][0]
 
-    assert (document["format"], test["outcome"]) == (2, "failed")
+    assert (document["format"], test["outcome"]) == (3, "failed")
     assert test["id"] == "tests/test_x.py::test_grows"
     expected = {
         "name": "vit",
@@ -76,7 +76,7 @@ def test_fields_of_a_later_release_are_passed_over(tmp_path):
 
 REFUSED = {
     'no "tests" list': '{"format": 1, "tests": {}}',
-    "has format 3": '{"format": 3, "tests": []}',
+    "has format 4": '{"format": 4, "tests": []}',
     r"missing required field `outcome` - at `\$.tests\[0\]`": '{"format":1,"tests":[{"id":"a"}]}',
     r"at `\$.tests\[0\].instances\[0\].pid`": render(REPORT, "json").replace("4321", '"4321"'),
     "not valid JSON": render(REPORT, "json")[:-100],

@@ -24,7 +24,7 @@ Download = Callable[..., Any]
 
 def install() -> None:
     downloads = (_hub_snapshot, _hub_file, _modelscope_snapshot, _transformers_files)
-    for patch in (*downloads, _transformers_model):
+    for patch in (*downloads, _modelscope_file, _modelscope_as_hub, _transformers_model):
         patch.apply_on_import()
 
 
@@ -63,13 +63,35 @@ def _modelscope_snapshot(download: Download, *args: Any, **kwargs: Any) -> Any:
 
 @wrapping("huggingface_hub.file_download", "hf_hub_download")
 def _hub_file(download: Download, repo_id: str, filename: str, **options: Any) -> Any:
-    folder = local_folder(repo_id)
-    if folder and (file := Path(folder, options.get("subfolder") or "", filename)).is_file():
-        return str(file)
+    name = str(Path(options.get("subfolder") or "", filename))
     is_model = options.get("repo_type") in (None, "model")
-    if is_dry_run() and is_model and is_weights(filename):
-        raise NoWeights(f"a dry run downloads no weights, and {repo_id}'s {filename} was asked for")
-    return download(repo_id, filename, **options)
+    return _file(repo_id, name, is_model=is_model) or download(repo_id, filename, **options)
+
+
+@wrapping("modelscope.hub.file_download", "model_file_download")
+def _modelscope_file(
+    download: Download, model_id: str, file_path: str, *args: Any, **options: Any
+) -> Any:
+    return _file(model_id, file_path) or download(model_id, file_path, *args, **options)
+
+
+@wrapping("modelscope.utils.hf_util.patcher", "_patch_hub")
+def _modelscope_as_hub(patch_hub: Download) -> None:
+    """It puts its own download in place of the one above, and logs in before it looks for a file."""
+    import huggingface_hub.file_download
+
+    patch_hub()
+    guarded = _hub_file.replace(huggingface_hub.file_download.hf_hub_download)
+    huggingface_hub.hf_hub_download = huggingface_hub.file_download.hf_hub_download = guarded
+
+
+def _file(model: str, name: str, *, is_model: bool = True) -> str | None:
+    """The local copy, or None for a file that may be downloaded."""
+    if (folder := local_folder(model)) and Path(folder, name).is_file():
+        return str(Path(folder, name))
+    if is_dry_run() and is_model and is_weights(Path(name).name):
+        raise NoWeights(f"a dry run downloads no weights, and {model}'s {name} was asked for")
+    return None
 
 
 @wrapping("transformers.utils.hub", "cached_files")

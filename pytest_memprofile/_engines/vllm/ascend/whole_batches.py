@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_memprofile._patching import Function, when_imported, wrapping
 
-_CORE, _CLIENT, _RELEASES = "vllm.v1.engine.core", "vllm.v1.engine.core_client", ">=0.35"
+_CORE, _CLIENT = "vllm.v1.engine.core", "vllm.v1.engine.core_client"
 _SET_PAUSED, _PAUSED, _QUEUED = "memprofile_set_paused", "_memprofile_paused", "_memprofile_queued"
 
 
@@ -22,12 +22,12 @@ def _set_paused(core: Any, paused: bool) -> None:
     setattr(core, _PAUSED, paused)
 
 
-@wrapping(_CORE, "EngineCoreProc.has_work", _RELEASES)
+@wrapping(_CORE, "EngineCoreProc.has_work")
 def _has_work(has_work: Function, core: Any) -> bool:
     return not getattr(core, _PAUSED, False) and has_work(core)
 
 
-@wrapping(_CLIENT, "SyncMPClient._send_input", _RELEASES)
+@wrapping(_CLIENT, "SyncMPClient._send_input")
 def _send(send: Function, client: Any, kind: Any, message: Any) -> None:
     if kind.name == "ADD" and not client.is_dp:  # replicas wait for each other's steps
         vars(client).setdefault(_QUEUED, []).append(lambda: send(client, kind, message))
@@ -36,7 +36,7 @@ def _send(send: Function, client: Any, kind: Any, message: Any) -> None:
         send(client, kind, message)
 
 
-@wrapping(_CLIENT, "SyncMPClient.get_output", _RELEASES)
+@wrapping(_CLIENT, "SyncMPClient.get_output")
 def _get_output(get_output: Function, client: Any) -> Any:
     _send_queued(client)
     return get_output(client)
