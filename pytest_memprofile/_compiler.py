@@ -32,7 +32,7 @@ def cached(name: str, build: Callable[[Path], None]) -> Path:
 def fingerprint(sources: Iterable[Path], *built_for: object) -> str:
     digest = hashlib.sha256(repr((built_for, platform.machine(), platform.libc_ver())).encode())
     for source in sorted(sources):
-        digest.update(source.read_bytes())
+        digest.update(os.fsencode(source.name) + b"\0" + source.read_bytes())
     return digest.hexdigest()[:16]
 
 

@@ -119,10 +119,12 @@ class Digest:
     @cached_property
     def broken(self) -> list[TestRecord]:
         """Measured tests that failed by themselves, so that their figures may be partial."""
+        explained = {each.test for each in self.report.uncompared}
         return [
             record
             for record in self.tests
             if record.outcome in ("failed", "error")
+            and record.id not in explained
             and not (record.body_passed and any(verdict.fails for verdict in record.verdicts))
         ]
 

@@ -2,10 +2,13 @@
 
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
+from pytest_memprofile._compiler import cache_folder
+from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._errors import MemprofileError
 
 FULL_DISK = (
@@ -56,7 +59,8 @@ def run_program(
 
 
 def refuse_full_disk(said: str, doing: str) -> None:
-    if _NO_ROOM.search(said):
+    """Not every program says why it could not write."""
+    if _NO_ROOM.search(said) or shutil.disk_usage(cache_folder()).free < MiB:
         raise MemprofileError(f"could not {doing}: {FULL_DISK}")
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import subprocess
 import tempfile
@@ -14,7 +13,6 @@ from pathlib import Path
 import msgspec
 
 from pytest_memprofile._data.report import Report
-from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._data.trace import Event, Plan
 from pytest_memprofile._reports import read_report
 from pytest_memprofile._revisions.programs import last_lines, refuse_full_disk
@@ -74,8 +72,8 @@ def run_pytest(
             )
             status = _wait(process, timeout, follow)
         said = log.read_text(encoding="utf-8", errors="replace")
-        is_full = shutil.disk_usage(folder).free < MiB
-        refuse_full_disk("No space left on device" if is_full else said, "run the tests")
+        if status:
+            refuse_full_disk(said, "run the tests")
         if status in _RAN_TO_THE_END and report.exists():
             return Result(read_report(report), events, None)
     ended = f"passed the limit of {timeout} s" if status is None else f"ended with status {status}"

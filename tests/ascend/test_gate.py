@@ -11,6 +11,7 @@ import pytest
 
 from pytest_memprofile._data.sizes import GiB, MiB
 from tests import full_size
+from tests.ascend.checkout import Edit, check_out
 
 pytestmark = pytest.mark.ascend
 
@@ -330,3 +331,68 @@ def test_a_graph_is_not_cached_under_the_name_of_one_that_failed_to_compile(proj
     """
     project.write("test_it.py", source)
     assert project.gate("-rA", device=SMALL_CARD).passed("test_it")
+
+
+def test_an_edit_to_the_compiler_is_measured_on_a_warm_cache_and_by_the_tests_own_path(project):
+    """pytest's `pythonpath` is in no variable, so only the test's `sys.path` leads to the copy."""
+    model = full_size.folder_of("Qwen/Qwen3-0.6B")
+    source = f"""
+        def test_it(memprofile):
+            memprofile.vllm(
+                {model!r}, process="separate", max_model_len=2048, max_num_seqs=4,
+                hf_overrides={{"num_hidden_layers": 3}},
+                compilation_config={{"cudagraph_capture_sizes": [1]}},
+            )
+    """
+    project.write("test_engine.py", source)
+    project.write("pytest.ini", "[pytest]\npythonpath = checkout\n")
+    flags = ("test_engine.py", "--memprofile-dry-run")
+    options = {"device": "virtual:910b3", "env": {"VLLM_CACHE_ROOT": str(project.path / "cache")}}
+    check_out(project.path / "checkout")
+    assert project.update(*flags, **options).status == 0
+    warm = project.gate(*flags, **options)
+    assert warm.status == 0
+    assert warm.instance("test_it")["context"]["compile cache"] == "warm"
+    assert warm.instance("test_it")["code"]["vllm_ascend"].endswith("/checkout/vllm_ascend")
+
+    kept = '{}\ntorch.kept_by_compiler = torch.empty(2**28, dtype=torch.uint8, device="npu")'
+    edit = Edit("compilation/compiler_interface.py", "graph = copy.deepcopy(graph)", kept)
+    check_out(project.path / "checkout", edit)
+    assert ("peak", "Qwen3-0.6B") in project.gate(*flags, **options).failures("test_it")
+
+
+def test_an_operator_that_the_extension_lacks_and_other_pins_are_named(project):
+    source = f"""
+        def test_it(memprofile):
+            memprofile.vllm({full_size.folder_of("Qwen/Qwen3-0.6B")!r}, enforce_eager=True)
+    """
+    project.write("test_engine.py", source)
+    project.write(".github/vllm-release-tag.commit", "v0.1.0")
+    new = "{}\ntorch.ops._C_ascend.brand_new()"
+    check_out(project.path, Edit("worker/worker.py", "self.model_runner.load_model()", new))
+    run = project.check("test_engine.py", "--memprofile-dry-run", device="virtual:910b3")
+    assert "has no operator brand_new" in run.verdict("test_it", "measurement")["message"]
+    assert "mismatch: this checkout of vllm-ascend pins vLLM 0.1.0" in run.output
+
+
+def test_modelscope_as_the_hub_downloads_no_weights(project):
+    source = """
+        import pytest
+        from pytest_memprofile import MemprofileError
+
+        def test_it():
+            from modelscope.hub.file_download import model_file_download
+            from modelscope.utils.hf_util import patch_hub
+
+            patch_hub()
+            from huggingface_hub import hf_hub_download
+
+            for download in (hf_hub_download, model_file_download):
+                assert download("org/model", "notes.txt").endswith("models/org/model/notes.txt")
+                with pytest.raises(MemprofileError, match="downloads no weights"):
+                    download("org/model", "model.safetensors")
+    """
+    project.write("test_hub.py", source)
+    project.write("models/org/model/notes.txt", "")
+    flags = ("--memprofile-dry-run", "--memprofile-models=models")
+    assert project.check(*flags, device="virtual:910b3").status == 0

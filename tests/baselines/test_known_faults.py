@@ -168,7 +168,8 @@ def test_a_missing_baseline_fails_beside_a_stale_one(project, old_id, status):
         def test_it(memprofile, monkeypatch, case):
             from dataclasses import replace
             profile = Recorder._profile
-            monkeypatch.setattr(Recorder, "_profile", lambda *a: replace(profile(*a), observed=True))
+            as_observed = lambda recorder: replace(profile(recorder), observed=True)
+            monkeypatch.setattr(Recorder, "_profile", as_observed)
             memprofile.start(torch.nn.Linear, 4, 4)
     """
     project.write("test_it.py", observed)

@@ -13,6 +13,7 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 
+from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._revisions import environments, wheels
 from pytest_memprofile._revisions.environments import Choices, cached_environment
 from pytest_memprofile._revisions.pins import PinError, pins_of_checkout
@@ -157,9 +158,9 @@ def test_what_cannot_be_installed_is_named(checkout, command, files, said):
 
 
 def test_no_network_is_not_blamed_on_the_revision(checkout, monkeypatch):
-    monkeypatch.delenv("UV_CONFIG_FILE")
+    (checkout.path.parent / "uv.toml").write_text("")
     monkeypatch.setenv("UV_OFFLINE", "1")
-    with pytest.raises(Exception, match="the network cannot be reached") as raised:
+    with pytest.raises(MemprofileError, match="the network cannot be reached") as raised:
         cached_environment(checkout.path, Choices(), print)
     assert not isinstance(raised.value, PinError)
 

@@ -77,7 +77,7 @@ def _modelscope_file(
 
 @wrapping("modelscope.utils.hf_util.patcher", "_patch_hub")
 def _modelscope_as_hub(patch_hub: Download) -> None:
-    """It puts its own download in place of the one above, and logs in before it looks for a file."""
+    """It replaces the Hugging Face download, with one that logs in before it does anything."""
     import huggingface_hub.file_download
 
     patch_hub()
