@@ -396,3 +396,19 @@ def test_modelscope_as_the_hub_downloads_no_weights(project):
     project.write("models/org/model/notes.txt", "")
     flags = ("--memprofile-dry-run", "--memprofile-models=models")
     assert project.check(*flags, device="virtual:910b3").status == 0
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_an_extension_that_does_not_load_is_a_mismatch(project, is_sound):
+    source = """
+        def test_it():
+            from vllm_ascend.utils import enable_custom_op
+
+            enable_custom_op()  # which only logs a failure
+    """
+    project.write("test_engine.py", source)
+    check_out(project.path)
+    if not is_sound:
+        next(project.path.glob("vllm_ascend/vllm_ascend_C*.so")).write_bytes(b"for another torch")
+    run = project.check("test_engine.py", device="virtual:910b3")
+    assert (run.status, "does not load" in run.output) == (int(not is_sound), not is_sound)

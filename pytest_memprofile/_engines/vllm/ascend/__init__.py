@@ -57,6 +57,7 @@ def _install_once(family: str, dry_run: bool, one_rank: bool) -> None:
     when_imported("vllm_ascend", checkout.borrow_extension)
     when_imported("vllm_ascend", checkout.note_mismatch)
     _supply_values.apply()
+    checkout.require_extension.apply()
     fla_npu.install(dry_run)
     engines.install(dry_run)
     if one_rank:
@@ -83,7 +84,7 @@ def _not_built(name: str) -> None:
 def _supply_values(execute: Function, loader: Any, module: ModuleType) -> None:
     """An import hook goes by `__name__`, and this extension gives itself another."""
     execute(loader, module)
-    if loader.name == "vllm_ascend.vllm_ascend_C":
+    if loader.name == checkout.EXTENSION_MODULE:
         from pytest_memprofile._simulation.ascend import values
 
         values.cover_namespace("_C_ascend")

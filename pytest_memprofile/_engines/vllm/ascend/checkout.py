@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from pytest_memprofile._compiler import cached, fingerprint
-from pytest_memprofile._simulation.refusals import add_note
+from pytest_memprofile._data.report import MISSING_OPERATOR
+from pytest_memprofile._patching import Function, wrapping
+from pytest_memprofile._simulation.refusals import add_note, refuse
 
 EXTENSION = "vllm_ascend_C*.so"
+EXTENSION_MODULE = "vllm_ascend.vllm_ascend_C"
 RELEASE_PIN = ".github/vllm-release-tag.commit"
 
 
@@ -39,6 +42,20 @@ def note_mismatch(package: Any) -> None:
                 f"mismatch: this checkout of vllm-ascend pins vLLM {pinned}, and {installed} is "
                 f"installed; run `memprofile setup {pin.parent.parent} --venv DIR`"
             )
+
+
+@wrapping("importlib.machinery", "ExtensionFileLoader.create_module")
+def require_extension(load: Function, loader: Any, spec: Any) -> Any:
+    """vllm-ascend goes on without one that does not load, and then runs other code."""
+    try:
+        return load(loader, spec)
+    except ImportError as error:
+        if loader.name == EXTENSION_MODULE:
+            refuse(
+                f"mismatch: {MISSING_OPERATOR} does not load ({error}); "
+                "build it for the torch and torch-npu that the checkout pins"
+            )
+        raise
 
 
 def _links_to(installed: Path) -> Path:
