@@ -21,7 +21,11 @@ from pytest_memprofile._data.report import (
     Verdict,
     late_verdicts,
 )
-from pytest_memprofile._revisions.renames import former_instances, former_tests
+from pytest_memprofile._revisions.renames import (
+    former_instances,
+    former_tests,
+    with_new_stack_paths,
+)
 
 _IN_BASE = "the base has it too"
 _OUT_OF_MEMORY = re.compile(
@@ -62,7 +66,7 @@ def compare(
     for record in gone:
         if record not in former.values():
             uncompared.append(_vanished(record, head, blocks=same_tests))
-    if not left_out and not any(record.baselines for record in tests):
+    if not measured.keys() & left_out and not any(record.baselines for record in tests):
         reason = (
             "no test measured the same instance on the same device in the base "
             f"({_devices(base)}) and in the head ({_devices(head)})"
@@ -152,9 +156,11 @@ def _faults_of(profile: Profile, policy: Policy) -> Iterator[Fault]:
 
 def _with_new_names(before: TestRecord, record: TestRecord) -> tuple[TestRecord, list[str]]:
     names = {old: new for new, old in former_instances(before.instances, record.instances).items()}
+    now = {profile.key: profile for profile in record.instances}
+    instances = (replace(p, name=names.get(p.name, p.name)) for p in before.instances)
     renamed = replace(
         before,
-        instances=tuple(replace(p, name=names.get(p.name, p.name)) for p in before.instances),
+        instances=tuple(with_new_stack_paths(p, now.get(p.key, p)) for p in instances),
         verdicts=tuple(
             replace(v, instance=names.get(v.instance, v.instance)) for v in before.verdicts
         ),

@@ -1,10 +1,11 @@
-"""Follows tests and instances that a change has renamed."""
+"""Follows tests, instances and stacks that a change has renamed."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from difflib import SequenceMatcher
 from typing import TypeVar
 
-from pytest_memprofile._data.profile import Profile
+from pytest_memprofile._data.profile import Profile, Stack
 from pytest_memprofile._data.report import TestRecord
 
 _Item = TypeVar("_Item")
@@ -49,6 +50,23 @@ def former_instances(before: Sequence[Profile], after: Sequence[Profile]) -> dic
         [a[name] for name in sorted(a.keys() - b.keys())] for a, b in ((old, now), (now, old))
     )
     return {profile.name: was.name for was, profile in _nearest_pairs(gone, new, distance)}
+
+
+def with_new_stack_paths(before: Profile, after: Profile) -> Profile:
+    """A stack is another's if it has as many layers, and runs in the same phase."""
+
+    def only_in(profile: Profile, other: Profile) -> list[Stack]:
+        others = {(stack.phase, stack.path) for stack in other.stacks}
+        return [stack for stack in profile.stacks if (stack.phase, stack.path) not in others]
+
+    def distance(was: Stack, stack: Stack) -> _Distance | None:
+        likeness = SequenceMatcher(None, was.path, stack.path).ratio()
+        return (-likeness,) if (was.phase, was.layers) == (stack.phase, stack.layers) else None
+
+    pairs = _nearest_pairs(only_in(before, after), only_in(after, before), distance)
+    paths = {(was.phase, was.path): stack.path for was, stack in pairs}
+    stacks = (replace(s, path=paths.get((s.phase, s.path), s.path)) for s in before.stacks)
+    return replace(before, stacks=tuple(stacks))
 
 
 def _nearest_pairs(

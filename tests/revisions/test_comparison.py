@@ -34,6 +34,10 @@ def outliving(mib, line="model.py:7 in load"):
     return encoder(teardown=Teardown(mib * MiB, (Retained(1, mib * MiB, line=line),)))
 
 
+def with_stack(path, growth=0):
+    return encoder(stacks=(replace(encoder(growth=growth).stacks[0], path=path),))
+
+
 def result(base, head):
     """The title, and all that is said. A sound test beside them gives something to compare."""
     sound = ran(engine("other"), test="other.py::test_sound")
@@ -65,6 +69,9 @@ CASES = {
     ),
     "a renamed instance": ([ran()], [ran(encoder("fused"))], PASSED, "fused in t.py::test_a was"),
     "renamed, and grown": ([ran()], [ran(encoder("fused", weights=99 * MiB))], FAILED, "up by"),
+    "a renamed stack": ([ran()], [ran(with_stack("layers"))], PASSED, ""),
+    "renamed, and growing": ([ran()], [ran(with_stack("layers", MiB))], FAILED, "(baseline 0 B"),
+    "a stack gone": ([ran()], [ran(encoder(stacks=()))], FAILED, "which was not measured"),
     "an instance gone": ([ran(encoder(), engine())], [ran()], FAILED, "did not start or use it"),
     "every instance gone": ([ran()], [TestRecord(id=A, outcome="passed")], FAILED, "did not start"),
     "other parameters": (
@@ -104,6 +111,12 @@ def test_the_verdict(base, head, title, said):
     found, text = result(base, head)
     assert found == title
     assert said in text
+
+
+def test_leaving_tests_out_is_no_pass_if_the_base_measured_none():
+    for test, failed in ((TestRecord(id=A, outcome="passed"), True), (ran(), False)):
+        compared = compare(report(test), report(test, left_out=(A,)), same_tests=True)
+        assert Digest(compared).failed == failed
 
 
 def test_an_operator_with_other_arguments_is_missing_too():
