@@ -71,7 +71,8 @@ def compare(
             "no test measured the same instance on the same device in the base "
             f"({_devices(base)}) and in the head ({_devices(head)})"
         )
-        if not any(verdict.fails for record in tests for verdict in record.verdicts):
+        is_explained = any(each.blocks for each in uncompared)
+        if not is_explained and not any(v.fails for record in tests for v in record.verdicts):
             uncompared.append(Uncompared("", reason))
     uncompared += (Uncompared("", problem) for problem in head.problems)
     uncompared += (Uncompared("", f"in the base, {p}", blocks=False) for p in base.problems)

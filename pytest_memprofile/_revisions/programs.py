@@ -7,6 +7,8 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
+from uv import find_uv_bin
+
 from pytest_memprofile._compiler import cache_folder
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._errors import MemprofileError
@@ -56,6 +58,11 @@ def run_program(
             f"package index in UV_DEFAULT_INDEX\n{last}"
         )
     raise ProgramError(f"could not {doing}:\n{last}")
+
+
+def run_uv(*words: str | Path, doing: str) -> None:
+    # From the cache, so that a project's own uv settings play no part.
+    run_program(find_uv_bin(), "--quiet", *words, cwd=cache_folder(), doing=doing)
 
 
 def refuse_full_disk(said: str, doing: str) -> None:

@@ -90,7 +90,7 @@ def test_new_and_vanished_tests_warn(diff):
 def test_never_passes_when_nothing_could_be_compared(diff, base, head):
     result = diff(base, head)
     assert result.status == 1
-    assert "no test measured the same instance" in result.out
+    assert "Could not compare" in result.out
 
 
 def test_a_test_that_broke_before_it_was_measured_fails(diff):

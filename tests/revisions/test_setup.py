@@ -16,6 +16,7 @@ from packaging.requirements import Requirement
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._revisions import environments, wheels
 from pytest_memprofile._revisions.environments import Choices, cached_environment
+from pytest_memprofile._revisions.extensions import borrowed_extension
 from pytest_memprofile._revisions.pins import PinError, pins_of_checkout
 from pytest_memprofile._revisions.wheels import write_wheel
 from tests.revisions.conftest import Clone
@@ -56,8 +57,12 @@ def index(tmp_path_factory):
     add("fastapi", "0.136")
     add("vllm", "0.27.1", "torch==2.13.0", "fastapi>=0.133", "flashinfer-python")
     add("vllm", "0.35.0", "torch==2.13.0")
-    for release, torch in (("0.26.0rc1", "2.10.0"), ("0.35.0rc1", "2.13.0+cpu")):
-        files = {f"vllm_ascend/{EXTENSION}": release, "vllm_ascend/__init__.py": ""}
+    for release, torch, binary in (
+        ("0.25.1rc1", "2.10.0", "\0route(Tensor x) -> Tensor\0norm(Tensor x) -> Tensor"),
+        ("0.26.0rc1", "2.10.0", "\0norm(Tensor x, float eps) -> Tensor"),
+        ("0.35.0rc1", "2.13.0+cpu", "\0fused(Tensor x) -> Tensor"),
+    ):
+        files = {f"vllm_ascend/{EXTENSION}": binary, "vllm_ascend/__init__.py": ""}
         add("vllm-ascend", release, f"torch=={torch}", files=files)
     return folder
 
@@ -87,7 +92,7 @@ def test_a_checkout_gets_its_own_pins_and_the_nearest_extension(checkout, comman
     found = installed(tmp_path / "env")
     pinned = {"vllm": "0.27.1", "torch": "2.10.0", "fastapi": "0.123", "modelscope": "1.35"}
     assert {name: found[name].version for name in pinned} == pinned
-    assert found["vllm-ascend"].locate_file(f"vllm_ascend/{EXTENSION}").read_text() == "0.26.0rc1"
+    assert found["vllm-ascend"].version == "0.26.0rc1"
     assert found["vllm-ascend"].entry_points.names == {"ascend"}
     assert (tmp_path / "env/bin/memprofile").exists()
     ask = [tmp_path / "env/bin/python", "-Bc", "import vllm_ascend; print(vllm_ascend.__file__)"]
@@ -97,6 +102,22 @@ def test_a_checkout_gets_its_own_pins_and_the_nearest_extension(checkout, comman
     assert command("setup", "--venv", "env").status == 0
     assert installed(tmp_path / "env")["vllm"].version == "0.35.0"
     assert "site-packages" in subprocess.check_output(ask, text=True)
+
+
+@pytest.mark.parametrize(
+    ("called", "declared", "release"),
+    [
+        ("norm", "", "0.26.0rc1"),
+        ("route", "", "0.25.1rc1"),
+        ("norm", 'ops.def("norm("\n "Tensor x) -> Tensor");', "0.25.1rc1"),
+        ("fused", "", "0.26.0rc1"),  # the wheel that has it is for another torch
+    ],
+)
+def test_the_extension_is_chosen_by_the_operators_that_the_code_calls(
+    checkout, called, declared, release
+):
+    checkout.write({"vllm_ascend/op.py": f"ops._C_ascend.{called}()", "csrc/ops.cpp": declared})
+    assert borrowed_extension(checkout.path, pins_of_checkout(checkout.path)).release == release
 
 
 def test_environments_are_cached_by_their_pins(checkout, monkeypatch):

@@ -28,7 +28,8 @@ _NOT_CANN = re.compile(r"lib(c|m|dl|rt|pthread|stdc\+\+|gcc_s|c10|torch\w*)\.so|
 _CANN_NAME = rb"(?<=\0)(?:acl[a-zA-Z]|Atb[A-Z]|Hccl[A-Z]|Msprof[A-Z]|rt[A-Z])\w+(?=\0)"
 _CANN_LINKED = re.compile(r"acl|Hccl|Msprof|rt[A-Z]|mm[A-Z]|Dlog|CheckLog|\w+_s$|_ZNK?\d")
 _KERNEL = re.compile(
-    r"aclnn|Atb|aclRfft|aclStft|aclopCompileAndExecute|aclrtLaunchKernel|rtKernelLaunch|aclrtCmo"
+    r"aclnn|Atb|aclRfft|aclStft|aclopCompileAndExecute|aclrtLaunchKernel|aclrtCmo"
+    r"|rt(VectorCore)?KernelLaunch"
 )
 # These only make something to hand to a kernel.
 _MAKES_HANDLE = re.compile(r"aclCreate|aclopCreate")
@@ -38,8 +39,8 @@ _HAS_NO_EFFECT = re.compile(
     r"|aclrt(DeviceEnablePeerAccess|HostRegisterV2|HostUnregister|RegStreamStateCallback)$"
     r"|aclrt(GetLastError|PeekAtLastError|GetFunctionAddr|GetHardwareSyncAddr)$"
     r"|aclmdlRICaptureThreadExchangeMode|aclprofRegister|HcclSetConfig|_ZN3atb\d+Destroy"
-    r"|_ZN3atb5Utils|_ZN2ge12AscendString|rt(DevBinaryRegister|Function\w+|GetC2cCtrlAddr)"
-    r"|Msprof|Dlog|CheckLog|mmGetTid"
+    r"|_ZN3atb5Utils|_ZN2ge12AscendString|rt(DevBinary\w+|Function\w+|GetC2cCtrlAddr)"
+    r"|rtRegisterAllKernel|rtRegStreamStateCallback|Msprof|Dlog|CheckLog|mmGetTid"
 )
 # torch_npu does without these, and then works the answer out itself.
 _LEFT_OUT = re.compile(r"NpuFormatCast|aclrtGetMemUsageInfo|aclrtGetErrorVerbose|aclGetCannAttr")
