@@ -1,7 +1,8 @@
-"""Lists the Python files that each process of a run loads, apart from installed ones."""
+"""Lists the Python files that each process of a run loads; of an installed package, one."""
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,7 +12,9 @@ from pytest_memprofile._patching import Function, wrapping
 
 FOLDER_VARIABLE = "MEMPROFILE_IMPORT_LOG"
 
-_INSTALLED = (f"{Path(os.__file__).parent}{os.sep}", f"{Path(__file__).parent}{os.sep}")
+# Python's files, and this plugin's.
+_OWN = (f"{Path(os.__file__).parent}{os.sep}", f"{Path(__file__).parent}{os.sep}")
+_PACKAGE = re.compile(r"-packages/(\w+)/__init__\.py$")
 _loaded: list[str] = []
 
 
@@ -25,10 +28,18 @@ def start() -> None:
 
 
 def log(files: Iterable[str]) -> None:
-    own = (file for file in files if "-packages/" not in file and not file.startswith(_INSTALLED))
-    if paths := [os.path.realpath(file) for file in own]:
+    if paths := [os.path.realpath(file) for file in files if _is_listed(file)]:
         _loaded.extend(paths)
         _append(paths)
+
+
+def installed_package(file: str) -> str | None:
+    found = _PACKAGE.search(file)
+    return found and found[1]
+
+
+def _is_listed(file: str) -> bool:
+    return bool(installed_package(file)) if "-packages/" in file else not file.startswith(_OWN)
 
 
 def take(folder: Path) -> set[str]:

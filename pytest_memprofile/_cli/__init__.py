@@ -61,6 +61,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         args.pytest_arguments = words[words.index("--") + 1 :]
         return args
     args, unknown = _parser().parse_known_args(argv)
+    if unknown and "pytest_arguments" in args:
+        _parser().error(f"unrecognized: {' '.join(unknown)}; pytest's arguments go after `--`")
     if "passed_on" not in args:
         return _parser().parse_args(argv)
     args.passed_on = unknown

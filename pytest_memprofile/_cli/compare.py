@@ -26,6 +26,7 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 def run(args: argparse.Namespace) -> int:
     from pytest_memprofile._revisions.pairs import judge_pair
+    from pytest_memprofile._revisions.runner import failed_only_in
 
     runner = runner_of(args)
     repository = runner.repository
@@ -38,9 +39,13 @@ def run(args: argparse.Namespace) -> int:
                 f"the head's doing; for a branch's own changes, give `git merge-base`'s commit"
             )
         say(f"base: {base} {base.subject}")
-        before = base, runner.measure(base, old_names=repository.changes(base, head).old_names)
+        before = base, runner.measure(base, newest=head)
         say(f"head: {head} {head.subject}")
-        report = judge_pair(runner, before, (head, runner.measure(head, since=before)))
+        after = head, runner.measure(head, newest=head, since=before)
+        if failed_only_in(before[1], after[1]):
+            say(f"base, for the tests that failed only there: {base}")
+            before = base, runner.measure(base, newest=head, since=after)
+        report = judge_pair(runner, before, after)
     if report.uncompared:
         say(f"pytest's output is in {runner.log_of(base)} and {runner.log_of(head)}")
     args.root_prefix = args.root_prefix or runner.root_prefix(report)

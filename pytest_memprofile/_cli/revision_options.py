@@ -60,7 +60,8 @@ def positive(text: str) -> int:
 
 def runner_of(args: argparse.Namespace) -> Runner:
     from pytest_memprofile._revisions.git import Repository
-    from pytest_memprofile._revisions.runner import Options, Runner
+    from pytest_memprofile._revisions.invocation import Options
+    from pytest_memprofile._revisions.runner import Runner
 
     python = None
     if args.python:

@@ -1,5 +1,6 @@
 """A failure that no baseline can mend, in a form that a later run can be held to."""
 
+import os
 from dataclasses import dataclass, field
 
 from pytest_memprofile._data.places import Sizes
@@ -27,4 +28,6 @@ class Fault:
 def parse_reason(text: str) -> str:
     if not (reason := " ".join(text.split())):
         raise MemprofileError("say why the faults are accepted, such as by a link to their issue")
+    if os.path.lexists(reason.partition("::")[0]):  # or every test's faults would be accepted
+        raise MemprofileError(f"{reason!r} is a path, where the reason goes; give the reason first")
     return reason

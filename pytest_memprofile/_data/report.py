@@ -65,6 +65,7 @@ class TestRecord:
     policy: Policy = field(default_factory=Policy)
     vanished: tuple[tuple[str, str], ...] = ()  # baselines that no instance answered: device, key
     reason: str | None = None  # why it failed by itself or was skipped, where that is known
+    former_id: str | None = None  # in a comparison, its id in the base, if that was another
 
 
 def late_verdicts(record: TestRecord) -> list[Verdict]:

@@ -162,7 +162,7 @@ class Digest:
     def remarks(self) -> list[str]:
         """On the run as a whole."""
         count = len(self.report.left_out)
-        left_out = f"left out {plural(count, 'test')} that the change cannot reach"
+        left_out = f"left out {plural(count, 'test')} that the change cannot reach; see --all-tests"
         return [*self.report.notes, *([left_out] if count else [])]
 
     @property

@@ -24,18 +24,18 @@ class Paths:
     """Leads a path that git follows to the copy, and any other to where it is."""
 
     def __init__(self, root: Path, copy: Path, ignored: Sequence[str]) -> None:
-        self._root, self._copy, self._ignored = root, copy, set(map(Path, ignored))
+        self.root, self.copy, self.ignored = root, copy, set(map(Path, ignored))
 
     def in_repository(self, path: str | Path) -> Path | None:
         whole = Path(os.path.realpath(path))
-        if not whole.is_relative_to(self._root):
+        if not whole.is_relative_to(self.root):
             return None
-        inside = whole.relative_to(self._root)
-        return None if self._ignored & {inside, *inside.parents} else inside
+        inside = whole.relative_to(self.root)
+        return None if self.ignored & {inside, *inside.parents} else inside
 
     def led(self, path: str | Path) -> Path:
         inside = self.in_repository(path)
-        return Path(path).absolute() if inside is None else self._copy / inside
+        return Path(path).absolute() if inside is None else self.copy / inside
 
     def translate(
         self, words: Sequence[str], old_names: Mapping[str, str]
@@ -53,7 +53,7 @@ class Paths:
                 if (inside := self.in_repository(path)) is None:
                     outside.append(there := self.led(path))
                 else:
-                    there = self._copy / old_names.get(inside.as_posix(), inside)
+                    there = self.copy / old_names.get(inside.as_posix(), inside)
                 word = f"{flag}{equals}{there}{colons}{test}"
             translated.append(word)
         return translated, outside

@@ -15,7 +15,7 @@ from pytest_memprofile._revisions.runner import Runner
 @dataclass(frozen=True)
 class Culprit:
     candidates: list[Revision]  # more than one, if those before the last could not run
-    report: Report  # of the last of them, against the last good commit that was seen
+    report: Report  # of the last of them, against the good commit
 
 
 def bisect(
@@ -25,15 +25,22 @@ def bisect(
     if not line or not runner.repository.is_ancestor(good, bad):
         raise MemprofileError(f"{good} does not come before {bad}; name the good commit first")
     say(f"good: {good} {good.subject}")
-    base = good, runner.measure(good)
+    base = good, runner.measure(good, newest=bad)
 
     def judged(revision: Revision) -> Report:
-        return judge_pair(runner, base, (revision, runner.measure(revision, since=base)))
+        return judge_pair(
+            runner, base, (revision, runner.measure(revision, newest=bad, since=base))
+        )
 
     say(f"bad: {bad} {bad.subject}")
     report = judged(bad)
     if not (wanted := _failures(report, checks)):
         why = [f"\n  {each.test} {each.reason}" for each in report.uncompared if each.blocks]
+        new = (record.id for record in report.tests if record.instances and not record.baselines)
+        why += (
+            f"\n  {test} was not measured in {good}; start from a commit that has it"
+            for test in new
+        )
         raise MemprofileError(
             f"{bad} shows no regression against {good}, so there is none to find{''.join(why)}"
         )
@@ -45,7 +52,8 @@ def bisect(
         steps = plural(left.bit_length(), "step")
         say(f"{plural(left, 'commit')} left, about {steps}: {line[middle]} {line[middle].subject}")
         found = judged(line[middle])
-        obstacles = [each for each in found.uncompared if each.test in ("", *tests) and each.blocks]
+        named = {"", *tests, *(record.id for record in found.tests if record.former_id in tests)}
+        obstacles = [each for each in found.uncompared if each.test in named and each.blocks]
         if _failures(found, checks) & wanted:
             high, report = middle, found
             say("  bad")
@@ -59,9 +67,12 @@ def bisect(
 
 
 def _failures(report: Report, checks: Collection[str]) -> set[tuple[str, str]]:
+    """By each test's id in the good commit, which a rename leaves as it is."""
     failed = (finding for finding in Digest(report).findings if finding.fails)
     return {
-        (f.record.id, f.verdict.check) for f in failed if not checks or f.verdict.check in checks
+        (f.record.former_id or f.record.id, f.verdict.check)
+        for f in failed
+        if not checks or f.verdict.check in checks
     }
 
 

@@ -62,7 +62,9 @@ def compare(
         if obstacle := _obstacle(judged, before):
             uncompared.append(obstacle)
             judged = replace(judged, verdicts=(), baselines={})
-        tests.append(judged)
+        tests.append(
+            replace(judged, former_id=former[record.id].id) if record.id in former else judged
+        )
     for record in gone:
         if record not in former.values():
             uncompared.append(_vanished(record, head, blocks=same_tests))
@@ -71,6 +73,8 @@ def compare(
             "no test measured the same instance on the same device in the base "
             f"({_devices(base)}) and in the head ({_devices(head)})"
         )
+        if same_tests and not head.tests:
+            reason = "pytest's arguments select no test"
         is_explained = any(each.blocks for each in uncompared)
         if not is_explained and not any(v.fails for record in tests for v in record.verdicts):
             uncompared.append(Uncompared("", reason))
@@ -258,7 +262,10 @@ def _largest_place(fault: Fault) -> str | None:
 
 
 def _no_longer_started(profile: Profile) -> Verdict:
-    text = f"the base measured {profile.key} in this test, and the head did not start or use it"
+    text = (
+        f"the base measured {profile.key} in this test, and the head did not start or use it, "
+        "or took the test out of the gate"
+    )
     return replace(vanished_instance(profile.key, profile.device), message=text)
 
 

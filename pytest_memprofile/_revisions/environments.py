@@ -62,7 +62,8 @@ class _Contents:
     @property
     def key(self) -> str:
         clone, ascend = self.choices.vllm_clone, self.vllm_ascend
-        pins = replace(self.pins, vllm_commit=clone and pinned_vllm(self.pins, clone).commit)
+        commit = pinned_vllm(self.pins, clone).commit if clone else None
+        pins = replace(self.pins, vllm_commit=commit)
         release, built = (ascend, []) if isinstance(ascend, str) else (None, ascend.files)
         packages = sorted(self.choices.packages)
         return fingerprint(built, pins, packages, release, _LEFT_OUT, sys.version_info[:2])

@@ -1,6 +1,7 @@
 """Reads a git repository and never writes to it: not its files, its index or its objects."""
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -56,6 +57,8 @@ class Repository:
         }
 
     def revision(self, name: str) -> Revision:
+        if ".." in name:
+            raise MemprofileError(f"{name!r} is a range; give its two revisions as two words")
         try:
             commit = self._git("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
         except ProgramError:
@@ -89,6 +92,11 @@ class Repository:
             index = Path(folder, "index")
             if (self._git_folder / "index").exists():
                 shutil.copy2(self._git_folder / "index", index)
+            # Git would take its index's word for these, and miss an edit.
+            flagged = re.findall(r"(?:^|(?<=\0))[hsS] ([^\0]+)", self._git("ls-files", "-vz"))
+            if present := [path for path in flagged if os.path.lexists(self.root / path)]:
+                for flag in ("--no-assume-unchanged", "--no-skip-worktree"):
+                    self._git("update-index", flag, "--", *present, index=index)
             self._git("add", "--all", index=index)
             tree = self._git("write-tree", index=index).strip()
         return Revision(head.commit, tree, head.subject, modified=tree != head.tree)
@@ -118,16 +126,29 @@ class Repository:
         asked = ("--others", "--ignored", "--exclude-standard", "--directory")
         return self._git("ls-files", "-z", *asked).split("\0")[:-1]
 
-    def export(self, revision: Revision, folder: Path) -> None:
-        """Make the folder hold just that revision. Only the files that differ are written."""
-        index = folder.with_name(f".{folder.name}.index")
+    def export(self, revision: Revision, folder: Path) -> list[str]:
+        """Make the folder hold just that revision, and list the submodules that it could not."""
+        index = folder / ".git/exported"  # with which only the files that differ are written
         if not (folder / ".git").exists():  # marks the root, for the paths of annotations
-            index.unlink(missing_ok=True)
             run_program("git", "init", "--quiet", "--template=", folder, doing=f"make {folder}")
         Path(f"{index}.lock").unlink(missing_ok=True)  # a killed run's
         self._git("read-tree", "--reset", "-u", revision.tree, index=index, work_tree=folder)
-        self._git("clean", "-ffdxq", "--exclude=*.pyc", index=index, work_tree=folder)
         _drop_stale_bytecode(folder)
+        self._git("clean", "-ffdxq", "--exclude=*.pyc", index=index, work_tree=folder)
+        entries = self._git("ls-tree", "-r", "-z", revision.tree)
+        submodules = re.findall(r"(?:^|(?<=\0))160000 commit (\w+)\t([^\0]+)", entries)
+        return [
+            path for commit, path in submodules if not self._export_submodule(commit, path, folder)
+        ]
+
+    def _export_submodule(self, commit: str, path: str, folder: Path) -> bool:
+        if (self.root / path / ".git").exists():
+            submodule = Repository(self.root / path)
+            if submodule._git("rev-list", "--ignore-missing", "--max-count=1", commit):
+                submodule.export(submodule.revision(commit), folder / path)
+                return True
+        shutil.rmtree(folder / path, ignore_errors=True)  # it may hold another revision's
+        return False
 
     def _revisions(self, *asked: str) -> list[Revision]:
         listed = self._git("rev-list", "--format=%H %T %s", *asked).split("\n")[1::2]

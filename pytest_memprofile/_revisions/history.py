@@ -52,7 +52,7 @@ def measure_range(runner: Runner, revisions: Sequence[Revision], say: Say) -> Hi
     profiles: dict[tuple[str, ...], Profile] = {}
     for position, revision in enumerate(revisions):
         say(f"[{position + 1}/{len(revisions)}] {revision} {revision.subject}")
-        run = runner.measure(revision, since=last)
+        run = runner.measure(revision, newest=revisions[-1], since=last)
         point = _point(runner, last, (revision, run))
         history.points.append(point)
         for line in (*point.problems, *point.alarms):

@@ -6,15 +6,17 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
 from pytest_memprofile._data.report import Report
 from pytest_memprofile._data.trace import Event, Plan
 from pytest_memprofile._reports import read_report
+from pytest_memprofile._revisions.invocation import Invocation
 from pytest_memprofile._revisions.programs import last_lines, refuse_full_disk
 
 _POLL_SECONDS, _GRACE_SECONDS = 0.2, 20
@@ -27,13 +29,16 @@ class Result:
     events: dict[str, Event]
     problem: str | None
 
+    @property
+    def in_pytest(self) -> set[str]:
+        """The tests with an instance in pytest's own process."""
+        own = {event.pid for event in self.events.values()}
+        return {r.id for r in self.report.tests if any(p.pid in own for p in r.instances)}
+
 
 def run_pytest(
-    python: Path,
-    words: Sequence[str],
-    *,
-    cwd: Path,
-    env: Mapping[str, str],
+    invocation: Invocation,
+    copy: Path,
     leave_out: Collection[str],
     log: Path,
     timeout: float | None,
@@ -42,7 +47,7 @@ def run_pytest(
     with tempfile.TemporaryDirectory(dir=log.parent) as folder:
         plan, trace, report = (Path(folder, name) for name in ("plan", "trace", "report.json"))
         trace.touch()
-        plan.write_bytes(msgspec.json.encode(Plan(str(trace), tuple(leave_out))))
+        plan.write_bytes(msgspec.json.encode(Plan(str(copy), str(trace), tuple(leave_out))))
         ours = (
             *("-p", "pytest_memprofile._session.traced_run", f"--memprofile-plan={plan}"),
             *("--memprofile-report-only", f"--memprofile-json={report}"),
@@ -51,33 +56,33 @@ def run_pytest(
         )
         events: dict[str, Event] = {}
         with log.open("wb") as output, trace.open("rb") as lines:
-
-            def follow() -> None:
-                while (line := lines.readline()).endswith(b"\n"):
-                    event = msgspec.json.decode(line, type=Event)
-                    events[event.test] = event
-                    if event.outcome:  # the gate's verdicts come later
-                        ended = "ran" if event.outcome == "passed" else event.outcome
-                        say(f"  {ended:<7} {event.test}")
-                lines.seek(-len(line), os.SEEK_CUR)
-
             process = subprocess.Popen(
-                [python, "-m", "pytest", *words, *ours],
-                cwd=cwd,
-                env=env,
+                [invocation.python, "-m", "pytest", *invocation.words, *ours],
+                cwd=invocation.cwd,
+                env=invocation.env,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # so that all of it can be ended
             )
-            status = _wait(process, timeout, follow)
+            status = _wait(process, timeout, lambda: _follow(lines, events, say))
         said = log.read_text(encoding="utf-8", errors="replace")
         if status:
             refuse_full_disk(said, "run the tests")
         if status in _RAN_TO_THE_END and report.exists():
             return Result(read_report(report), events, None)
-    ended = f"passed the limit of {timeout} s" if status is None else f"ended with status {status}"
-    return Result(Report(), events, f"pytest {ended}; its output is in {log}\n{last_lines(said)}")
+    if status is None:
+        return Result(Report(), {}, f"pytest passed the limit of {timeout} s; see {log}")
+    return Result(Report(), {}, f"pytest ended with status {status}; see {log}\n{last_lines(said)}")
+
+
+def _follow(trace: BinaryIO, events: dict[str, Event], say: Callable[[str], None]) -> None:
+    while (line := trace.readline()).endswith(b"\n"):
+        event = msgspec.json.decode(line, type=Event)
+        events[event.test] = event
+        if event.outcome:  # the gate's verdicts come later
+            say(f"  {'ran' if event.outcome == 'passed' else event.outcome:<7} {event.test}")
+    trace.seek(-len(line), os.SEEK_CUR)
 
 
 def _wait(

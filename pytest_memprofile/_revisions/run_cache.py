@@ -30,7 +30,8 @@ class Run:
 
     report: Report = field(default_factory=Report)
     problem: str | None = None  # why no test ran
-    loaded: dict[str, tuple[str, ...]] = field(default_factory=dict)  # files, by test
+    used: dict[str, tuple[str, ...]] = field(default_factory=dict)  # files, by test
+    in_pytest: tuple[str, ...] = ()  # the tests with an instance in pytest's own process
     environment: str = ""  # all but the revision that the figures depend on
     outside: dict[str, str] = field(default_factory=dict)  # digests of other files that ran
 

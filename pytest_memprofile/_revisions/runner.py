@@ -1,54 +1,27 @@
 """Measures a revision: in a copy of it, in its own environment, and only as far as is needed."""
 
 import contextlib
-import json
 import os
-import shutil
-import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
 
 from filelock import FileLock, Timeout
 
 from pytest_memprofile._compiler import fingerprint
 from pytest_memprofile._data.report import Report, TestRecord
-from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._revisions import run_cache
-from pytest_memprofile._revisions.arguments import Paths, names_hardware, refuse_unfit
+from pytest_memprofile._revisions.arguments import Paths, refuse_unfit
 from pytest_memprofile._revisions.comparison import has_run, why_not_simulated
-from pytest_memprofile._revisions.environments import Choices, Say, cached_environment
+from pytest_memprofile._revisions.environments import Say
 from pytest_memprofile._revisions.git import Repository, Revision
-from pytest_memprofile._revisions.pins import PinError, is_vllm_ascend
-from pytest_memprofile._revisions.programs import run_program
+from pytest_memprofile._revisions.invocation import Invocation, Options, prepare
+from pytest_memprofile._revisions.pins import PinError
 from pytest_memprofile._revisions.pytest_process import Result, run_pytest
 from pytest_memprofile._revisions.run_cache import Run
-from pytest_memprofile._revisions.selection import out_of_reach
-from pytest_memprofile._revisions.wheels import files_of
-
-_DESCRIBE = """import importlib.util, json, sys
-plugin = importlib.util.find_spec("pytest_memprofile")
-print(json.dumps([sys.version, sys.path[1:], plugin and plugin.submodule_search_locations[0]]))"""
+from pytest_memprofile._revisions.selection import apart_from_the_rest, out_of_reach
 
 Measured = tuple[Revision, Run]
-
-
-@dataclass(frozen=True)
-class Options:
-    pytest_arguments: Sequence[str]
-    choices: Choices = Choices()  # noqa: RUF009  it is frozen
-    python: Path | None = None
-    all_tests: bool = False
-    timeout: float | None = None
-
-
-@dataclass(frozen=True)
-class _Invocation:
-    python: Path
-    words: list[str]
-    env: dict[str, str]
-    environment: str  # a digest of these, and of what they lead to
-    notes: tuple[str, ...]
 
 
 class Runner:
@@ -57,8 +30,7 @@ class Runner:
         self.repository, self._options, self._say = repository, options, say
         # Always one folder, so that tests' ids and Python's bytecode carry over.
         self._copy = repository.scratch / repository.root.name.lstrip(".")
-        self._ignored = repository.ignored()
-        self._paths = Paths(repository.root, self._copy, self._ignored)
+        self._paths = Paths(repository.root, self._copy, repository.ignored())
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -74,46 +46,42 @@ class Runner:
             lock.release()
 
     def measure(
-        self,
-        revision: Revision,
-        *,
-        since: Measured | None = None,
-        old_names: Mapping[str, str] | None = None,
+        self, revision: Revision, *, newest: Revision, since: Measured | None = None
     ) -> Run:
-        """Tests that nothing has reached `since` another revision keep that one's figures."""
-        self.repository.export(revision, self._copy)
+        """Tests that nothing has reached `since` another revision keep that one's figures.
+
+        pytest's arguments name files as `newest` has them.
+        """
+        empty = self.repository.export(revision, self._copy)
+        old_names = self.repository.changes(revision, newest).old_names
         try:
-            invocation = self._prepare(old_names or {})
+            invocation = prepare(self._paths, self._options, old_names, self._say)
         except PinError as error:
             return Run(problem=str(error).replace(f"{self._copy}{os.sep}", ""))
-        key = fingerprint((), revision.tree, invocation.environment)
+        if empty:
+            note = f"submodules left empty, as the clone lacks their commits: {', '.join(empty)}"
+            invocation = replace(invocation, notes=(*invocation.notes, note))
+        key = fingerprint((), revision.tree, invocation.digest, empty)
         earlier, reused = Run(), set[str]()
         if cached := run_cache.load(key):
-            # A failure may have been the machine's or the network's, so that test runs again.
-            earlier, reused = cached, _repeatable(cached.report)
-            if self._options.all_tests:
-                reused -= set(cached.report.left_out)
-            if len(reused) == len(cached.report.tests) and not cached.report.problems:
+            # A failure may have been the machine's. It matters where the other side has none.
+            again = failed_only_in(cached, since[1]) if since else set()
+            again.update(cached.report.left_out if self._options.all_tests else ())
+            if not again:
                 self._say("  from the cache")
                 return cached
+            earlier, reused = cached, {record.id for record in cached.report.tests} - again
         elif since and not self._options.all_tests:
             earlier, reused = since[1], self._unreached(since, revision, invocation)
-        cwd = self._paths.led(Path.cwd()) if self._paths.in_repository(".") else self._copy
-        cwd.mkdir(parents=True, exist_ok=True)
-        result = run_pytest(
-            invocation.python,
-            invocation.words,
-            cwd=cwd,
-            env=invocation.env,
-            leave_out=reused,
-            log=self.log_of(revision),
-            timeout=self._options.timeout,
-            say=self._say,
-        )
+        reused = apart_from_the_rest(reused, earlier)
+        result = self._run(revision, invocation, reused)
+        if reused and result.in_pytest:  # a new test, which those before it may have prepared for
+            result = self._run(revision, invocation, set())
         if problem := result.problem or self._other_code(revision, result):
             return Run(problem=problem)
         run = self._joined(result, invocation, earlier, is_same_revision=cached is not None)
-        run_cache.store(key, run)
+        if not run.report.problems:
+            run_cache.store(key, run)
         return run
 
     def log_of(self, revision: Revision) -> Path:
@@ -125,118 +93,87 @@ class Runner:
         roots = (self._from_root(f"{c.path}/") for c in report.code if c.name == "tests")
         return next(roots, "")
 
-    def _unreached(self, since: Measured, revision: Revision, invocation: _Invocation) -> set[str]:
+    def _run(self, revision: Revision, invocation: Invocation, leave_out: set[str]) -> Result:
+        log, timeout = self.log_of(revision), self._options.timeout
+        return run_pytest(invocation, self._copy, leave_out, log, timeout, self._say)
+
+    def _unreached(self, since: Measured, revision: Revision, invocation: Invocation) -> set[str]:
         before, run = since
-        if run.environment != invocation.environment or not run_cache.is_current(run):
+        if run.environment != invocation.digest or not run_cache.is_current(run):
             return set()
-        changes = self.repository.changes(before, revision)
-        return out_of_reach(run.loaded, changes, self._copy) & _repeatable(run.report)
-
-    def _prepare(self, old_names: Mapping[str, str]) -> _Invocation:
-        options, env, linked = self._options, dict(os.environ), []
-        python = options.python or Path(sys.executable)
-        on_hardware = names_hardware(options.pytest_arguments)
-        if is_vllm_ascend(self._copy) and not (options.python or on_hardware):
-            python = cached_environment(self._copy, options.choices, self._say)
-            env.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles all of torch
-        elif options.choices != Choices():
-            raise MemprofileError(
-                "--with, --vllm and --extension are for the environments that are made for "
-                f"vllm-ascend, and these tests run in {python}; install what they need there"
-            )
-        else:
-            linked = self._link_build_outputs()
-        described = run_program(python, "-c", _DESCRIBE, cwd=Path("/"), doing=f"start {python}")
-        version, path, plugin = json.loads(described.splitlines()[-1])
-        if not plugin:
-            raise MemprofileError(f"{python} does not have pytest-memprofile; install it there")
-        # The copy goes first, also in place of each folder that an editable install has added.
-        given = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
-        editable = (folder for folder in path if self._paths.in_repository(folder))
-        own = (folder for folder in (self._copy, self._copy / "src") if folder.is_dir())
-        first = (*own, *map(self._paths.led, (*given, *editable)))
-        env["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(map(str, first)))
-        # Compiling takes memory, so each revision compiles afresh.
-        env["VLLM_CACHE_ROOT"] = str(vllm_cache := self.repository.scratch / ".vllm")
-        shutil.rmtree(vllm_cache / "torch_compile_cache", ignore_errors=True)
-
-        words, outside = self._paths.translate(options.pytest_arguments, old_names)
-        installed = sorted(each.name for folder in path for each in Path(folder).glob("*-info"))
-        inputs = (file for each in (*outside, *linked) for file in run_cache.files_under(each))
-        environment = fingerprint(
-            files_of(Path(plugin)).values(),
-            (version, installed, words, run_cache.digests(inputs), self._paths.led(".")),
-            run_cache.lasting_variables(env),
-        )
-        built = [file.name for file in linked if file.suffix == ".so"]
-        notes = [f"each revision ran the work tree's build of {', '.join(built)}"] if built else []
-        return _Invocation(python, words, env, environment, tuple(notes))
-
-    def _link_build_outputs(self) -> list[Path]:
-        """What a build has put into a package, such as an extension, git does not have."""
-        linked = []
-        for path in map(Path, self._ignored):
-            in_package = any((self._copy / p / "__init__.py").exists() for p in path.parents[:-1])
-            is_cache = path.name.startswith(".") or path.name == "__pycache__"
-            link = self._copy / path
-            if in_package and not is_cache and link.parent.is_dir() and not os.path.lexists(link):
-                link.symlink_to(self.repository.root / path)
-                linked.append(self.repository.root / path)
-        return linked
+        return out_of_reach(run.used, self.repository.changes(before, revision)) - _failed(run)
 
     def _other_code(self, revision: Revision, result: Result) -> str | None:
         """Why the figures are not the revision's, if something else stood in for its code."""
-        remedy = "take it off the path that the tests set, such as pytest's `pythonpath`"
-        tracked = self.repository.files(revision)
-        for file in sorted({file for event in result.events.values() for file in event.files}):
+        tracked, events = self.repository.files(revision), result.events.values()
+        for file in sorted({file for event in events for file in event.files}):
             if (inside := self._paths.in_repository(file)) and inside.as_posix() in tracked:
-                return f"{file} ran in place of the revision's own; {remedy}"
-        for code in result.report.code:
-            packages = {f"{code.name}/__init__.py", f"src/{code.name}/__init__.py"}
-            is_elsewhere = not Path(code.path).resolve().is_relative_to(self._copy)
-            if packages & tracked and is_elsewhere and code.name != "tests":
-                return f"{code.name} ran from {code.path}, and not from the revision; {remedy}"
+                return (
+                    f"{file} ran in place of the revision's own; take its folder off the path "
+                    "that the tests set"
+                )
+        elsewhere = {name for event in events for name in event.installed}
+        elsewhere |= {c.name for c in result.report.code if self._from_root(c.path) == c.path}
+        for package in _packages(tracked):
+            if package.name in elsewhere and not {"test", "tests"} & set(package.parts):
+                return (
+                    f"another copy of {package.name} ran in place of the revision's own; put "
+                    f"{self.repository.root / package.parent} first in PYTHONPATH"
+                )
         return None
 
     def _joined(
-        self, result: Result, invocation: _Invocation, earlier: Run, *, is_same_revision: bool
+        self, result: Result, invocation: Invocation, earlier: Run, *, is_same_revision: bool
     ) -> Run:
         """A record of every test: the gate's, a bare one, or the earlier run's."""
         records = {record.id: record for record in result.report.tests}
         before = {record.id: record for record in earlier.report.tests}
-        loaded, carried = {}, set()
+        used, carried = {}, set()
         for test, event in result.events.items():
             if event.outcome is None:
-                records[test], loaded[test] = before[test], earlier.loaded[test]
+                records[test], used[test] = before[test], earlier.used[test]
                 carried.add(test)
                 continue
             bare = TestRecord(id=test, outcome=event.outcome, body_passed=event.outcome == "passed")
             records[test] = replace(records.get(test, bare), reason=event.reason)
-            loaded[test] = tuple(map(self._from_root, event.files))
-        outside = {
-            Path(file) for files in loaded.values() for file in files if file.startswith("/")
-        }
+            used[test] = tuple(map(self._from_root, event.files))
+        left_out = carried.intersection(earlier.report.left_out) if is_same_revision else carried
         report = replace(
             result.report,
             tests=tuple(records[test] for test in sorted(records)),
-            left_out=_among(carried, earlier.report.left_out if is_same_revision else carried),
+            left_out=tuple(sorted(left_out)),
             code=tuple(dict.fromkeys((*result.report.code, *earlier.report.code * bool(carried)))),
             notes=invocation.notes,
         )
-        return Run(report, None, loaded, invocation.environment, run_cache.digests(outside))
+        outside = {Path(file) for files in used.values() for file in files if file.startswith("/")}
+        return Run(
+            report=report,
+            used=used,
+            in_pytest=tuple(sorted(result.in_pytest | carried.intersection(earlier.in_pytest))),
+            environment=invocation.digest,
+            outside=run_cache.digests(outside),
+        )
 
     def _from_root(self, file: str) -> str:
         return file.removeprefix(f"{self._copy}{os.sep}")
 
 
-def _repeatable(report: Report) -> set[str]:
-    """The tests that the same code would end the same way."""
+def failed_only_in(run: Run, other: Run) -> set[str]:
+    return _failed(run) - _failed(other) if not other.problem else set()
+
+
+def _failed(run: Run) -> set[str]:
+    """By themselves, and in a way that the same code might not repeat."""
     return {
         record.id
-        for record in report.tests
-        if has_run(record) or record.outcome in ("skipped", "xfailed") or why_not_simulated(record)
+        for record in run.report.tests
+        if not has_run(record)
+        and record.outcome not in ("skipped", "xfailed")
+        and not why_not_simulated(record)
     }
 
 
-def _among(tests: set[str], those: Collection[str]) -> tuple[str, ...]:
-    return tuple(sorted(tests.intersection(those)))
+def _packages(files: set[str]) -> list[PurePosixPath]:
+    """The top-level ones, at any depth."""
+    folders = {path.parent for path in map(PurePosixPath, files) if path.name == "__init__.py"}
+    return sorted(folder for folder in folders if folders.isdisjoint(folder.parents))

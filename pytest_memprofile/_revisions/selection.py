@@ -1,41 +1,50 @@
-"""Which tests a change can reach, from the files that each one loaded before it."""
+"""Which tests need not run again, from the files and the processes that each one used."""
 
-import functools
 from collections.abc import Collection, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
+from pytest_memprofile._data.trace import UNKNOWN_FILE
 from pytest_memprofile._revisions.git import Changes
+from pytest_memprofile._revisions.run_cache import Run
 
 
-def out_of_reach(loaded: Mapping[str, Collection[str]], changes: Changes, root: Path) -> set[str]:
-    """`loaded` has each test's files, from `root` or absolute. When in doubt, a test is reached."""
-    changed = [PurePosixPath(path) for path in changes.edited | changes.added | changes.deleted]
-    if not all(map(_is_understood, changed)):
+def out_of_reach(used: Mapping[str, Collection[str]], changes: Changes) -> set[str]:
+    """`used` has each test's files, from the repository's root. When in doubt, it is reached."""
+    changed = changes.edited | changes.added | changes.deleted
+    if not all(_is_understood(PurePosixPath(path)) for path in changed):
         return set()
     # Code may look for what a folder holds, as a registry or a guarded import does.
-    folders = {
-        folder
+    beside = {
+        (folder, path.suffix)
         for path in map(PurePosixPath, changes.added | changes.deleted)
-        if path.suffix == ".py"
         for folder in path.parents[: 2 if path.name == "__init__.py" else 1]
     }
-    paths, names = set(map(str, changed)), {path.name.encode() for path in changed}
 
-    @functools.cache
     def is_reached(file: str) -> bool:
-        if file in paths or PurePosixPath(file).parent in folders:
-            return True
-        try:
-            source = (root / file).read_bytes()
-        except OSError:
-            return False  # a temporary file, which one of the others wrote
-        return any(name in source for name in names)  # it may read or run that file by name
+        path = PurePosixPath(file)
+        return file == UNKNOWN_FILE or file in changed or (path.parent, path.suffix) in beside
 
-    return {test for test, files in loaded.items() if files and not any(map(is_reached, files))}
+    return {test for test, files in used.items() if files and not any(map(is_reached, files))}
+
+
+def apart_from_the_rest(tests: set[str], run: Run) -> set[str]:
+    """Those that share no process with a test which runs again.
+
+    In one process the first test pays for what later ones find cached, so they go together.
+    """
+    processes = {r.id: {profile.pid for profile in r.instances} for r in run.report.tests}
+    while True:
+        again = processes.keys() - tests
+        if again.intersection(run.in_pytest):
+            return set()
+        busy = {pid for test in again for pid in processes[test]}
+        if not (joined := {test for test in tests if processes[test] & busy}):
+            return tests
+        tests = tests - joined
 
 
 def _is_understood(path: PurePosixPath) -> bool:
-    """Anything may depend on a setting, a data file or a conftest."""
+    """Anything may depend on a setting or a conftest, or look for a data file."""
     if path.suffix == ".py":
         return path.name not in ("conftest.py", "sitecustomize.py")
     return path.suffix in (".md", ".rst") or path.parts[0] == "docs"

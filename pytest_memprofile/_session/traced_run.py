@@ -15,6 +15,7 @@ from pytest_memprofile import _import_log as import_log
 from pytest_memprofile._data.report import NO_SUCH_TEST
 from pytest_memprofile._data.trace import Event, Plan
 from pytest_memprofile._session.collection import collected_id
+from pytest_memprofile._session.opened_files import OpenedFiles
 from pytest_memprofile._session.outcomes import outcome_of
 
 
@@ -38,7 +39,8 @@ class _Tracer:
 
     def __init__(self, plan: Plan, imports: Path) -> None:
         self._plan, self._imports = plan, imports
-        self._of_fixtures: set[str] = set()  # a later test may get what an ended process made
+        self._opened = OpenedFiles(plan.root)
+        self._lasting: set[str] = set()  # files whose use may serve later tests too
         self._modules: set[str] = set()
         self._event = Event("")
         self._named: list[tuple[Path, str]] = []  # each path, and the test in it if one was named
@@ -86,13 +88,18 @@ class _Tracer:
         report = yield
         if report.when == "setup":
             self._event = Event(collected_id(item), "passed")
-            self._of_fixtures |= self._loaded()
+            self._lasting |= self._loaded()  # a fixture may keep what an ended process made
         if self._event.outcome == "passed" and outcome_of(report) != "passed":
             self._event = replace(self._event, outcome=outcome_of(report), reason=_why(report))
         if report.when == "teardown":
-            files = {*self._loaded(), *self._of_fixtures, os.path.realpath(item.path)}
+            imported = self._loaded()
+            self._lasting |= self._opened.take() - imported  # by whom is not known
+            files = {*imported, *self._lasting, os.path.realpath(item.path)}
             files.update(map(str, filter(None, [item.config.inipath])))
-            self._write(replace(self._event, files=tuple(sorted(files))))
+            packages = {file: import_log.installed_package(file) for file in sorted(files)}
+            own = tuple(file for file, package in packages.items() if not package)
+            installed = tuple(filter(None, packages.values()))
+            self._write(replace(self._event, files=own, installed=installed, pid=os.getpid()))
         return report
 
     def _missing(self, config: pytest.Config, file: Path, name: str) -> None:

@@ -98,10 +98,11 @@ def test_a_fault_is_accepted_from_a_report(project):
     assert project.gate("-k", "own", **sizes(64)).status == 0
 
 
-def test_a_reason_is_needed(project):
-    run = project.gate("--memprofile-accept= ")
+@pytest.mark.parametrize(("reason", "said"), [(" ", "say why"), ("pytest.ini", "is a path")])
+def test_a_reason_is_needed(project, reason, said):
+    run = project.gate("--memprofile-accept", reason)
     assert run.status == 4
-    assert "say why the faults are accepted" in run.output
+    assert said in run.output
 
 
 def leaking(size):

@@ -7,7 +7,8 @@ import time
 import psutil
 import pytest
 
-from tests.revisions.conftest import DEVICE, TESTS, buffer, model
+from tests.project import ROOT
+from tests.revisions.conftest import DEVICE, TESTS, Clone, buffer, model
 
 pytestmark = pytest.mark.long
 
@@ -63,7 +64,9 @@ def test_only_the_tests_that_a_change_can_reach_run(clone):
         "    def Model():\n        from engine.other import Model\n\n        return Model()\n",
     )
     separate = other.replace("start(Model)", 'start(Model, process="separate")')
-    clone.commit("base", {"engine/other.py": model(), "tests/test_other.py": separate})
+    first = TESTS.replace("start(Model)", 'start(Model, process="separate")')
+    tests = {"tests/test_model.py": first, "tests/test_other.py": separate}
+    clone.commit("base", {"engine/other.py": model(), **tests})
 
     clone.write({"README.md": "words"})
     result = clone.memprofile("compare", "main", "--", DEVICE)
@@ -79,6 +82,45 @@ def test_only_the_tests_that_a_change_can_reach_run(clone):
     result = clone.memprofile("compare", "main", "--all-tests", "--", DEVICE)
     assert result.status == 1
     assert "2 instances in 2 tests;" in result.out
+
+
+def test_a_file_that_is_read_and_not_imported_reaches_its_test(clone):
+    reading = 'self.staging = torch.empty(int(open(f"docs/{1 + 1}.md").read()) * 2**18)'
+    clone.commit("base", {"engine/model.py": model(reading), "docs/2.md": "1"})
+    clone.write({"docs/2.md": "9"})
+    clone.git("update-index", "--assume-unchanged", "docs/2.md")
+    assert clone.memprofile("compare", "main", "--", DEVICE).status == 1
+
+
+def test_submodules_and_build_outputs_are_copied(clone, tmp_path):
+    (tmp_path / "library").mkdir()
+    library = Clone(tmp_path / "library")
+    library.commit("small", {"size": "1"})
+    clone.git("-c", "protocol.file.allow=always", "submodule", "add", library.path, "library")
+    using = (
+        'self.staging = torch.empty(int(open("library/size").read()) * 2**18)',
+        'assert open("engine/built.so").read() == "mine"',
+        'open("engine/built.so", "w").write("overwritten")',
+    )
+    clone.commit("base", {"engine/model.py": model("; ".join(using)), "engine/built.so": "mine"})
+    library.commit("large", {"size": "9"})
+    clone.git("-C", "library", "pull", "--quiet")
+    result = clone.memprofile("compare", "main", "--", "tests", DEVICE)
+    assert (result.status, "up by 8 MiB" in result.out) == (1, True)
+    assert (clone.path / "engine/built.so").read_text() == "mine"
+
+
+def test_an_installed_copy_cannot_stand_in_for_a_revision(clone, tmp_path):
+    moved = {"engine/__init__.py": None, "engine/model.py": None}
+    for folder in ("python", "../site-packages"):
+        moved |= {f"{folder}/engine/__init__.py": "", f"{folder}/engine/model.py": model()}
+    clone.commit("base", moved)
+    installed = f"{ROOT}:{tmp_path}/site-packages"
+    result = clone.memprofile("compare", "main", "--", DEVICE, PYTHONPATH=installed)
+    assert result.status == 2
+    assert f"put {clone.path}/python first in PYTHONPATH" in result.out
+    followed = f"{clone.path}/python:{installed}"
+    assert clone.memprofile("compare", "main", "--", DEVICE, PYTHONPATH=followed).status == 0
 
 
 def test_a_moved_and_renamed_test_is_followed(clone):
@@ -149,6 +191,9 @@ def test_ctrl_c_ends_pytest_and_says_so(clone, tmp_path):
         (("compare", "main", "--with", "numpy"), "install what they need there"),
         (("compare", "main", "--", "--no-such-flag"), "unrecognized arguments: --no-such-flag"),
         (("compare", "main", "--", "tests/test_typo.py", DEVICE), "there is no such test"),
+        (("compare", "main", "--", "-k", "absent", DEVICE), "select no test"),
+        (("compare", "main", DEVICE), "go after `--`"),
+        (("compare", "main~..main"), "is a range"),
         (("history", "main"), "is not a range"),
         (("history", "main..main"), "holds no commit"),
         (("bisect", "main", "main"), "name the good commit first"),

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.revisions.conftest import DEVICE, buffer, model
+from tests.revisions.conftest import DEVICE, TESTS, buffer, model
 
 pytestmark = pytest.mark.long
 
@@ -17,7 +17,7 @@ def test_bisect_steps_over_a_broken_commit_and_history_names_the_step(clone, tmp
     broken = clone.commit("broken", {"engine/model.py": BROKEN})
     clone.commit("mended", {"engine/model.py": "\n" + model()})
     culprit = clone.commit("<b>grown</b>", {"engine/model.py": buffer(8)})
-    clone.commit("more words", {"README.md": "more"})
+    clone.commit("renamed", {"tests/test_model.py": TESTS.replace("test_model", "test_start")})
 
     found = clone.memprofile("bisect", good, "main", "--", DEVICE)
     assert found.status == 0
@@ -29,7 +29,7 @@ def test_bisect_steps_over_a_broken_commit_and_history_names_the_step(clone, tmp
     outputs = ("--html", page, "--json", figures)
     history = clone.memprofile("history", f"{good}..", *outputs, "--", DEVICE)
     assert history.status == 0
-    assert history.err.count("from the cache") == 4  # all that the search measured
+    assert history.err.count("from the cache") == 4  # all that ran in the search
     assert "5 of 6 commits ran whole" in history.out
     saved = json.loads(figures.read_text())
     assert [point["commit"] for point in saved["points"] if not point["measured"]] == [broken]
