@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pytest_memprofile._data.report import Report
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._reports.digest import Digest, plural
+from pytest_memprofile._revisions.comparison import has_run
 from pytest_memprofile._revisions.environments import Say
 from pytest_memprofile._revisions.git import Revision
 from pytest_memprofile._revisions.pairs import judge_pair
@@ -26,6 +27,13 @@ def bisect(
         raise MemprofileError(f"{good} does not come before {bad}; name the good commit first")
     say(f"good: {good} {good.subject}")
     base = good, runner.measure(good, newest=bad)
+
+    if not any(record.instances and has_run(record) for record in base[1].report.tests):
+        failed = (
+            f"{record.id}: {record.reason}" for record in base[1].report.tests if record.reason
+        )
+        why = base[1].problem or next(failed, "no test started an instance")
+        raise MemprofileError(f"nothing was measured in {good}; name another good commit\n  {why}")
 
     def judged(revision: Revision) -> Report:
         return judge_pair(

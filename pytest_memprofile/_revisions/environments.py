@@ -120,7 +120,7 @@ def _install(venv: Path, contents: _Contents, say: Say, *, is_users: bool) -> No
         plugin = f"--editable={clone}" if clone else str(plugin_wheel(Path(folder)))
         ours = [plugin, "--reinstall-package=pytest-memprofile"]
         if found.get("pins") == wanted["pins"]:
-            _pip_install(venv, *ours, "--no-deps")
+            _pip_install(venv, *ours)
         else:
             # Runs fill in a cached environment's bytecode. A user's shell may forbid that.
             ours += ["--compile-bytecode"] if is_users else []

@@ -48,6 +48,8 @@ def test_bisect_does_not_guess_between_commits_that_cannot_run(clone):
     assert found.status == 2
     assert f"  {broken} broken\n  {bad} bad" in found.out
 
+    assert "name another good commit" in clone.memprofile("bisect", broken, bad, "--", DEVICE).err
+
     none = clone.memprofile("bisect", good, bad, "--check", "teardown", "--", DEVICE)
     assert none.status == 2
     assert "shows no regression" in none.err

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from pytest_memprofile._data.history import History, Point, Series, Step
+from pytest_memprofile._data.sizes import format_change
 from pytest_memprofile._reports.history import change_text, line_of, since, tally, value_text
 from pytest_memprofile._reports.html.markup import Content, Html, preformatted, tag
 from pytest_memprofile._reports.html.page import document
 
 _WIDTH, _HEIGHT = 460, 130
-_LEFT, _RIGHT, _TOP, _BOTTOM = 66.0, 452.0, 14.0, 106.0
+_LEFT, _RIGHT, _TOP, _BOTTOM = 78.0, 452.0, 14.0, 106.0
 
 
 def render_history(history: History) -> str:
@@ -26,7 +27,7 @@ def render_history(history: History) -> str:
     cards = [_instance(history, list(series)) for _, series in groupby(ordered, _owner)]
     events = [_event(point) for point in history.points if point.alarms or point.problems]
     listed = _card("Alarms, and what could not run", events) if events else None
-    return document(title, header, cards, listed)
+    return document(title, header, listed, cards)
 
 
 def _owner(series: Series) -> tuple[str, str, str]:
@@ -78,9 +79,14 @@ def _chart(history: History, series: Series) -> Html:
         return _BOTTOM - (_BOTTOM - _TOP) * ((value - low) / (high - low) if series.steps else 0.5)
 
     def marks() -> Iterator[Html]:
-        for value in (low, high) if series.steps else (high,):
+        labels = {
+            value: value_text(series, value) for value in (low if series.steps else high, high)
+        }
+        if len(set(labels.values())) < len(labels):
+            labels[high] = format_change(high - low)
+        for value, label in labels.items():
             yield tag("line", "grid", x1=_LEFT, x2=_RIGHT, y1=y(value), y2=y(value))
-            yield tag("text", "end", value_text(series, value), x=_LEFT - 10, y=y(value) + 3.5)
+            yield tag("text", "end", label, x=_LEFT - 10, y=y(value) + 3.5)
         (start, first), *rest = series.values.items()
         course = "".join(f"H{x(at):.1f}V{y(value):.1f}" for at, value in rest)
         yield tag("path", "course", d=f"M{x(start):.1f} {y(first):.1f}{course}")
