@@ -11,7 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from pytest_memprofile._engines.vllm.ascend.checkout import RELEASE_PIN
+from pytest_memprofile._engines.vllm.ascend.checkout import RELEASE_PIN, release_for
 from pytest_memprofile._errors import MemprofileError
 
 COMMIT_PIN = ".github/vllm-main-verified.commit"
@@ -62,17 +62,17 @@ def pins_of_checkout(checkout: Path) -> Pins:
         )
     tag = _read(checkout / RELEASE_PIN).strip()
     try:
-        vllm = str(Version(tag))
+        vllm = release_for(checkout, Version(tag))
     except InvalidVersion:
         raise PinError(f"{RELEASE_PIN} holds {tag!r}; write a tag such as v0.27.1") from None
     commit = _read(checkout / COMMIT_PIN).strip() if (checkout / COMMIT_PIN).exists() else None
     development = checkout / "requirements-dev.txt"
     stated = list(read_requirements(development, strict=False)) if development.exists() else []
     return Pins(
-        vllm=vllm,
+        vllm=str(vllm),
         vllm_commit=commit,
         requirements=_sorted(read_requirements(checkout / "requirements.txt")),
-        for_tests=_for_tests(stated),
+        for_tests=_for_tests(stated, vllm),
         entry_points=_entry_points(checkout / "setup.py"),
     )
 
@@ -114,9 +114,10 @@ def read_requirements(file: Path, *, strict: bool = True) -> Iterator[Requiremen
                     ) from None
 
 
-def _for_tests(stated: list[Requirement]) -> tuple[str, ...]:
+def _for_tests(stated: list[Requirement], vllm: Version) -> tuple[str, ...]:
     own = {canonicalize_name(each.name): each.specifier for each in stated if each.specifier}
-    defaults = list(map(Requirement, _FOR_TESTS))
+    # An older vLLM imports Ray without asking for it.
+    defaults = list(map(Requirement, (*_FOR_TESTS, *(["ray"] if vllm < Version("0.23") else []))))
     return tuple(
         f"{each.name}{own.get(canonicalize_name(each.name), each.specifier)}" for each in defaults
     )

@@ -194,6 +194,14 @@ def test_a_full_disk_is_named(checkout, command, monkeypatch):
     assert "the disk is full" in result.err
 
 
+@pytest.mark.parametrize(
+    ("helpers", "vllm"), [("def vllm_version_is(): ...", "0.27.1"), ("", "0.28.0")]
+)
+def test_code_for_vllms_main_branch_alone_gets_the_next_release(checkout, helpers, vllm):
+    checkout.write({"vllm_ascend/utils.py": helpers})
+    assert pins_of_checkout(checkout.path).vllm == vllm
+
+
 def test_pins_read_the_same_as_windows_saves_them(checkout):
     clean = pins_of_checkout(checkout.path)
     for name, text in CHECKOUT.items():

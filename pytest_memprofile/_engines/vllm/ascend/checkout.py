@@ -1,8 +1,11 @@
 """Lets a checkout of vllm-ascend run with no build, on the installed release's compiled parts."""
 
+import contextlib
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+
+from packaging.version import InvalidVersion, Version
 
 from pytest_memprofile._compiler import cached, fingerprint
 from pytest_memprofile._data.report import MISSING_OPERATOR
@@ -32,15 +35,24 @@ def borrow_extension(package: Any) -> None:
             return
 
 
+def release_for(checkout: Path, pinned: Version) -> Version:
+    """With no way to tell vLLM's release from its main branch, the code is for the main branch."""
+    helpers = checkout / "vllm_ascend/utils.py"
+    if helpers.is_file() and b"vllm_version_is" not in helpers.read_bytes():
+        return Version(f"{pinned.major}.{pinned.minor + 1}.0")
+    return pinned
+
+
 def note_mismatch(package: Any) -> None:
-    pin = Path(package.__path__[0]).parent / RELEASE_PIN
-    if pin.is_file():
-        pinned, installed = pin.read_text().strip().removeprefix("v"), metadata.version("vllm")
+    checkout = Path(package.__path__[0]).parent
+    with contextlib.suppress(OSError, InvalidVersion, metadata.PackageNotFoundError):
+        pinned = release_for(checkout, Version((checkout / RELEASE_PIN).read_text().strip()))
+        installed = Version(metadata.version("vllm"))
         # A development build is of vLLM's main branch, which a checkout pins too.
-        if ".dev" not in installed and installed.partition("+")[0] != pinned:
+        if not installed.is_devrelease and installed.release != pinned.release:
             add_note(
                 f"mismatch: this checkout of vllm-ascend pins vLLM {pinned}, and {installed} is "
-                f"installed; run `memprofile setup {pin.parent.parent} --venv DIR`"
+                f"installed; run `memprofile setup {checkout} --venv DIR`"
             )
 
 
