@@ -194,11 +194,9 @@ def test_a_full_disk_is_named(checkout, command, monkeypatch):
     assert "the disk is full" in result.err
 
 
-@pytest.mark.parametrize(
-    ("helpers", "vllm"), [("def vllm_version_is(): ...", "0.27.1"), ("", "0.28.0")]
-)
-def test_code_for_vllms_main_branch_alone_gets_the_next_release(checkout, helpers, vllm):
-    checkout.write({"vllm_ascend/utils.py": helpers})
+@pytest.mark.parametrize(("use", "vllm"), [('vllm_version_is("0.27.1")', "0.27.1"), ("", "0.28.0")])
+def test_code_for_vllms_main_branch_alone_gets_the_next_release(checkout, use, vllm):
+    checkout.write({"vllm_ascend/utils.py": "def vllm_version_is(): ...", "vllm_ascend/a.py": use})
     assert pins_of_checkout(checkout.path).vllm == vllm
 
 

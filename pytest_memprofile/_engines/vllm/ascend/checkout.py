@@ -1,6 +1,7 @@
 """Lets a checkout of vllm-ascend run with no build, on the installed release's compiled parts."""
 
 import contextlib
+import re
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -36,11 +37,14 @@ def borrow_extension(package: Any) -> None:
 
 
 def release_for(checkout: Path, pinned: Version) -> Version:
-    """With no way to tell vLLM's release from its main branch, the code is for the main branch."""
-    helpers = checkout / "vllm_ascend/utils.py"
-    if helpers.is_file() and b"vllm_version_is" not in helpers.read_bytes():
-        return Version(f"{pinned.major}.{pinned.minor + 1}.0")
-    return pinned
+    """Code that can ask which vLLM it runs on, and never does, is for vLLM's main branch alone."""
+    can_ask = False
+    for file in checkout.glob("vllm_ascend/**/*.py"):
+        for definition in re.findall(rb"(def )?vllm_version_is\(", file.read_bytes()):
+            if not definition:
+                return pinned
+            can_ask = True
+    return Version(f"{pinned.major}.{pinned.minor + 1}.0") if can_ask else pinned
 
 
 def note_mismatch(package: Any) -> None:
