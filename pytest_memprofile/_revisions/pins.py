@@ -72,7 +72,7 @@ def pins_of_checkout(checkout: Path) -> Pins:
         vllm=str(vllm),
         vllm_commit=commit,
         requirements=_sorted(read_requirements(checkout / "requirements.txt")),
-        for_tests=_for_tests(stated, vllm),
+        for_tests=_for_tests(stated),
         entry_points=_entry_points(checkout / "setup.py"),
     )
 
@@ -114,10 +114,10 @@ def read_requirements(file: Path, *, strict: bool = True) -> Iterator[Requiremen
                     ) from None
 
 
-def _for_tests(stated: list[Requirement], vllm: Version) -> tuple[str, ...]:
+def _for_tests(stated: list[Requirement]) -> tuple[str, ...]:
     own = {canonicalize_name(each.name): each.specifier for each in stated if each.specifier}
-    # An older vLLM imports Ray without asking for it.
-    defaults = list(map(Requirement, (*_FOR_TESTS, *(["ray"] if vllm < Version("0.23") else []))))
+    # Its images have Ray, and at times its code has imported that without asking for it.
+    defaults = list(map(Requirement, (*_FOR_TESTS, *(["ray"] if "ray" in own else []))))
     return tuple(
         f"{each.name}{own.get(canonicalize_name(each.name), each.specifier)}" for each in defaults
     )
