@@ -45,6 +45,7 @@ def test_uncommitted_growth_fails_at_its_line_and_nothing_is_touched(clone, tmp_
     assert "left out" not in mended.out
 
 
+@pytest.mark.slow
 def test_a_fault_of_the_base_is_shown_and_fails_only_when_it_grows(clone):
     clone.commit("base", {"engine/model.py": model(OUTLIVES.format(32))})
     same = clone.commit("same", {"engine/model.py": "# moved\n" + model(OUTLIVES.format(32))})
@@ -92,6 +93,7 @@ def test_a_file_that_is_read_and_not_imported_reaches_its_test(clone):
     assert clone.memprofile("compare", "main", "--", DEVICE).status == 1
 
 
+@pytest.mark.slow
 def test_submodules_and_build_outputs_are_copied(clone, tmp_path):
     (tmp_path / "library").mkdir()
     library = Clone(tmp_path / "library")
@@ -110,6 +112,7 @@ def test_submodules_and_build_outputs_are_copied(clone, tmp_path):
     assert (clone.path / "engine/built.so").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_an_installed_copy_cannot_stand_in_for_a_revision(clone, tmp_path):
     moved = {"engine/__init__.py": None, "engine/model.py": None}
     for folder in ("python", "../site-packages"):
@@ -123,6 +126,7 @@ def test_an_installed_copy_cannot_stand_in_for_a_revision(clone, tmp_path):
     assert clone.memprofile("compare", "main", "--", DEVICE, PYTHONPATH=followed).status == 0
 
 
+@pytest.mark.slow
 def test_a_moved_and_renamed_test_is_followed(clone):
     padding = "# enough for git to know the file again\n" * 20
     clone.commit("base", {"tests/test_model.py": TESTS + padding})
@@ -135,6 +139,7 @@ def test_a_moved_and_renamed_test_is_followed(clone):
     assert "up by 8 MiB" in result.out
 
 
+@pytest.mark.slow
 def test_a_new_test_may_be_named_and_a_removed_one_is_no_pass(clone):
     clone.commit("base")
     clone.commit("added", {"tests/test_model.py": TESTS + TESTS.replace("test_model", "test_new")})
@@ -146,6 +151,7 @@ def test_a_new_test_may_be_named_and_a_removed_one_is_no_pass(clone):
     assert "could not compare tests/test_model.py::test_new" in result.out
 
 
+@pytest.mark.slow
 def test_tests_outside_the_checkout_run_again_when_they_change(clone, tmp_path):
     clone.commit("base")
     clone.write({"engine/model.py": buffer(8), "../suite/pytest.ini": "[pytest]\n"})
@@ -157,6 +163,7 @@ def test_tests_outside_the_checkout_run_again_when_they_change(clone, tmp_path):
     assert "from the cache" not in clone.memprofile(*command).err
 
 
+@pytest.mark.slow
 def test_code_from_the_work_tree_cannot_stand_in_for_a_revision(clone):
     clone.commit("base", {"conftest.py": f"import sys\nsys.path.insert(0, {str(clone.path)!r})"})
     clone.write({"engine/model.py": buffer(8)})

@@ -40,6 +40,7 @@ def test_bisect_steps_over_a_broken_commit_and_history_names_the_step(clone, tmp
     assert f"{culprit[:10]} &lt;b&gt;grown&lt;/b&gt;, engine/model.py:10 in Model.__init__" in html
 
 
+@pytest.mark.slow
 def test_bisect_does_not_guess_between_commits_that_cannot_run(clone):
     good = clone.commit("good")
     broken = clone.commit("broken", {"engine/model.py": BROKEN})
