@@ -32,8 +32,10 @@ def bisect(
         failed = (
             f"{record.id}: {record.reason}" for record in base[1].report.tests if record.reason
         )
-        why = base[1].problem or next(failed, "no test started an instance")
-        raise MemprofileError(f"nothing was measured in {good}; name another good commit\n  {why}")
+        cause = base[1].problem or next(failed, "no test started an instance")
+        raise MemprofileError(
+            f"nothing was measured in {good}; name another good commit\n  {cause}"
+        )
 
     def judged(revision: Revision) -> Report:
         return judge_pair(
