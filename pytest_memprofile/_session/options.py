@@ -9,7 +9,7 @@ GATE = "memprofile-gate"  # the name under which a gated run registers its worki
 
 MARKER = (
     "memprofile(enabled=True, max_layer_growth=None, tolerances={}, disable=[], "
-    "missing_baseline=None, devices=None): how the memory gate judges this test"
+    "missing_baseline=None, devices=None, limits=None): how the memory gate judges this test"
 )
 _SWITCHES = {
     "memprofile": "measure memory, and fail the tests whose instances regress",
@@ -42,6 +42,16 @@ def add_options(parser: pytest.Parser) -> None:
     for name, (metavar, text) in _VALUES.items():
         group.addoption(f"--{name}", metavar=metavar, default=None, help=text)
         parser.addini(name.replace("-", "_"), text)
+    limits = "take each vLLM engine to its limits before it ends (default: in a dry run)"
+    group.addoption("--memprofile-limits", action="store_true", default=None, help=limits)
+    group.addoption(
+        "--memprofile-no-limits",
+        action="store_false",
+        dest="memprofile_limits",
+        default=None,
+        help="send engines only the tests' own requests",
+    )
+    parser.addini("memprofile_limits", limits, type="bool", default=None)
     group.addoption(
         "--memprofile-accept",
         metavar="REASON",

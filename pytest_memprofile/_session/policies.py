@@ -20,6 +20,7 @@ class MarkerOptions:
     policy: Policy
     enabled: bool = True
     devices: int | None = None
+    limits: bool | None = None  # None leaves it to the run
     limit_stated_on: Literal["test", "parent"] | None = None  # where a marker has max_layer_growth
 
 
@@ -61,15 +62,16 @@ def marker_options_of(item: pytest.Item | pytest.Collector, policy: Policy) -> M
 def _with_option(marked: MarkerOptions, name: str, value: Any) -> MarkerOptions:
     if name in _SETTINGS:
         return replace(marked, policy=with_setting(marked.policy, name, value))
-    if name == "enabled":
+    if name in ("enabled", "limits"):
         if not isinstance(value, bool):
             raise MemprofileError(f"use True or False, not {value!r}")
-        return replace(marked, enabled=value)
+        return replace(marked, **{name: value})  # type: ignore[arg-type]
     if name == "devices":
         if type(value) is not int or value < 1:
             raise MemprofileError(f"use a whole number from 1 up, not {value!r}")
         return replace(marked, devices=value)
-    raise MemprofileError(f"unknown; the marker takes enabled, devices, {', '.join(_SETTINGS)}")
+    known = ", ".join(("enabled", "devices", "limits", *_SETTINGS))
+    raise MemprofileError(f"unknown; the marker takes {known}")
 
 
 def _check_name(name: object) -> str:

@@ -31,6 +31,7 @@ class Settings:
     accept: str | None  # the reason for which this run's faults become known
     report_only: bool
     memory_only: bool
+    limits: bool  # engines are taken to theirs, unless a marker says otherwise
     require_measurement: bool
     baselines: Path
     reports: dict[ReportKind, str]
@@ -106,6 +107,9 @@ def read_settings(config: pytest.Config, *, alias_is_taken: bool) -> Settings:
         f"--memprofile-{n}={v}" for n in ("device", "baselines", "models") if (v := sources.flag(n))
     ]
     record_flags += [_flag_of(n) for n in ("dry_run", "one_rank", "memory_only") if sources.flag(n)]
+    if (limits := sources.flag("limits")) is not None:
+        record_flags.append(_flag_of("limits" if limits else "no_limits"))
+    limits = sources.value("limits")
     accept = sources.flag("accept")
     try:
         accept = None if accept is None else parse_reason(accept)
@@ -117,6 +121,7 @@ def read_settings(config: pytest.Config, *, alias_is_taken: bool) -> Settings:
         prune=bool(sources.value("prune")),
         report_only=bool(sources.value("report_only")),
         memory_only=bool(sources.value("memory_only")),
+        limits=bool(sources.value("dry_run") if limits is None else limits),
         require_measurement=bool(sources.value("require_measurement")),
         baselines=Path(sources.path("baselines") or config.rootpath / "baselines"),
         reports={kind: path for kind in _REPORT_KINDS if (path := sources.path(kind))},
