@@ -87,7 +87,7 @@ def split_pasted(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
 
 
 def _device(args: argparse.Namespace) -> DeviceSpec:
-    spec = parse_device(f"virtual:{args.device.removeprefix('virtual:')}", dry_run=True)
+    spec = parse_device(f"virtual:{args.device.lower().removeprefix('virtual:')}", dry_run=True)
     if spec.count > 1:
         raise MemprofileError(
             f"name one device, and add --tensor-parallel-size {spec.count} to use {spec.count}"

@@ -14,16 +14,16 @@ _UNITS = {
     "mb": 10**6,
     "gb": 10**9,
     "tb": 10**12,
-    "kib": KiB,
-    "mib": MiB,
-    "gib": GiB,
-    "tib": TiB,
+    **dict.fromkeys(("kib", "ki"), KiB),
+    **dict.fromkeys(("mib", "mi"), MiB),
+    **dict.fromkeys(("gib", "gi"), GiB),
+    **dict.fromkeys(("tib", "ti"), TiB),
 }
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*([a-z]*)", re.ASCII)
 
 
 def parse_size(value: object) -> int:
-    """Read 1048576, "1.5 GiB" or "512MB". Units are read in any letter case."""
+    """Read 1048576, "1.5 GiB", "2Gi" or "512MB". Units are read in any letter case."""
     text = " ".join(str(value).lower().split())
     match = _SIZE.fullmatch(text)
     if match is None:

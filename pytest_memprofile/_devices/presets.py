@@ -1,5 +1,6 @@
 """Real devices that a virtual one can take after. docs/dry-run.md gives each figure's source."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -79,3 +80,27 @@ PRESETS = {
     "l40s": _nvidia("NVIDIA L40S", 44.39, 0.56, (8, 9), 142),
     "rtx4090": _nvidia("NVIDIA GeForce RTX 4090", 23.52, 0.39, (8, 9), 128),
 }
+
+# What people call them, beside each preset's own name and its driver's.
+_OTHER_NAMES = {
+    **dict.fromkeys(("910b1", "910b2", "910b3", "910b4"), ("a2", "910b")),
+    "a3": ("910c",),
+    "310p3": ("310p",),
+    "a100-40gb": ("a100-40g",),
+    "a100": ("a100-80gb", "a100-80g"),
+    "h100": ("h100-80gb", "h100-80g"),
+    "rtx4090": ("4090",),
+}
+
+
+def presets_named(name: str) -> list[str]:
+    """Several, if it is the name of a family."""
+    return [
+        key
+        for key, preset in PRESETS.items()
+        if _plain(name) in map(_plain, (key, preset.model, *_OTHER_NAMES.get(key, ())))
+    ]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"nvidia|geforce|huawei|ascend|atlas|[\s_-]", "", name.lower())

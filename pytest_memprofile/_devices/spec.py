@@ -8,8 +8,8 @@ from typing import Literal
 import msgspec
 
 from pytest_memprofile._data.profile import Device
-from pytest_memprofile._data.sizes import GiB, format_size, parse_size
-from pytest_memprofile._devices.presets import GENERIC_CUDA, PRESETS, Preset
+from pytest_memprofile._data.sizes import GiB, MiB, format_size, parse_size
+from pytest_memprofile._devices.presets import GENERIC_CUDA, PRESETS, Preset, presets_named
 from pytest_memprofile._errors import MemprofileError
 
 DEVICE_VARIABLE = "MEMPROFILE_DEVICE_SPEC"
@@ -80,7 +80,8 @@ def parse_device(text: str, *, dry_run: bool = False) -> DeviceSpec:
     if kind == "virtual":
         return _parse_virtual(details.strip(), dry_run)
     if kind not in ("npu", "cuda") or details:
-        raise MemprofileError(f"{text!r} is not a device; use {_FORMS}")
+        meant = " or ".join(f"virtual:{name}" for name in presets_named(kind))
+        raise MemprofileError(f"{text!r} is not a device; use {meant or _FORMS}")
     if dry_run:
         raise MemprofileError(f"a dry run needs a virtual device, not {kind}; use virtual:PRESET")
     return DeviceSpec("npu" if kind == "npu" else "cuda")
@@ -88,21 +89,20 @@ def parse_device(text: str, *, dry_run: bool = False) -> DeviceSpec:
 
 def _parse_virtual(details: str, dry_run: bool) -> DeviceSpec:
     count = 1
-    if details not in PRESETS and (several := re.fullmatch(r"(.+?)\s*x\s*(\d{1,9})", details)):
+    if several := re.fullmatch(r"(.+?)\s*(?<!t)x\s*(\d{1,9})", details):  # but not RTX's x
         details, count = several[1], int(several[2])
     if not 1 <= count <= MAX_VIRTUAL_DEVICES:
         raise MemprofileError(f"ask for 1 to {MAX_VIRTUAL_DEVICES} virtual devices, not {count}")
     name, _, size = details.partition(":")
-    preset = GENERIC_CUDA if name == "cuda" else PRESETS.get(name)
+    preset_name = _preset_name(name)
+    preset = PRESETS[preset_name] if preset_name else GENERIC_CUDA if name == "cuda" else None
     try:
         if preset:
-            total = parse_size(size) if size else preset.total_bytes
+            total = _device_size(size) if size else preset.total_bytes
         else:
-            total = parse_size(details) if details else DEFAULT_VIRTUAL_BYTES
+            total = _device_size(details) if details else DEFAULT_VIRTUAL_BYTES
     except MemprofileError as error:
         raise MemprofileError(f"{error}; or name a preset: {', '.join(PRESETS)}") from None
-    if not 0 < total < 2**50:
-        raise MemprofileError(f"a virtual device cannot hold {total} bytes; try virtual:4GiB")
     if preset is GENERIC_CUDA:
         if total <= (context := preset.context_bytes or 0):
             raise MemprofileError(
@@ -110,4 +110,21 @@ def _parse_virtual(details: str, dry_run: bool) -> DeviceSpec:
                 "ask for more, as in virtual:cuda:4GiB"
             )
         return DeviceSpec("virtual", total, count, dry_run=dry_run, driver="cuda")
-    return DeviceSpec("virtual", total, count, name if preset else None, dry_run)
+    return DeviceSpec("virtual", total, count, preset_name, dry_run)
+
+
+def _preset_name(name: str) -> str | None:
+    names = presets_named(name)
+    if len(names) > 1:
+        cards = ", ".join(f"{it} ({format_size(PRESETS[it].total_bytes)})" for it in names)
+        raise MemprofileError(f"{name!r} is a family of cards; name one of {cards}")
+    return names[0] if names else None
+
+
+def _device_size(text: str) -> int:
+    """A card's name, such as 3090 or 310B, would pass for a few bytes."""
+    if not MiB <= (total := parse_size(text)) < 2**50:
+        raise MemprofileError(
+            f"a virtual device cannot hold {total} bytes; give a size with its unit, like 4GiB"
+        )
+    return total

@@ -13,6 +13,8 @@ from pytest_memprofile._session.policies import parse_tolerance
         ("512MB", 512_000_000),
         (1048576, 1 << 20),
         (" 2 kib", 2048),
+        ("2Gi", 2 << 30),
+        ("512Mi", 512 << 20),
         (1e6, 10**6),
     ],
 )

@@ -18,6 +18,8 @@ from pytest_memprofile._errors import MemprofileError
         ("Virtual: 1.5 gib x 2", DeviceSpec("virtual", 1536 * MiB, 2)),
         ("virtual:910B3", DeviceSpec("virtual", PRESETS["910b3"].total_bytes, 1, "910b3")),
         ("virtual:910b3:8GiBx4", DeviceSpec("virtual", 8 * GiB, 4, "910b3")),
+        ("virtual:2Gix2", DeviceSpec("virtual", 2 * GiB, 2)),
+        ("virtual:1048576", DeviceSpec("virtual", MiB)),
         ("virtual:cuda", DeviceSpec("virtual", 4 * GiB, driver="cuda")),
         ("virtual:CUDAx2", DeviceSpec("virtual", 4 * GiB, 2, driver="cuda")),
         ("virtual:cuda:80GiBx8", DeviceSpec("virtual", 80 * GiB, 8, driver="cuda")),
@@ -37,6 +39,14 @@ def test_forms(text, spec):
         ("virtual:4G", "is ambiguous"),
         ("virtual:910z", "name a preset: .*910b3"),
         ("virtual:-1GiB", "is not a size"),
+        ("virtual:910B", r"family of cards; name one of 910b1 .*910b4 \(29.5 GiB\)"),
+        ("virtual:A2x2", "family of cards; name one of 910b1 .*910b4"),
+        ("virtual:3090", "with its unit.*name a preset"),
+        ("virtual:310B", "with its unit.*name a preset"),
+        ("virtual:RTX 3090", "name a preset"),
+        ("virtual:H100 PCIe", "name a preset"),
+        ("virtual:h100:80", "with its unit"),
+        ("Ascend910B3", "use virtual:910b3$"),
         ("virtual:0", "cannot hold 0 bytes"),
         ("virtual:9999TiB", "cannot hold"),
         ("virtual:cuda:256MiB", "context takes 256 MiB"),
@@ -47,6 +57,25 @@ def test_forms(text, spec):
 def test_bad_forms(text, complaint):
     with pytest.raises(MemprofileError, match=complaint):
         parse_device(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "preset"),
+    [
+        ("310P", "310p3"),
+        ("Ascend 910C", "a3"),
+        ("a100-80gb", "a100"),
+        ("A100 40GB", "a100-40gb"),
+        ("RTX 4090", "rtx4090"),
+        ("4090", "rtx4090"),
+        *((name, name) for name in PRESETS),
+        *((preset.model, name) for name, preset in PRESETS.items()),
+    ],
+)
+def test_a_card_by_any_of_its_names(name, preset):
+    total = PRESETS[preset].total_bytes
+    assert parse_device(f"virtual:{name}") == DeviceSpec("virtual", total, 1, preset)
+    assert parse_device(f"virtual:{name} x2") == DeviceSpec("virtual", total, 2, preset)
 
 
 def test_a_dry_run_needs_a_virtual_device():

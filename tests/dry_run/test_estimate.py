@@ -306,7 +306,7 @@ def test_a_pasted_command_line_is_split(pasted, variables, command):
         ([".", "--device=h9000"], "h100"),
         ([".", "--device=h100", "--device-memory=60G"], "GiB"),
         ([".", "--device=h100x8"], "--tensor-parallel-size 8"),
-        ([".", "--device=4090"], "rtx4090"),
+        ([".", "--device=3090"], "rtx4090"),
         (["--device=h100"], "name a model"),
     ],
 )
