@@ -2,9 +2,12 @@
 
 import argparse
 import functools
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
+
+import msgspec
 
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._simulation.models.folder import read_config
@@ -28,11 +31,18 @@ def require_model(model: str) -> None:
 
 
 def parse(command: Sequence[str]) -> argparse.Namespace:
+    for flag, value in itertools.pairwise(command):
+        if flag == "--config":
+            _require_flags_in(Path(value))
     top, serve = _parsers()
     try:
         arguments: argparse.Namespace = top.parse_args(["serve", *command])
-    except (OSError, ValueError, IndexError) as error:  # from --config, or a flag with no value
+    except MemprofileError:
+        raise
+    except Exception as error:  # vLLM rewrites the words first, and raises anything at bad ones
         _refuse(str(error))
+    if getattr(arguments, "config", None):  # the flag is gone if its file was read
+        raise MemprofileError("vLLM ignores --config=FILE; write --config FILE, with a space")
     if not (arguments.model_tag or _names_model(arguments, serve)):
         raise MemprofileError("name a model: its hub id, or a folder with config.json")
     arguments.model = arguments.model_tag or arguments.model
@@ -41,6 +51,17 @@ def parse(command: Sequence[str]) -> argparse.Namespace:
         if hasattr(arguments, name):
             setattr(arguments, name, serve.get_default(name))
     return arguments
+
+
+def _require_flags_in(file: Path) -> None:
+    """vLLM's own errors for such a file name neither the file nor the fault."""
+    try:
+        flags = msgspec.yaml.decode(file.read_text(encoding="utf-8"), type=dict[str, Any] | None)
+    except (OSError, UnicodeError, msgspec.DecodeError) as error:
+        fault = str(error).replace('in "<unicode string>", ', "at ")
+        raise MemprofileError(f"--config {file} is not a YAML file of flags: {fault}") from None
+    if flags is None:
+        raise MemprofileError(f'--config {file} is empty; write lines like "max-model-len: 4096"')
 
 
 def _names_model(arguments: argparse.Namespace, serve: Any) -> bool:
