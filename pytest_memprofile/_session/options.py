@@ -4,6 +4,8 @@ import argparse
 
 import pytest
 
+from pytest_memprofile._session.config_file import read_keys
+
 ALIAS = "--update-baselines"
 GATE = "memprofile-gate"  # the name under which a gated run registers its working object
 
@@ -71,14 +73,8 @@ def is_gated(config: pytest.Config, flags: argparse.Namespace) -> bool:
     accepts = getattr(flags, "memprofile_accept", None) is not None
     if accepts or any(getattr(flags, name, None) for name in by_flag):
         return True
-    return any(from_config_file(config, name) for name in ("memprofile", "memprofile_update"))
-
-
-def from_config_file(config: pytest.Config, key: str) -> object:
-    try:
-        return config.getini(key)
-    except (TypeError, ValueError, pytest.UsageError) as error:
-        raise pytest.UsageError(f"{config.inipath}: {key}: {error}") from None
+    keys = read_keys(config, flags)
+    return any(keys[name].is_on() for name in ("memprofile", "memprofile_update") if name in keys)
 
 
 def someone_else_has_alias(parser: pytest.Parser) -> bool:

@@ -9,8 +9,9 @@ import pytest
 
 from pytest_memprofile._checks import CHECKS
 from pytest_memprofile._data.policy import Missing, Policy, Tolerance
-from pytest_memprofile._data.sizes import parse_size
+from pytest_memprofile._data.sizes import KiB, parse_size
 from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._session.config_file import unquoted
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,30 @@ def parse_tolerance(value: object) -> Tolerance:
     if len(shares) > 1 or len(sizes) > 1:
         raise MemprofileError(f"{value!r} is ambiguous; give one percentage and one size at most")
     return Tolerance(sum(sizes), sum(shares))
+
+
+def tolerance_table(value: dict[str, Any] | list[str] | str) -> dict[str, Any]:
+    """From a config file: a TOML table, or lines such as "peak = 5%, 16 MiB"."""
+    lines = value.splitlines() if isinstance(value, str) else value
+    pairs = lines.items() if isinstance(lines, dict) else map(_pair, filter(unquoted, lines))
+    table: dict[str, Any] = {}
+    for name, tolerance in pairs:
+        if (check := _check_name(name)) in table:
+            raise MemprofileError(f"{check} is given twice; keep one")
+        # Nobody means so few bytes, and the unit that was meant cannot be told.
+        if re.fullmatch(r"\d*\.?\d+", str(tolerance)) and 0 < float(tolerance) < KiB:
+            raise MemprofileError(
+                f"{check} = {tolerance} is ambiguous; add a unit: %, MiB, KiB or B"
+            )
+        table[check] = tolerance
+    return table
+
+
+def _pair(line: str) -> tuple[str, str]:
+    check, equals, tolerance = line.partition("=")
+    if not equals:
+        raise MemprofileError(f'write each line like "peak = 5%, 16 MiB", not {line!r}')
+    return check.strip(), unquoted(tolerance)
 
 
 def with_setting(policy: Policy, name: str, value: Any) -> Policy:
@@ -98,7 +123,7 @@ def _max_layer_growth(policy: Policy, value: object) -> Policy:
 
 
 def _missing_baseline(policy: Policy, value: object) -> Policy:
-    if (choice := str(value).lower()) not in get_args(Missing):
+    if (choice := str(value).strip().lower()) not in get_args(Missing):
         raise MemprofileError(f"use auto, fail or warn, not {value!r}")
     return replace(policy, missing_baseline=cast(Missing, choice))
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
 import pytest
 
 from pytest_memprofile._data.faults import parse_reason
@@ -16,12 +17,12 @@ from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._devices.detect import resolve_device
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._session.options import ALIAS, from_config_file
-from pytest_memprofile._session.policies import with_setting
+from pytest_memprofile._session.config_file import Given, read_keys
+from pytest_memprofile._session.options import ALIAS
+from pytest_memprofile._session.policies import tolerance_table, with_setting
 
 ReportKind = Literal["json", "html", "markdown"]
 _REPORT_KINDS: tuple[ReportKind, ...] = ("json", "html", "markdown")
-_DEFAULT_TIMEOUT = 600.0
 
 
 @dataclass(frozen=True)
@@ -44,21 +45,55 @@ class Settings:
         return shlex.join(["pytest", test_id, "--memprofile-prune" if prune else update, *where])
 
 
+class _Values(msgspec.Struct, frozen=True):
+    """What a flag or a key may hold, by its name after `memprofile_`."""
+
+    update: bool = False
+    prune: bool = False
+    report_only: bool = False
+    dry_run: bool = False
+    one_rank: bool = False
+    memory_only: bool = False
+    limits: bool | None = None
+    require_measurement: bool = False
+    device: str = "auto"
+    baselines: str = ""
+    models: str = ""
+    json: str = ""
+    html: str = ""
+    markdown: str = ""
+    timeout: float | str = 600
+    tolerances: dict[str, Any] | list[str] | str | None = None
+    disable: list[str] | str | None = None
+    max_layer_growth: int | float | str | None = None
+    missing_baseline: str | None = None
+
+
 class _Sources:
     def __init__(self, config: pytest.Config, flags: argparse.Namespace) -> None:
         self._config, self._flags = config, flags
+        self._given: dict[str, Given] = {}
+        keys, values = read_keys(config, flags), {}
+        for field in msgspec.structs.fields(_Values):
+            name, flag = field.name, self.flag(field.name)
+            given = keys.get(f"memprofile_{name}") if flag is None else Given(flag, _flag_of(name))
+            if given is not None:
+                self._given[name] = given
+                value = given.is_on() if field.type in (bool, bool | None) else given.value
+                with self.blaming(name):
+                    values[name] = msgspec.convert(value, field.type)
+        self.values = _Values(**values)
 
     def flag(self, name: str) -> Any:
         return getattr(self._flags, f"memprofile_{name}", None)
 
-    def value(self, name: str) -> Any:
-        flag = self.flag(name)
-        return from_config_file(self._config, f"memprofile_{name}") if flag is None else flag
-
     def path(self, name: str) -> str | None:
         """A flag's path starts where pytest was run, and a config file's at the root."""
-        if not (text := self.value(name)):
+        if not (text := getattr(self.values, name).strip("\n")):
             return None
+        with self.blaming(name):
+            if "\n" in text:
+                raise MemprofileError(f"{text!r} is several lines; is the next key indented?")
         start = self._config.invocation_params.dir if self.flag(name) else self._config.rootpath
         return f"{start / Path(text).expanduser()}{'/' if text.endswith('/') else ''}"
 
@@ -66,10 +101,8 @@ class _Sources:
     def blaming(self, name: str) -> Iterator[None]:
         try:
             yield
-        except MemprofileError as error:
-            source = f"{self._config.inipath or '-o'}: memprofile_{name}"
-            if self.flag(name) or not self.value(name):
-                source = _flag_of(name)
+        except (MemprofileError, msgspec.ValidationError) as error:
+            source = self._given[name].source if name in self._given else _flag_of(name)
             raise pytest.UsageError(f"{source}: {error}") from None
 
 
@@ -79,14 +112,13 @@ def _flag_of(name: str) -> str:
 
 def read_device(config: pytest.Config, flags: argparse.Namespace) -> DeviceSpec:
     sources = _Sources(config, flags)
+    values = sources.values
     with sources.blaming("device"):
-        dry_run = bool(sources.value("dry_run"))
-        spec = resolve_device(sources.value("device") or "auto", dry_run=dry_run)
+        spec = resolve_device(values.device or "auto", dry_run=values.dry_run)
     with sources.blaming("one_rank"):
-        one_rank = bool(sources.value("one_rank"))
-        if one_rank and not dry_run:
+        if values.one_rank and not values.dry_run:
             raise MemprofileError("one rank alone computes wrong values; add --memprofile-dry-run")
-    return replace(spec, one_rank=one_rank)
+    return replace(spec, one_rank=values.one_rank)
 
 
 def read_models(config: pytest.Config, flags: argparse.Namespace) -> str | None:
@@ -100,8 +132,9 @@ def read_models(config: pytest.Config, flags: argparse.Namespace) -> str | None:
 
 def read_settings(config: pytest.Config, *, alias_is_taken: bool) -> Settings:
     sources = _Sources(config, config.option)
+    values = sources.values
     with sources.blaming("timeout"):
-        timeout = parse_seconds(sources.value("timeout") or _DEFAULT_TIMEOUT)
+        timeout = parse_seconds(values.timeout)
     record_flags = ["--memprofile-update" if alias_is_taken else ALIAS]
     record_flags += [
         f"--memprofile-{n}={v}" for n in ("device", "baselines", "models") if (v := sources.flag(n))
@@ -109,20 +142,19 @@ def read_settings(config: pytest.Config, *, alias_is_taken: bool) -> Settings:
     record_flags += [_flag_of(n) for n in ("dry_run", "one_rank", "memory_only") if sources.flag(n)]
     if (limits := sources.flag("limits")) is not None:
         record_flags.append(_flag_of("limits" if limits else "no_limits"))
-    limits = sources.value("limits")
     accept = sources.flag("accept")
     try:
         accept = None if accept is None else parse_reason(accept)
     except MemprofileError as error:
         raise pytest.UsageError(f"--memprofile-accept: {error}") from None
     return Settings(
-        update=bool(sources.value("update") or sources.flag("prune") or accept),
+        update=bool(values.update or sources.flag("prune") or accept),
         accept=accept,
-        prune=bool(sources.value("prune")),
-        report_only=bool(sources.value("report_only")),
-        memory_only=bool(sources.value("memory_only")),
-        limits=bool(sources.value("dry_run") if limits is None else limits),
-        require_measurement=bool(sources.value("require_measurement")),
+        prune=values.prune,
+        report_only=values.report_only,
+        memory_only=values.memory_only,
+        limits=values.dry_run if values.limits is None else values.limits,
+        require_measurement=values.require_measurement,
         baselines=Path(sources.path("baselines") or config.rootpath / "baselines"),
         reports={kind: path for kind in _REPORT_KINDS if (path := sources.path(kind))},
         policy=_read_policy(sources),
@@ -141,21 +173,8 @@ def parse_seconds(value: Any) -> float:
 def _read_policy(sources: _Sources) -> Policy:
     policy = Policy()
     for name in ("tolerances", "disable", "max_layer_growth", "missing_baseline"):
-        if value := sources.value(name):
+        if (value := getattr(sources.values, name)) is not None:
             with sources.blaming(name):
-                policy = with_setting(
-                    policy, name, _table(value) if name == "tolerances" else value
-                )
+                value = tolerance_table(value) if name == "tolerances" else value
+                policy = with_setting(policy, name, value)
     return policy
-
-
-def _table(lines: list[str]) -> dict[str, str]:
-    table: dict[str, str] = {}
-    for line in lines:
-        check, equals, tolerance = line.lower().partition("=")
-        if not equals:
-            raise MemprofileError(f'write each line like "peak = 5%, 16 MiB", not {line!r}')
-        if check.strip() in table:
-            raise MemprofileError(f"{check.strip()} is given twice; keep one")
-        table[check.strip()] = tolerance.strip()
-    return table
