@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from pytest_memprofile._line_log import marks
 from pytest_memprofile._patching import Function, wrapping
 
 FOLDER_VARIABLE = "MEMPROFILE_IMPORT_LOG"
@@ -21,6 +22,7 @@ _loaded: list[str] = []
 def start() -> None:
     if os.environ.get(FOLDER_VARIABLE) and not _loaded:
         _loaded.append("")
+        marks.start()
         _log_source.apply()
         log(word for word in sys.orig_argv if word.endswith(".py"))  # the script, if it is one
         # A fork may outlive the process that loaded its code.
@@ -30,6 +32,7 @@ def start() -> None:
 def log(files: Iterable[str]) -> None:
     if paths := [os.path.realpath(file) for file in files if _is_listed(file)]:
         _loaded.extend(paths)
+        marks.note_loaded(paths)
         _append(paths)
 
 
@@ -55,8 +58,9 @@ def take(folder: Path) -> set[str]:
 
 @wrapping("importlib.machinery", "SourceFileLoader.get_code")
 def _log_source(get_code: Function, loader: Any, name: str) -> Any:
+    marked = marks.code_of(loader)
     log([os.fspath(loader.path)])
-    return get_code(loader, name)
+    return marked or get_code(loader, name)
 
 
 def _append(paths: list[str]) -> None:

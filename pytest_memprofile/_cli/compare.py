@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 
 from pytest_memprofile._cli.outputs import add_output_options, show
 from pytest_memprofile._cli.revision_options import add_run_options, runner_of, say
@@ -25,6 +26,8 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 
 def run(args: argparse.Namespace) -> int:
+    from pytest_memprofile._revisions.changed_files import changed_files
+    from pytest_memprofile._revisions.lines_run import changed_lines
     from pytest_memprofile._revisions.pairs import judge_pair
     from pytest_memprofile._revisions.runner import failed_only_in
 
@@ -41,11 +44,17 @@ def run(args: argparse.Namespace) -> int:
         say(f"base: {base} {base.subject}")
         before = base, runner.measure(base, newest=head)
         say(f"head: {head} {head.subject}")
-        after = head, runner.measure(head, newest=head, since=before)
+        files = list(changed_files(repository, base, head))
+        watched = {file.path: file.lines for file in files if file.lines}
+        measured = runner.measure(head, newest=head, since=before, watched=watched)
+        after = head, measured
         if failed_only_in(before[1], after[1]):
             say(f"base, for the tests that failed only there: {base}")
             before = base, runner.measure(base, newest=head, since=after)
         report = judge_pair(runner, before, after)
+    if not measured.problem:
+        lines = changed_lines(files, measured.report, measured.used, measured.seen)
+        report = replace(report, changed_lines=lines)
     if report.uncompared:
         say(f"pytest's output is in {runner.log_of(base)} and {runner.log_of(head)}")
     args.root_prefix = args.root_prefix or runner.root_prefix(report)

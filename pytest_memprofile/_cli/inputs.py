@@ -41,12 +41,15 @@ def join(reports: Sequence[Report]) -> Report:
         for record in report.tests:
             if record not in runs.setdefault(record.id, []):
                 runs[record.id].append(record)
+    # Lines that one comparison did not run, another may have.
+    lines = {report.changed_lines for report in reports if report.changed_lines}
     return Report(
         report_only=all(report.report_only for report in reports),
         problems=tuple(sorted({problem for report in reports for problem in report.problems})),
         code=_each_once(report.code for report in reports),
         uncompared=_each_once(report.uncompared for report in reports),
         left_out=_each_once(report.left_out for report in reports),
+        changed_lines=lines.pop() if len(lines) == 1 else None,
         notes=_each_once(report.notes for report in reports),
         tests=tuple(record for _, same in sorted(runs.items()) for record in _in_order(same)),
     )

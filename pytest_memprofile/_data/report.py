@@ -91,6 +91,28 @@ class Uncompared:
     blocks: bool = True  # unless the base could not run it either
 
 
+# With the first two the lines did not run. With the others it is not known.
+LineGapCause = Literal[
+    "not_run", "not_imported", "kernel", "compiled", "not_watched", "not_parsed", "not_python"
+]
+
+
+@dataclass(frozen=True)
+class LineGap:
+    """A file's changed lines that no gated test was seen to run, for one cause."""
+
+    path: str  # from the repository's root
+    cause: LineGapCause
+    count: int = 0  # none if the file's statements cannot be told
+    ranges: tuple[tuple[int, int], ...] = ()  # first and last line
+
+
+@dataclass(frozen=True)
+class ChangedLines:
+    total: int  # on which an added or changed statement begins
+    gaps: tuple[LineGap, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     format: int = REPORT_FORMAT
@@ -101,4 +123,5 @@ class Report:
     # Of a comparison.
     uncompared: tuple[Uncompared, ...] = ()
     left_out: tuple[str, ...] = ()  # tests that the change cannot reach
+    changed_lines: ChangedLines | None = None
     notes: tuple[str, ...] = ()

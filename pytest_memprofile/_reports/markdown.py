@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import Report, TestRecord
 from pytest_memprofile._printable import log_line, printable
+from pytest_memprofile._reports.changed_lines import changed_lines_entries, changed_lines_headline
 from pytest_memprofile._reports.differences import DIFFERENCES, differences
 from pytest_memprofile._reports.digest import (
     ADVICE,
@@ -26,6 +27,7 @@ from pytest_memprofile._reports.digest import (
 # up to less than the first, so that one text suits both.
 _DEVICES, _PROBLEMS, _IN_FULL, _IN_BRIEF, _TABLE, _REMARKS = 1000, 3000, 22000, 7000, 13000, 3000
 _DIFFERENCES, _GAINS, _CODE = 5000, 4000, 1200
+_CHANGED_LINES, _MAX_RANGES = 1800, 10
 _MAX_IN_FULL = 10
 _MAX_NAME, _MAX_LINE, _MAX_LINES = 200, 400, 60
 
@@ -53,6 +55,7 @@ def render_markdown(report: Report) -> str:
         *_findings(digest.notable),
         _bounded(list(map(_gain, digest.gains)), _GAINS, "gain"),
         f"{ADVICE} `{ADVISED_COMMAND}`." if digest.needs_baselines else "",
+        _changed_lines(report),
         _table(digest),
         _remarks(digest),
     ]
@@ -80,6 +83,13 @@ def _differences(digest: Digest) -> str:
     header = _cells(["", "test", "instance", *columns, "largest change"])
     rule = _cells(["-"] * 3 + ["-:"] * len(columns) + ["-"])
     return f"{header}\n{rule}\n{_bounded(rows, _DIFFERENCES, 'instance')}"
+
+
+def _changed_lines(report: Report) -> str:
+    headline = changed_lines_headline(report)
+    rows = [f"- {_code(each, _MAX_LINE)}" for each in changed_lines_entries(report, _MAX_RANGES)]
+    listed = _bounded(rows, _CHANGED_LINES, "file")
+    return _folded(headline, listed, shown=len(rows) <= 10) if rows else headline
 
 
 def _gain(gain: Finding) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sized
 
 from pytest_memprofile._data.report import WORST_FIRST, Report, TestRecord, Verdict
 from pytest_memprofile._printable import log_line, printable
+from pytest_memprofile._reports.changed_lines import changed_lines_entries, changed_lines_headline
 from pytest_memprofile._reports.digest import (
     COLUMNS,
     Digest,
@@ -63,6 +64,7 @@ def summary_lines(
         _table(digest, width, limit, verbose),
         _unmeasured(digest, limit, verbose),
         _notes(digest, limit),
+        _changed_lines(report, limit),
         _gains(digest, limit),
         _findings(digest, limit, evidence or report.report_only, verbose),
         _result(digest, limit),
@@ -133,6 +135,14 @@ def _notes(digest: Digest, limit: int) -> Iterator[Line]:
     for note, count in notes[:limit]:
         yield f"note: {note}{_times(count)}", {}
     yield from _rest(notes, limit, "note")
+
+
+def _changed_lines(report: Report, limit: int) -> Iterator[Line]:
+    if headline := changed_lines_headline(report):
+        entries = changed_lines_entries(report, limit)
+        yield headline, {}
+        yield from ((f"  {entry}", {}) for entry in entries[:limit])
+        yield from _rest(entries, limit, "file")
 
 
 def _findings(digest: Digest, limit: int, evidence: bool, verbose: bool) -> Iterator[Line]:

@@ -121,6 +121,12 @@ class Repository:
     def files(self, revision: Revision) -> set[str]:
         return set(self._git("ls-tree", "-r", "-z", "--name-only", revision.tree).split("\0")[:-1])
 
+    def read(self, revision: Revision, path: str) -> bytes:
+        """Empty unless it is a plain file there."""
+        entry = self._git("ls-tree", "-z", revision.tree, "--", f":(literal){path}")
+        blob = re.match(r"100\d+ blob (\w+)", entry)
+        return os.fsencode(self._git("cat-file", "blob", blob[1])) if blob else b""
+
     def ignored(self) -> list[str]:
         """What the work tree has and git ignores. A whole folder ends with a slash."""
         asked = ("--others", "--ignored", "--exclude-standard", "--directory")

@@ -15,8 +15,11 @@ import msgspec
 
 from pytest_memprofile._data.report import Report
 from pytest_memprofile._data.trace import Event, Plan
+from pytest_memprofile._line_log import marks
 from pytest_memprofile._reports import read_report
 from pytest_memprofile._revisions.invocation import Invocation
+from pytest_memprofile._revisions.line_tracer import TRACE_NAME, LinesEvent
+from pytest_memprofile._revisions.lines_run import Watched
 from pytest_memprofile._revisions.programs import last_lines, refuse_full_disk
 
 _POLL_SECONDS, _GRACE_SECONDS = 0.2, 20
@@ -28,6 +31,7 @@ class Result:
     report: Report
     events: dict[str, Event]
     problem: str | None
+    lines: tuple[LinesEvent, ...] = ()
 
     @property
     def in_pytest(self) -> set[str]:
@@ -40,6 +44,7 @@ def run_pytest(
     invocation: Invocation,
     copy: Path,
     leave_out: Collection[str],
+    watched: Watched,
     log: Path,
     timeout: float | None,
     say: Callable[[str], None],
@@ -48,7 +53,10 @@ def run_pytest(
         plan, trace, report = (Path(folder, name) for name in ("plan", "trace", "report.json"))
         trace.touch()
         plan.write_bytes(msgspec.json.encode(Plan(str(copy), str(trace), tuple(leave_out))))
+        (lines_trace := Path(folder, TRACE_NAME)).touch()
+        marks.write_table(Path(folder), {str(copy / path): watched[path] for path in watched})
         ours = (
+            *(("-p", "pytest_memprofile._revisions.line_tracer") if watched else ()),
             *("-p", "pytest_memprofile._session.traced_run", f"--memprofile-plan={plan}"),
             *("--memprofile-report-only", f"--memprofile-json={report}"),
             *(f"--memprofile-baselines={folder}/none", "-o", "memprofile_missing_baseline=warn"),
@@ -70,7 +78,8 @@ def run_pytest(
         if status:
             refuse_full_disk(said, "run the tests")
         if status in _RAN_TO_THE_END and report.exists():
-            return Result(read_report(report), events, None)
+            ran = msgspec.json.Decoder(LinesEvent).decode_lines(lines_trace.read_bytes())
+            return Result(read_report(report), events, None, tuple(ran))
     if status is None:
         return Result(Report(), {}, f"pytest passed the limit of {timeout} s; see {log}")
     return Result(Report(), {}, f"pytest ended with status {status}; see {log}\n{last_lines(said)}")

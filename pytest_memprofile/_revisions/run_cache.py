@@ -12,6 +12,7 @@ import msgspec
 from pytest_memprofile._compiler import cache_folder
 from pytest_memprofile._data.report import Report
 from pytest_memprofile._data.sizes import MiB
+from pytest_memprofile._revisions.lines_run import Seen
 from pytest_memprofile._stored_files import write_atomically
 
 # These differ from one job or shell to the next. A test may read any other variable.
@@ -31,6 +32,7 @@ class Run:
     report: Report = field(default_factory=Report)
     problem: str | None = None  # why no test ran
     used: dict[str, tuple[str, ...]] = field(default_factory=dict)  # files, by test
+    seen: dict[str, dict[str, Seen]] = field(default_factory=dict)  # lines, by test and file
     in_pytest: tuple[str, ...] = ()  # the tests with an instance in pytest's own process
     environment: str = ""  # all but the revision that the figures depend on
     outside: dict[str, str] = field(default_factory=dict)  # digests of other files that ran

@@ -16,6 +16,7 @@ from pytest_memprofile._revisions.comparison import has_run, why_not_simulated
 from pytest_memprofile._revisions.environments import Say
 from pytest_memprofile._revisions.git import Repository, Revision
 from pytest_memprofile._revisions.invocation import Invocation, Options, prepare
+from pytest_memprofile._revisions.lines_run import Watched, not_watched, seen_by_test
 from pytest_memprofile._revisions.pins import PinError
 from pytest_memprofile._revisions.pytest_process import Result, run_pytest
 from pytest_memprofile._revisions.run_cache import Run
@@ -46,12 +47,19 @@ class Runner:
             lock.release()
 
     def measure(
-        self, revision: Revision, *, newest: Revision, since: Measured | None = None
+        self,
+        revision: Revision,
+        *,
+        newest: Revision,
+        since: Measured | None = None,
+        watched: Watched | None = None,
     ) -> Run:
         """Tests that nothing has reached `since` another revision keep that one's figures.
 
-        pytest's arguments name files as `newest` has them.
+        pytest's arguments name files as `newest` has them. The run says which of the `watched`
+        lines each test ran.
         """
+        watched = watched or {}
         empty = self.repository.export(revision, self._copy)
         old_names = self.repository.changes(revision, newest).old_names
         try:
@@ -67,19 +75,23 @@ class Runner:
             # A failure may have been the machine's. It matters where the other side has none.
             again = failed_only_in(cached, since[1]) if since else set()
             again.update(cached.report.left_out if self._options.all_tests else ())
-            if not again:
+            if unwatched := not_watched(cached.report, cached.used, cached.seen, watched):
+                self._say("  the cache does not say which changed lines ran")
+            if not (again := again | unwatched):
                 self._say("  from the cache")
                 return cached
             earlier, reused = cached, {record.id for record in cached.report.tests} - again
         elif since and not self._options.all_tests:
             earlier, reused = since[1], self._unreached(since, revision, invocation)
         reused = apart_from_the_rest(reused, earlier)
-        result = self._run(revision, invocation, reused)
+        result = self._run(revision, invocation, reused, watched)
         if reused and result.in_pytest:  # a new test, which those before it may have prepared for
-            result = self._run(revision, invocation, set())
+            result = self._run(revision, invocation, set(), watched)
         if problem := result.problem or self._other_code(revision, result):
             return Run(problem=problem)
-        run = self._joined(result, invocation, earlier, is_same_revision=cached is not None)
+        run = self._joined(
+            result, invocation, earlier, watched, is_same_revision=cached is not None
+        )
         if not run.report.problems:
             run_cache.store(key, run)
         return run
@@ -93,9 +105,11 @@ class Runner:
         roots = (self._from_root(f"{c.path}/") for c in report.code if c.name == "tests")
         return next(roots, "")
 
-    def _run(self, revision: Revision, invocation: Invocation, leave_out: set[str]) -> Result:
+    def _run(
+        self, revision: Revision, invocation: Invocation, leave_out: set[str], watched: Watched
+    ) -> Result:
         log, timeout = self.log_of(revision), self._options.timeout
-        return run_pytest(invocation, self._copy, leave_out, log, timeout, self._say)
+        return run_pytest(invocation, self._copy, leave_out, watched, log, timeout, self._say)
 
     def _unreached(self, since: Measured, revision: Revision, invocation: Invocation) -> set[str]:
         before, run = since
@@ -123,7 +137,13 @@ class Runner:
         return None
 
     def _joined(
-        self, result: Result, invocation: Invocation, earlier: Run, *, is_same_revision: bool
+        self,
+        result: Result,
+        invocation: Invocation,
+        earlier: Run,
+        watched: Watched,
+        *,
+        is_same_revision: bool,
     ) -> Run:
         """A record of every test: the gate's, a bare one, or the earlier run's."""
         records = {record.id: record for record in result.report.tests}
@@ -146,9 +166,11 @@ class Runner:
             notes=invocation.notes,
         )
         outside = {Path(file) for files in used.values() for file in files if file.startswith("/")}
+        seen = seen_by_test(result.lines, watched, used, self._copy)
         return Run(
             report=report,
             used=used,
+            seen=seen | {test: earlier.seen[test] for test in carried & earlier.seen.keys()},
             in_pytest=tuple(sorted(result.in_pytest | carried.intersection(earlier.in_pytest))),
             environment=invocation.digest,
             outside=run_cache.digests(outside),

@@ -5,6 +5,7 @@ from importlib import resources
 
 from pytest_memprofile._data.report import Report, TestRecord
 from pytest_memprofile._data.sizes import format_size
+from pytest_memprofile._reports.changed_lines import changed_lines_entries, changed_lines_headline
 from pytest_memprofile._reports.digest import (
     ADVICE,
     ADVISED_COMMAND,
@@ -71,8 +72,17 @@ def _header(digest: Digest) -> Html:
         ),
         tag("ul", "counts", counts, aria_label="checks"),
         (tag("p", "muted", text) for text in (*digest.code, *digest.remarks)),
+        _changed_lines(digest.report),
         (tag("p", f"finding {level}", text) for level, text in digest.obstacles),
     )
+
+
+def _changed_lines(report: Report) -> Html | None:
+    headline, entries = changed_lines_headline(report), changed_lines_entries(report)
+    if not entries:
+        return tag("p", "muted", headline) if headline else None
+    listed = tag("ul", "", (tag("li", "", tag("code", "", entry)) for entry in entries))
+    return tag("details", "muted", tag("summary", "", headline), listed, open=len(entries) <= 10)
 
 
 def _card(record: TestRecord, *, short: bool, near_top: bool) -> Html:
