@@ -14,7 +14,7 @@ from types import CodeType
 from typing import Any
 
 from pytest_memprofile._line_log.instrument import MARKER, instrumented
-from pytest_memprofile._patching import Function, wrapping
+from pytest_memprofile._patching import Function, when_imported, wrapping
 
 FOLDER_VARIABLE = "MEMPROFILE_LINE_LOG"
 
@@ -38,7 +38,7 @@ _imports_under_way = getattr(sys.modules["_frozen_importlib"], "_module_locks", 
 @dataclass(frozen=True)
 class Marks:
     ran: set[Place] = field(default_factory=set)
-    traced: set[Place] = field(default_factory=set)  # by Dynamo, whose graph may run again unseen
+    traced: set[Place] = field(default_factory=set)  # into compiled code, which runs unseen
 
 
 def line_ran(slot: int) -> None:
@@ -79,6 +79,7 @@ def start() -> None:
         setattr(builtins, MARKER, line_ran)  # for code that is given another module's globals
         os.register_at_fork(after_in_child=_map_own_file)
         _note_old_graph.apply_on_import()
+        when_imported("numba", _teach_numba)
     _map_own_file()
 
 
@@ -133,6 +134,18 @@ def _note_old_graph(load: Function, file: Any, *args: Any, **kwargs: Any) -> Any
     for watched in _slots if is_old else ():
         _keep(watched, OLD_GRAPH)
     return loaded
+
+
+def _teach_numba(numba: Any) -> None:
+    """It compiles bytecode, and would refuse a marked function that another file gives it."""
+
+    def compiled(slot: Any) -> Function:
+        if _maps and hasattr(slot, "literal_value"):
+            _maps[-1][slot.literal_value + _TRACED] = 1
+        return lambda slot: None
+
+    if extending := getattr(numba, "extending", None):  # a test may have put a stub in its place
+        extending.overload(line_ran, prefer_literal=True, strict=False)(compiled)
 
 
 def _keep(file: str, line: int) -> None:

@@ -10,7 +10,7 @@ _NOT_RUN: dict[LineGapCause, str] = {
 }
 _NOT_KNOWN: dict[LineGapCause, str] = {
     "kernel": "a kernel, which Python does not run",
-    "compiled": "a graph that was compiled earlier may hold them",
+    "compiled": "they may have run as compiled code",
     "not_watched": "the file was not loaded by a plain import",
     "not_parsed": "the file could not be parsed",
     "not_python": "not Python",
