@@ -8,6 +8,7 @@ import os
 
 from pytest_memprofile import _import_log as import_log
 from pytest_memprofile._devices.spec import DeviceSpec, spec_from_environment
+from pytest_memprofile._processes import last_work
 from pytest_memprofile._simulation.models import hubs
 
 
@@ -29,6 +30,7 @@ def device_environment(spec: DeviceSpec) -> dict[str, str]:
 def join_run() -> None:
     """Call once the environment has what `device_environment` gave."""
     import_log.start()
+    last_work.precede_signals()
     spec = spec_from_environment()
     if spec and (spec.dry_run or os.environ.get(hubs.MODELS_VARIABLE)):
         _use_configs_alone()

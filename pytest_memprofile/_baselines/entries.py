@@ -1,6 +1,7 @@
 """Which measurements may become baselines, and how a change to one reads."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from pytest_memprofile._baselines.file_format import SIZES, Key
 from pytest_memprofile._baselines.layout import split_id
@@ -56,6 +57,9 @@ def describe_change(module: str, key: Key, old: Figures | None, new: Figures) ->
 
 
 def _differences(old: Figures, new: Figures) -> Iterator[str]:
+    if (old.limits is None) != (new.limits is None):
+        yield "limits dropped" if new.limits is None else "limits (new)"
+        old = replace(old, limits=new.limits)
     before, after = _sizes(old), _sizes(new)
     for name in before | after:
         if name not in before:
@@ -91,6 +95,9 @@ def _sizes(figures: Figures) -> dict[str, int]:
         for name in SIZES
         if (size := getattr(figures, name)) is not None
     }
+    if figures.undercharged is not None:
+        sizes["undercharged"] = sum(figures.undercharged.values())
+    sizes |= {name: sum(places.values()) for name, places in (figures.limits or {}).items()}
     for phase, stacks in sorted(figures.growth_bytes_per_layer.items()):
         sizes |= {f"growth of {stack} in {phase}": size for stack, size in sorted(stacks.items())}
     return sizes

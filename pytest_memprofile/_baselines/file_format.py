@@ -20,6 +20,7 @@ MAX_BYTES = 128 * MiB
 SIZES = tuple(field.name for field in dataclasses.fields(Figures) if field.name.endswith("_bytes"))
 _GROWTH, _CONTEXT = "growth_bytes_per_layer", "context"
 _TOKENS, _PLACES, _KNOWN = "kv_cache_tokens", "places", "known_faults"
+_LIMITS, _UNDERCHARGED = "limits", "undercharged"
 
 
 class Key(NamedTuple):
@@ -66,7 +67,9 @@ def _figures(stored: object, where: tuple[str, ...]) -> Figures:
         elif name == _TOKENS:
             if value is not None:
                 fields[name] = _count(value, here)
-        elif name == _PLACES:
+        elif name == _UNDERCHARGED:
+            fields[name] = _places(value, here)
+        elif name in (_PLACES, _LIMITS):
             fields[name] = {
                 section: _places(places, (*here, section))
                 for section, places in _members(value, here)
@@ -77,7 +80,9 @@ def _figures(stored: object, where: tuple[str, ...]) -> Figures:
         elif name == _CONTEXT:
             fields[name] = {key: _text(text, (*here, key)) for key, text in _members(value, here)}
         else:
-            known = ", ".join((*SIZES, _TOKENS, _GROWTH, _PLACES, _KNOWN, _CONTEXT))
+            known = ", ".join(
+                (*SIZES, _TOKENS, _GROWTH, _PLACES, _UNDERCHARGED, _LIMITS, _KNOWN, _CONTEXT)
+            )
             raise _invalid(here, f"unknown figure; use {known}")
     if "weights_bytes" not in fields:
         raise _invalid(where, "weights_bytes is missing; restore it, or delete the whole entry")
@@ -162,13 +167,11 @@ def _stored(figures: Figures) -> dict[str, object]:
             phase: {stack: exact_size(size) for stack, size in sorted(stacks.items())}
             for phase, stacks in sorted(figures.growth_bytes_per_layer.items())
         }
-    if figures.places is not None:
-        stored[_PLACES] = {
-            section: exact_size(sizes[OTHER])
-            if sizes.keys() == {OTHER}
-            else {name: exact_size(size) for name, size in sorted(sizes.items())}
-            for section, sizes in sorted(figures.places.items())
-        }
+    if figures.undercharged is not None:
+        stored[_UNDERCHARGED] = _stored_places(figures.undercharged)
+    for name, sections in ((_PLACES, figures.places), (_LIMITS, figures.limits)):
+        if sections is not None:
+            stored[name] = {key: _stored_places(sizes) for key, sizes in sorted(sections.items())}
     if figures.known_faults:
         stored[_KNOWN] = {
             fault.name: {
@@ -181,6 +184,12 @@ def _stored(figures: Figures) -> dict[str, object]:
     if figures.context:
         stored[_CONTEXT] = dict(sorted(figures.context.items()))
     return stored
+
+
+def _stored_places(sizes: Sizes) -> object:
+    if sizes.keys() == {OTHER}:
+        return exact_size(sizes[OTHER])
+    return {name: exact_size(size) for name, size in sorted(sizes.items())}
 
 
 def exact_size(size: int) -> str:

@@ -29,12 +29,14 @@ _IN_FORMAT_1 = (
 _PARTS = (
     "buffers_bytes",
     "startup_activation_bytes",
+    "sampler_warm_up_bytes",
     "requests_activation_bytes",
     "requests_kept_bytes",
 )
 _PEAK_FIGURES = {
     "load": "load_overshoot_bytes",
     "profile_run": "startup_activation_bytes",
+    "sampler_warm_up": "sampler_warm_up_bytes",
     "requests": "requests_activation_bytes",
 }
 _SETTINGS = (COUNTING, "dtype", "max_")  # how the context's keys that scale other changes begin
@@ -101,11 +103,24 @@ def _summed(versions: Versions) -> Figures:
         "sleep_left_bytes": _sleep_left(versions, sections, places),
         "growth_bytes_per_layer": _growth(versions, sections, places),
         "places": None if ours.places is None else abridged(places),
+        "limits": _limits(versions),
         "context": {},
     }
     for name in (field.name for field in fields(Figures) if field.name not in merged):
         merged[name] = pick(getattr(base, name), getattr(ours, name), getattr(theirs, name), name)
     return Figures(**merged)
+
+
+def _limits(versions: Versions) -> Sections | None:
+    """Two changes to one step's peak need not add up, so each may have changed on one side only."""
+    base, ours, theirs = (version.limits for version in versions)
+    if base is None or ours is None or theirs is None:
+        return pick(base, ours, theirs, "limits")
+    merged = {
+        name: pick(base.get(name), ours.get(name), theirs.get(name), name)
+        for name in sorted(ours.keys() | theirs.keys())
+    }
+    return {name: sizes for name, sizes in merged.items() if sizes is not None}
 
 
 def _total(sections: Sections, figure: str) -> int:

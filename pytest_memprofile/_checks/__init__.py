@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from pytest_memprofile._checks.against_baseline import fragmentation, kv_floor, load_peak, peak
+from pytest_memprofile._checks.at_limits import kv_leak, step_peak, worst_request
 from pytest_memprofile._checks.budget import fraction, neighbour, profile_covers_run
 from pytest_memprofile._checks.case import Case, Finding, not_measured
 from pytest_memprofile._checks.causes import symptoms
 from pytest_memprofile._checks.known_faults import excused, gone
 from pytest_memprofile._checks.layer_growth import layer_growth
 from pytest_memprofile._checks.limits import tolerance
-from pytest_memprofile._checks.request_leak import request_leak
+from pytest_memprofile._checks.request_leak import own_series, request_leak
+from pytest_memprofile._checks.undercharge import undercharge
 from pytest_memprofile._checks.unreleased import sleep, stray_device, teardown
 from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import Figures, figures_of
@@ -24,10 +26,14 @@ CHECKS: dict[str, Callable[[Case], Finding]] = {
     for check in (
         layer_growth,
         neighbour,
+        undercharge,
         profile_covers_run,
         request_leak,
+        kv_leak,
         fraction,
         peak,
+        step_peak,
+        worst_request,
         kv_floor,
         load_peak,
         fragmentation,
@@ -36,6 +42,7 @@ CHECKS: dict[str, Callable[[Case], Finding]] = {
         stray_device,
     )
 }
+OF_WORKLOAD = ("step_peak", "worst_request", "kv_leak", "request_leak")
 
 
 def judge(
@@ -63,8 +70,17 @@ def judge(
             if is_whole and finding.status != "not_measured" and not profile.raised:
                 present = {fault.identity for verdict in found for fault in verdict.faults}
                 mended = (f for f in own if f.check == check and f.identity not in present)
+                mended = (f for f in mended if _was_looked_for(f, profile))
                 verdicts += (gone(fault, profile.name, profile.rank) for fault in mended)
     return tuple(verdicts)
+
+
+def _was_looked_for(fault: Fault, profile: Profile) -> bool:
+    if fault.check != "request_leak":
+        return True
+    if fault.is_of_one_test:
+        return any(own_series(profile))
+    return bool(profile.first_test and profile.workload and profile.workload.requests)
 
 
 def _verdict(profile: Profile, check: str, finding: Finding, cause: str | None) -> Verdict:

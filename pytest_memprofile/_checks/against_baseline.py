@@ -27,6 +27,7 @@ _PARTS: dict[str, tuple[str, str, PhaseName]] = {
     "weights_bytes": ("weights", "the weights take", "load"),
     "buffers_bytes": ("buffers", "the buffers that start-up keeps take", "init"),
     "startup_activation_bytes": ("profiling", "activation in the profile run is", "profile_run"),
+    "sampler_warm_up_bytes": ("sampler", "the sampler's warm-up takes", "sampler_warm_up"),
     "requests_activation_bytes": ("requests", "activation during requests is", "requests"),
     "requests_kept_bytes": ("retained", "what requests leave in the instance takes", "requests"),
 }
@@ -188,11 +189,26 @@ def _ceiling(case: Case, subject: str, figure: str, evidence: Evidence) -> Findi
         return Finding("pass", f"{headline} ({against})", measured, allowed)
     changes = () if figure == "fragmentation_bytes" else changes_in(case, figure)
     listed = [*change_lines(changes, case.profile), *context_changes(case)]
+    if rise < 0 and _is_unproven_gain(case, figure):
+        unproven = "a gain only if requests need less too, which its limits would show"
+        return Finding(
+            "pass", f"{headline}, down by {format_size(-rise)}: {unproven}", measured, allowed
+        )
     if rise < 0:
         text = message(f"{headline}, down by {format_size(-rise)} ({against})", listed)
         return Finding("pass", text, measured, allowed, True, changes=changes, gained=-rise)
     text = message(f"{headline}, up by {format_size(rise)} ({against})", [*listed, *evidence])
     return Finding("fail", text, measured, allowed, needs_baseline=True, changes=changes)
+
+
+def _is_unproven_gain(case: Case, figure: str) -> bool:
+    """What a profile run gives up goes to the KV cache, whether or not requests still need it."""
+    stored, now = case.baseline, case.figures
+    if stored is None or figure not in ("startup_activation_bytes", "startup_peak_bytes"):
+        return False
+    slack = allowance("startup_activation_bytes", stored, case.profile, case.policy)
+    fall = (stored.startup_activation_bytes or 0) - (now.startup_activation_bytes or 0)
+    return fall > slack and case.profile.sizing is not None and not (stored.limits and now.limits)
 
 
 def _against(stored: int, limit: int, label: str) -> str:

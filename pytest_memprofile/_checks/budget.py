@@ -10,10 +10,10 @@ from pytest_memprofile._checks.case import (
     not_measured,
     only_a_warning,
 )
-from pytest_memprofile._checks.evidence import PHASES, context_changes, made_of
+from pytest_memprofile._checks.evidence import PHASES, context_changes, made_of, sizing_lines
 from pytest_memprofile._checks.limits import fault_of
 from pytest_memprofile._data.figures import Figures, peak_less_kv_cache
-from pytest_memprofile._data.profile import SERVING, Profile, Sizing
+from pytest_memprofile._data.profile import SERVING, Profile
 from pytest_memprofile._data.sizes import format_size
 
 # Where vLLM itself passes its budget, and what can be done about it.
@@ -165,7 +165,7 @@ def neighbour(case: Case) -> Finding:
     if abs(sizing.others_after_bytes - sizing.others_before_bytes) > slack:
         headline = "others' use of the device changed during start-up, which skews the KV cache"
         advice = ("fix", "start instances one at a time, on a device that no stranger is using")
-        text = message(headline, [*_sizing_lines(sizing), advice])
+        text = message(headline, [*sizing_lines(sizing), advice])
         return Finding("warn", text, sizing.charged_bytes, allowed)
     if excess <= slack:
         return Finding("pass", summary, sizing.charged_bytes, allowed)
@@ -176,7 +176,7 @@ def neighbour(case: Case) -> Finding:
         return Finding("pass", text, sizing.charged_bytes)
     headline = f"{case.profile.name} charged itself {format_size(excess)} of its neighbours' memory"
     evidence = [
-        *_sizing_lines(sizing),
+        *sizing_lines(sizing),
         ("when", "sizing the KV cache, after the profile run"),
         *([("where", sizing.line)] if sizing.line else []),
         *([("stopped", case.profile.raised)] if case.profile.raised else []),
@@ -184,16 +184,6 @@ def neighbour(case: Case) -> Finding:
     ]
     fault = fault_of(case, "neighbour", excess)
     return Finding("fail", message(headline, evidence), sizing.charged_bytes, allowed, fault=fault)
-
-
-def _sizing_lines(sizing: Sizing) -> Evidence:
-    yield "charged", f"{format_size(sizing.charged_bytes)}, by the engine's arithmetic"
-    yield "own", f"{format_size(sizing.own_bytes)}, as measured"
-    before, after = format_size(sizing.others_before_bytes), format_size(sizing.others_after_bytes)
-    yield "others", f"{before} before start-up, {after} after the profile run"
-    if sizing.engine_figures:
-        figures = sizing.engine_figures.items()
-        yield "engine", ", ".join(f"{name} {format_size(size)}" for name, size in figures)
 
 
 def profile_covers_run(case: Case) -> Finding:

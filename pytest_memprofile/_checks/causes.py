@@ -11,6 +11,23 @@ def symptoms(
 ) -> dict[str, str]:
     """For each check that fails only as a result of another's failure, that other check."""
     failed = {check: finding for check, finding in findings.items() if finding.status == "fail"}
+    return _of_steps(failed) | _of_peak(failed, now, stored)
+
+
+def _of_steps(failed: Mapping[str, Finding]) -> dict[str, str]:
+    if not (step := failed.get("step_peak")) or not step.changes:
+        return {}
+    earlier = (check for check in ("layer_growth", "peak") if check in failed)
+    largest = step.changes[0].name
+    cause = next((c for c in earlier if any(x.name == largest for x in failed[c].changes)), None)
+    causes = {"step_peak": cause} if cause else {}
+    worst = failed.get("worst_request")
+    if worst and worst.fault and largest in worst.fault.places and not cause:
+        causes["worst_request"] = "step_peak"
+    return causes
+
+
+def _of_peak(failed: Mapping[str, Finding], now: Figures, stored: Figures | None) -> dict[str, str]:
     peak = failed.get("peak")
     if stored is None or peak is None or not peak.changes:
         return {}

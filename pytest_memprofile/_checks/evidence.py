@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pytest_memprofile._checks.case import Case, Evidence
 from pytest_memprofile._data.figures import serving_peak_phase
-from pytest_memprofile._data.profile import GARBAGE, Phase, PhaseName, Profile, Retained
+from pytest_memprofile._data.profile import GARBAGE, Phase, PhaseName, Profile, Retained, Sizing
 from pytest_memprofile._data.sizes import format_size
 
 PHASES: dict[PhaseName, str] = {
@@ -82,6 +82,16 @@ def is_in_cycles(kept: Sequence[Retained]) -> bool:
     """Whether most of these bytes only wait for the garbage collector."""
     waiting = sum(group.total_bytes for group in kept if group.holder == GARBAGE)
     return 2 * waiting > sum(group.total_bytes for group in kept)
+
+
+def sizing_lines(sizing: Sizing) -> Evidence:
+    yield "charged", f"{format_size(sizing.charged_bytes)}, by the engine's arithmetic"
+    yield "own", f"{format_size(sizing.own_bytes)}, as measured"
+    before, after = format_size(sizing.others_before_bytes), format_size(sizing.others_after_bytes)
+    yield "others", f"{before} before start-up, {after} after the profile run"
+    if sizing.engine_figures:
+        figures = sizing.engine_figures.items()
+        yield "engine", ", ".join(f"{name} {format_size(size)}" for name, size in figures)
 
 
 def context_changes(case: Case) -> Evidence:

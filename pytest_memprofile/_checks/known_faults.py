@@ -10,7 +10,7 @@ from pytest_memprofile._data.report import Verdict
 from pytest_memprofile._data.sizes import format_size
 
 # Their places are whatever is alive at a peak. `peak` holds those, line by line.
-_OF_PEAKS = ("fraction", "neighbour", "profile_covers_run")
+_OF_PEAKS = ("fraction", "neighbour", "profile_covers_run", "worst_request")
 
 
 def excused(verdict: Verdict, known: Sequence[Fault]) -> Verdict:

@@ -10,8 +10,9 @@ from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import MEAN, Figures
 from pytest_memprofile._data.policy import Policy, Tolerance
 from pytest_memprofile._data.profile import Profile, Retained
-from pytest_memprofile._data.sections import abridged, added
+from pytest_memprofile._data.sections import Sections, abridged, added
 from pytest_memprofile._data.sizes import KiB, MiB
+from pytest_memprofile._data.steps import ASLEEP, abridged_steps
 
 # On a virtual device, then on hardware.
 DEFAULTS = {
@@ -19,6 +20,10 @@ DEFAULTS = {
     "neighbour": (Tolerance(1 * MiB, 0.01), Tolerance(150 * MiB, 0.02)),
     "fraction": (Tolerance(0, 0.01), Tolerance(150 * MiB, 0.02)),
     "peak": (Tolerance(1 * MiB), Tolerance(64 * MiB, 0.02)),
+    "step_peak": (Tolerance(1 * MiB), Tolerance(64 * MiB, 0.02)),
+    "worst_request": (Tolerance(0, 0.01), Tolerance(150 * MiB, 0.02)),
+    "kv_leak": (Tolerance(), Tolerance()),
+    "undercharge": (Tolerance(40 * MiB), Tolerance(150 * MiB, 0.02)),
     "kv_floor": (Tolerance(1 * MiB), Tolerance(64 * MiB, 0.02)),
     "load_peak": (Tolerance(1 * MiB), Tolerance(64 * MiB, 0.02)),
     "fragmentation": (Tolerance(150 * MiB, 0.10), Tolerance(150 * MiB, 0.10)),
@@ -37,6 +42,7 @@ _HELD_BY = {
     "buffers_bytes": ("peak", "startup_peak_bytes"),
     "startup_activation_bytes": ("peak", "startup_peak_bytes"),
     "startup_peak_bytes": ("peak", "startup_peak_bytes"),
+    "sampler_warm_up_bytes": ("peak", "startup_peak_bytes"),
     "requests_activation_bytes": ("peak", "requests_peak_bytes"),
     "requests_kept_bytes": ("peak", "requests_peak_bytes"),
     "requests_peak_bytes": ("peak", "requests_peak_bytes"),
@@ -78,13 +84,21 @@ def allowance(figure: str, stored: Figures, profile: Profile, policy: Policy) ->
     return slack
 
 
+def step_allowance(section: str, stored: int, profile: Profile, policy: Policy) -> int:
+    return tolerance("sleep" if section == ASLEEP else "step_peak", profile, policy).of(stored)
+
+
 def fault_of(
     case: Case, check: str, size: int, kept: Iterable[Retained] = (), subject: str = ""
 ) -> Fault:
     """Once known, it may grow as far as a peak may. A rate has its own check's tolerance."""
     profile, is_rate = case.profile, check in ("layer_growth", "request_leak")
     slack = tolerance(check if is_rate else "peak", profile, case.policy).of(size)
-    if check == "fraction" and profile.kv_cache_blocks:  # the cache is whole blocks
+    if check == "worst_request":  # it moves with the engine's arithmetic; `step_peak` is exact
+        slack = tolerance("undercharge", profile, case.policy).of(size)
+    if (
+        check in ("fraction", "worst_request") and profile.kv_cache_blocks
+    ):  # the cache is whole blocks
         slack += (profile.kv_cache_bytes or 0) // profile.kv_cache_blocks
     places = (
         {group.place.name if group.place else re.sub(r":\d+", "", group.line): group.total_bytes}
@@ -108,6 +122,8 @@ def figures_to_store(
     """The entry to store. A figure within tolerance keeps its value, so noise makes no diff."""
     if measured.places is not None:
         measured = replace(measured, places=abridged(measured.places))
+    if measured.limits is not None:
+        measured = replace(measured, limits=abridged_steps(measured.limits))
     if stored is None or (stored.places is None) != (measured.places is None):
         return measured
 
@@ -140,7 +156,29 @@ def figures_to_store(
         }
         for phase, stacks in measured.growth_bytes_per_layer.items()
     }
+    changes["limits"] = _steady_steps(stored.limits, measured.limits, profile, policy)
+    before, now = (sum((each.undercharged or {}).values()) for each in (stored, measured))
+    is_steady = abs(now - before) <= tolerance("undercharge", profile, policy).of(before)
+    if not (is_steady and stored.undercharged and measured.undercharged):
+        changes["undercharged"] = measured.undercharged
     updated = replace(stored, **changes)
     if updated == stored:
         return stored
     return replace(updated, context=measured.context, places=measured.places)
+
+
+def _steady_steps(
+    stored: Sections | None, measured: Sections | None, profile: Profile, policy: Policy
+) -> Sections | None:
+    if profile.workload is None or profile.workload.state == "due":
+        return stored  # this run was not to measure them
+    if stored is None or measured is None:
+        return measured
+
+    def is_steady(section: str) -> bool:
+        old, new = (sum(each[section].values()) for each in (stored, measured))
+        return abs(new - old) <= step_allowance(section, old, profile, policy)
+
+    return {
+        n: stored[n] if n in stored and is_steady(n) else sizes for n, sizes in measured.items()
+    }

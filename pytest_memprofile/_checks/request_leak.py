@@ -13,12 +13,15 @@ from pytest_memprofile._checks.case import (
 )
 from pytest_memprofile._checks.evidence import CYCLE, is_in_cycles, kept_lines, sparkline
 from pytest_memprofile._checks.limits import fault_of
-from pytest_memprofile._data.profile import Requests, Retained
+from pytest_memprofile._data.faults import AT_LIMITS
+from pytest_memprofile._data.profile import Profile, Requests, Retained
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES, request_growth
 
 MIN_REPEATS = 8
 _MIN_BATCHES = 6  # the second half then has three steps, and one of them alone proves nothing
+_DISTINCT = "the gate's own: short prompts, each with a new length, seed, schema or media item"
+_SCHEMAS = "any with SamplingParams(structured_outputs=...), and a schema not sent before"
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,9 @@ class _Series:
     log: Requests
     who: str
     unit: str
-    allowed: int
+    allowances: int = 1
     is_new: bool = False  # the first release did not look here
+    is_workload: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,9 +47,11 @@ class _Growth:
 
 
 def request_leak(case: Case) -> Finding:
+    every_series = (*own_series(case.profile), *_at_limits(case.profile))
     findings = [
-        _judge(case, series, growth) for series in _series(case) for growth in _growths(series.log)
+        _judge(case, series, growth) for series in every_series for growth in _growths(series.log)
     ]
+    findings += _unbounded_caches(case)
     if failures := [finding for finding in findings if finding.status == "fail"]:
         return replace(failures[0], hidden=tuple(failures[1:]))
     if findings:
@@ -58,20 +64,36 @@ def request_leak(case: Case) -> Finding:
     )
 
 
-def _series(case: Case) -> Iterator[_Series]:
-    profile, requests = case.profile, case.profile.requests
-    allowed = case.tolerance.of(profile.weights_bytes)
+def own_series(profile: Profile) -> Iterator[_Series]:
+    """Of the test's own requests."""
+    requests = profile.requests
     if requests and requests.count >= MIN_REQUEST_SAMPLES:
-        yield _Series(requests, profile.name, "request", allowed)
+        yield _Series(requests, profile.name, "request")
     for role, log in requests.processes.items() if requests else ():
         if log.count >= MIN_REQUEST_SAMPLES:
-            yield _Series(log, f"{profile.name}'s {role}", "request", allowed, is_new=True)
+            yield _Series(log, f"{profile.name}'s {role}", "request", is_new=True)
     for phase in profile.phases:
         if phase.repeats and phase.repeats.count >= MIN_REPEATS:
             # Each request in between has its own allowance.
             between = requests.count // phase.repeats.count if requests else 0
             unit = phase.name.replace("_", " ")
-            yield _Series(phase.repeats, profile.name, unit, allowed * (1 + between), is_new=True)
+            yield _Series(phase.repeats, profile.name, unit, 1 + between, is_new=True)
+
+
+def _at_limits(profile: Profile) -> Iterator[_Series]:
+    if profile.first_test and profile.workload and (log := profile.workload.requests):
+        yield _Series(log, profile.name, "request", is_workload=True)
+        for role, other in log.processes.items():
+            yield _Series(other, f"{profile.name}'s {role}", "request", is_workload=True)
+
+
+def _unbounded_caches(case: Case) -> Iterator[Finding]:
+    workload = case.profile.workload if case.profile.first_test else None
+    for cache, size in workload.unbounded_caches.items() if workload else ():
+        headline = f"{cache} has no bound, and keeps {format_size(size)} for each new schema"
+        evidence = [("request", _SCHEMAS), ("fix", "give the GrammarCompiler a cache_limit_bytes")]
+        fault = fault_of(case, "request_leak", size, subject=f"{AT_LIMITS}: {cache}")
+        yield Finding("fail", message(headline, evidence), size, 0, fault=fault)
 
 
 def _growths(log: Requests) -> Iterator[_Growth]:
@@ -100,7 +122,8 @@ def _growths(log: Requests) -> Iterator[_Growth]:
 
 
 def _judge(case: Case, series: _Series, growth: _Growth) -> Finding:
-    size, allowed, unit, kept = growth.size, series.allowed, series.unit, growth.kept
+    size, unit, kept = growth.size, series.unit, growth.kept
+    allowed = case.tolerance.of(case.profile.weights_bytes) * series.allowances
     over = f"over {series.log.count} {unit}s"
     if size <= allowed:
         return Finding("pass", f"keeps {format_size(size)} per {unit} {over}", size, allowed)
@@ -132,7 +155,10 @@ def _judge(case: Case, series: _Series, growth: _Growth) -> Finding:
         )
     role = series.who.removeprefix(case.profile.name).removeprefix("'s ")
     subject = f"{growth.memory} for each {unit}{'' if held else ' of a batch'}"
-    fault = fault_of(case, "request_leak", size, kept, f"{role}: {subject}" if role else subject)
+    if series.is_workload:
+        evidence.insert(-1, ("request", _DISTINCT))
+    subject = ": ".join(filter(None, (AT_LIMITS if series.is_workload else "", role, subject)))
+    fault = fault_of(case, "request_leak", size, kept, subject)
     if growth.memory == "host memory":  # a heap grows in steps, so the same leak's rate varies
         fault = replace(fault, tolerance_bytes=max(fault.tolerance_bytes, size // 10))
     finding = Finding("fail", message(headline, evidence), size, allowed, fault=fault)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pytest_memprofile._data.places import Sizes
 from pytest_memprofile._errors import MemprofileError
 
+AT_LIMITS = "at its limits"  # begins the subject of a leak that the gate's own requests show
+
 
 @dataclass(frozen=True, kw_only=True)
 class Fault:
@@ -19,6 +21,11 @@ class Fault:
     @property
     def identity(self) -> tuple[str, str]:
         return self.check, self.subject
+
+    @property
+    def is_of_one_test(self) -> bool:
+        """And not of the instance, whichever of its tests that is judged with."""
+        return self.check in ("request_leak", "sleep") and not self.subject.startswith(AT_LIMITS)
 
     @property
     def name(self) -> str:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field, replace
 
 from pytest_memprofile._data.faults import Fault
+from pytest_memprofile._data.places import Sizes
 from pytest_memprofile._data.profile import SERVING, START_UP_PEAKS, Phase, Profile
-from pytest_memprofile._data.sections import Sections, sections_of
+from pytest_memprofile._data.sections import Sections, places_in, sections_of
+from pytest_memprofile._data.steps import sections_of_workload
 
 # Keys of `context` that the gate itself reads.
 COUNTING = "counting"  # absent from the first release's entries, which counted less
@@ -27,6 +29,7 @@ class Figures:
     load_overshoot_bytes: int | None = None
     startup_activation_bytes: int | None = None
     startup_peak_bytes: int | None = None
+    sampler_warm_up_bytes: int | None = None
     requests_activation_bytes: int | None = None
     requests_kept_bytes: int | None = None
     requests_peak_bytes: int | None = None
@@ -38,6 +41,8 @@ class Figures:
     growth_bytes_per_layer: dict[str, dict[str, int]] = field(default_factory=dict)  # phase, path
     # None in an entry of format 1. They explain the figures, and alone make no difference.
     places: Sections | None = field(default=None, compare=False)
+    undercharged: Sizes | None = None  # by how much each of the engine's own figures is too low
+    limits: Sections | None = None  # the workload's steps, each by place
     known_faults: tuple[Fault, ...] = ()
     context: dict[str, str] = field(default_factory=dict)
 
@@ -102,9 +107,20 @@ def figures_of(profile: Profile) -> Figures:
         fragmentation_bytes=profile.fragmentation_bytes,
         sleep_left_bytes=profile.sleep.left_bytes if profile.sleep else None,
         growth_bytes_per_layer=growth,
+        undercharged=_undercharged(profile),
+        limits=sections_of_workload(profile),
         context=profile.context,
     )
     return figures if profile.places is None else _with_parts(figures, profile)
+
+
+def _undercharged(profile: Profile) -> Sizes | None:
+    if (sizing := profile.sizing) is None or profile.places is None:
+        return None
+    measured = {"weights": profile.weights_bytes, "activation": profile.activation_bytes}
+    stated = sizing.engine_figures
+    gaps = {name: size - stated[name] for name, size in measured.items() if name in stated}
+    return {**gaps, "the rest": sizing.own_bytes - sizing.charged_bytes - sum(gaps.values())}
 
 
 def _with_parts(figures: Figures, profile: Profile) -> Figures:
@@ -120,11 +136,14 @@ def _with_parts(figures: Figures, profile: Profile) -> Figures:
         activation = serving.peak_bytes - profile.kv_cache_in(serving) - idle
     if requests and requests.at_end is not None:
         kept = requests.held_bytes - profile.kv_cache_in(requests) - idle
+    sections = sections_of(profile)
+    sampler = sum(places_in(sections, "sampler_warm_up_bytes").values())
     return replace(
         figures,
+        sampler_warm_up_bytes=sampler if profile.phase("sampler_warm_up") else None,
         buffers_bytes=idle - profile.weights_bytes if len(start_up) > 1 else None,
         startup_activation_bytes=run.peak_bytes - run.start_bytes if run else None,
         requests_activation_bytes=activation,
         requests_kept_bytes=kept,
-        places=sections_of(profile),
+        places=sections,
     )

@@ -7,6 +7,7 @@ from pytest_memprofile._data.profile import PhaseName, Profile
 
 PROBE_VARIABLE = "MEMPROFILE_PROBE"  # the gate's socket, and the probe's on-switch
 TAG_VARIABLE = "MEMPROFILE_INSTANCE"  # set while the fixture starts a vLLM engine
+LIMITS_VARIABLE = "MEMPROFILE_LIMITS"  # "1" while engines that start are to be taken to theirs
 
 # peek        the figures so far
 # after_test  the test has returned: see what outlived it

@@ -25,6 +25,8 @@ SERVING: tuple[PhaseName, ...] = ("requests", "sleep", "weight_update")  # the r
 # The phases whose peak may be start-up's. What loading needs above the weights has a figure of its
 # own. The graphs' trial and the sampler's warm-up would hide a rise in all the rest.
 START_UP_PEAKS: tuple[PhaseName, ...] = ("profile_run", "kv_cache", "graph_capture", "warm_up")
+# Prefill, decode and mixed are the model's forward pass, by what the step holds.
+StepKind = Literal["encoder", "prefill", "decode", "mixed", "sampler", "pooler", "draft", "sleep"]
 Shape = Literal["flat", "step", "steady", "sawtooth"]
 
 GARBAGE = "a reference cycle that waits for the garbage collector"  # as a holder
@@ -159,7 +161,7 @@ class Sleep:
     level: int
     freed_bytes: int
     kept: tuple[Retained, ...] = ()
-    left_bytes: int | None = None  # all that it still took of the device
+    left_bytes: int | None = None  # the most that it still took of the device, in any sleep
 
 
 @dataclass(frozen=True)
@@ -180,6 +182,56 @@ class Stray:
     peak_bytes: int
     phase: PhaseName
     kept: tuple[Retained, ...] = ()
+
+
+@dataclass(frozen=True)
+class Step:
+    """The highest step of one kind, in one scenario."""
+
+    kind: StepKind
+    peak_bytes: int  # all of the instance's bytes in torch's allocator, and any that were refused
+    places: Sizes = field(default_factory=dict)  # the part of the peak that was freed again
+    largest: tuple[Retained, ...] = ()
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Requests that take an engine to one of its limits."""
+
+    name: str
+    code: str = ""  # Python that sends the same requests to `llm`
+    steps: tuple[Step, ...] = ()
+    raised: str | None = None
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Reach:
+    what: str
+    reached: int
+    limit: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """The gate's own requests, which an engine serves after the tests' and just before it ends."""
+
+    engine_id: str
+    state: Literal["due", "run", "reused"] = "due"  # reused from an engine that was the same
+    scenarios: tuple[Scenario, ...] = ()
+    reach: tuple[Reach, ...] = ()
+    left_out: dict[str, str] = field(default_factory=dict)  # what could not be exercised, and why
+    kept: Sizes | None = None  # at its end, beyond what start-up kept
+    outside_torch_bytes: int = 0  # that it added
+    asleep_bytes: int | None = None  # what a sleep after it left on the device
+    idle_kv_blocks: int | None = None  # in use with no request in the engine
+    idle_kv_blocks_after: str = (
+        ""  # the first scenario that left any; empty for the tests' requests
+    )
+    requests: Requests | None = None
+    unbounded_caches: Sizes = field(default_factory=dict)  # what each gained with a request
+    places: dict[str, Place] = field(default_factory=dict)
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,6 +272,7 @@ class Profile:
     requests: Requests | None = None
     sleep: Sleep | None = None
     teardown: Teardown | None = None
+    workload: Workload | None = None  # None where the engine is not to be taken to its limits
     strays: tuple[Stray, ...] | None = None  # None where only one device is visible
 
     raised: str | None = None  # what ended its start-up

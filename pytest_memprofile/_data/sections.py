@@ -152,6 +152,7 @@ def places_in(sections: Sections, figure: str) -> Sizes:
         "weights_bytes": kept_by("load"),
         "load_overshoot_bytes": peak_of("load"),
         "startup_activation_bytes": peak_of("profile_run"),
+        "sampler_warm_up_bytes": peak_of("sampler_warm_up"),
         "requests_activation_bytes": peak_of("requests"),
         "requests_kept_bytes": kept_by("requests"),
     }[figure]
@@ -160,7 +161,8 @@ def places_in(sections: Sections, figure: str) -> Sizes:
 
 def abridged(sections: Sections) -> Sections:
     """Short enough to review: the largest places, with the rest of each section as one."""
-    unjudged = set(START_UP) - {"load", "profile_run", highest_in_start_up(sections)}
+    judged = {"load", "profile_run", "sampler_warm_up", highest_in_start_up(sections)}
+    unjudged = set(START_UP) - judged
     candidates = sorted(
         (-abs(size), section, name)
         for section, name, size in _named(sections)

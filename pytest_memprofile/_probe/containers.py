@@ -2,7 +2,7 @@
 
 import sys
 from array import array
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,11 +32,14 @@ class KnownCache:
     container: object
     limit_bytes: int | None = None  # None for what the engine only recycles, which is not sized
     on_device: bool = False
+    native_size: Callable[[], int] | None = None  # of one whose entries Python cannot see
 
     def size(self) -> int:
         """Our own count: the cache's may be the very thing that is wrong."""
         if self.limit_bytes is None:
             return 0
+        if self.native_size:
+            return self.native_size()
         tensors, others = _sizes(Walk({"": self.container}, everywhere=False))
         return sum(tensors.values()) + (0 if self.on_device else others)
 

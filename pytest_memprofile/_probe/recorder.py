@@ -24,6 +24,7 @@ from pytest_memprofile._data.profile import (
     Sleep,
     Stray,
     Teardown,
+    Workload,
 )
 from pytest_memprofile._data.sizes import KiB, MiB
 from pytest_memprofile._devices.spec import DeviceSpec
@@ -39,6 +40,7 @@ from pytest_memprofile._probe.phases import OpenPhase
 from pytest_memprofile._probe.places import PlaceLog
 from pytest_memprofile._probe.requests import OnDevice, RequestLog
 from pytest_memprofile._probe.retention import explain_blocks, group_blocks, held_only_by
+from pytest_memprofile._probe.steps import StepLog
 from pytest_memprofile._probe.tensors import describe_inputs, storages_in, storages_of
 from pytest_memprofile._probe.tracing import TracedCalls, Tracing
 from pytest_memprofile._probe.versions import library_versions, package_folders
@@ -67,6 +69,7 @@ class EngineFacts:
     graph_bytes: int = 0
     sizing: Sizing | None = None
     sleep: Sleep | None = None
+    workload: Workload | None = None
     raised: str | None = None
     died: str | None = None
 
@@ -94,6 +97,8 @@ class Recorder:
         self.process_caches: Callable[[], Roots] = dict  # the engine's own, which outlive it
         self.is_unreferenced: Callable[[], bool] = lambda: True
         self.own_process = self.paused = self.closed = self.indirect_work = False
+        self.work_has_ended = False  # the tests' figures are final
+        self._made_by_workload: set[Block] = set()
         self._explains = True
         self.has_threads = False  # which may work before any call is made
         self.outside_torch_in_graphs = 0
@@ -236,7 +241,7 @@ class Recorder:
 
         With `repeats`, it begins one more round of that work, over which memory should not grow.
         """
-        if self.closed:
+        if self.closed or self.work_has_ended:
             yield
             return
         with self.charged():
@@ -256,7 +261,7 @@ class Recorder:
         self._active = True
         if repeats:
             if name not in self._repeats:
-                self._repeats[name] = self._new_log(first_look=_REPEATS_BEFORE_A_LOOK)
+                self._repeats[name] = self._new_log(self._host, first_look=_REPEATS_BEFORE_A_LOOK)
             self._repeats[name].arrive(1)
         self._interrupted = self._so_far(self._open) if self._open else None
         if name in _AFTER_SIZING:
@@ -322,7 +327,7 @@ class Recorder:
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any, *, arriving: int) -> Any:
         """Run some of the instance's work, with which `arriving` requests begin."""
-        if self.paused or self.closed:
+        if self.paused or self.closed or self.work_has_ended:
             return function(*args, **kwargs)
         outer = self.enter()
         try:
@@ -350,12 +355,12 @@ class Recorder:
     def begin_requests(self) -> None:
         with self._lock:
             self._begin("requests")
-            self._requests = self._new_log()
+            self._requests = self._new_log(self._host)
             self._traced_calls = None if self.spec.is_generic else TracedCalls(self.account)
 
     def queue_request(self) -> None:
         """A request has been handed in, and will arrive later, perhaps with others."""
-        if self.paused or self.closed:
+        if self.paused or self.closed or self.work_has_ended:
             return
         with self.measuring("could not measure a request"):
             if self._open is None:
@@ -366,9 +371,9 @@ class Recorder:
                 if self._requests:
                     self._requests.queue()
 
-    def _new_log(self, **options: int) -> RequestLog:
+    def _new_log(self, host: HostShare, **options: int) -> RequestLog:
         device = OnDevice(self.meter, self.account, self._tracing)
-        return RequestLog(self._host, Holders(self.roots, self.caches), device, **options)
+        return RequestLog(host, Holders(self.roots, self.caches), device, **options)
 
     def _logs(self) -> list[RequestLog]:
         return [*([self._requests] if self._requests else []), *self._repeats.values()]
@@ -380,14 +385,52 @@ class Recorder:
     def stop_measuring(self) -> None:
         """No more work will come, but the model lives on."""
         with self._lock:
-            self.layers.untrack()
-            if self._open:
-                self._open.end()
-                self._sample_device(self._open.name)
-            if not self._test_has_returned:
-                self._note_places()
-            self._tracing.want(self, None)
+            self._end_work()
             self.closed = self._active = True
+
+    def _end_work(self) -> None:
+        if self.work_has_ended:
+            return
+        self.layers.untrack()
+        if self._open:
+            self._open.end()
+            self._sample_device(self._open.name)
+        if not self._test_has_returned:
+            self._note_places()
+        self._tracing.want(self, None)
+        self.work_has_ended = True
+
+    @contextlib.contextmanager
+    def _after_the_work(self, what_failed: str) -> Iterator[None]:
+        """Ends the tests' work, and keeps what happens inside out of its figures."""
+        aside = contextlib.ExitStack()
+        with self.measuring(what_failed), self._lock:
+            if self._open and self._open.name == "requests" and not self.work_has_ended:
+                self._open.explain_what_stayed(self.roots)
+            for log in self._logs():
+                aside.enter_context(log.set_aside())
+            self._end_work()
+        try:
+            yield
+        finally:
+            with self.measuring(what_failed), self._lock:
+                aside.close()
+
+    @contextlib.contextmanager
+    def workload(self) -> Iterator[tuple[StepLog, RequestLog]]:
+        """Gives logs of their own to requests that follow the tests' last."""
+        with self._after_the_work("could not end the tests' requests"):
+            before = set(self.account.blocks())
+            steps = StepLog(self.account, self._tracing, self._last_of_startup, self.roots)
+            try:
+                yield steps, self._new_log(HostShare(self.meter))
+            finally:
+                steps.trace(False)
+                self._made_by_workload = set(self.account.blocks()) - before
+
+    def idle_bytes(self) -> int:
+        """What it held in torch's allocator as start-up ended."""
+        return self._startup[-1].end_bytes - self._kv_cache_outside_torch
 
     @contextlib.contextmanager
     def closing(self, *, collect: bool) -> Iterator[None]:
@@ -395,21 +438,15 @@ class Recorder:
         if self.closed:
             yield
             return
-        with self.measuring("could not measure the close"), self._lock:
-            if self._open and self._open.name == "requests":
-                self._open.explain_what_stayed(self.roots)
-            for log in self._logs():
-                log.before_close()
-            self.stop_measuring()
-        self.on_change(True)  # the process may be killed before the close is over
-        try:
-            yield
-        finally:
-            with self.measuring("could not measure the close"), self._lock:
+        with self._after_the_work("could not measure the close"):
+            self.closed = self._active = True
+            self.on_change(True)  # the process may be killed before the close is over
+            try:
+                yield
+            finally:
                 if collect:
-                    self._collect()
-                for log in self._logs():
-                    log.after_close()
+                    with self.measuring("could not measure the close"), self._lock:
+                        self._collect()
 
     def ask(self, command: Command) -> Reading:
         with self._lock:
@@ -484,7 +521,7 @@ class Recorder:
                 self._strays[index] = Stray(index, peak, phase, kept)
 
     def _pause(self, paused: bool) -> None:
-        if paused != self.paused and not self.closed:
+        if paused != self.paused and not (self.closed or self.work_has_ended):
             self.paused = paused
             self._tracing.want(self, None if paused else _LARGE)
             if paused:
@@ -494,21 +531,24 @@ class Recorder:
 
     def _after_test(self, *, final: bool) -> None:
         is_starting = self._open and not self._requests
-        if not (self.closed or self._test_has_returned or self._nested or is_starting):
+        is_over = self.closed or self.work_has_ended
+        if not (is_over or self._test_has_returned or self._nested or is_starting):
             self._note_places()
         if self._logs() and not self._test_has_returned:
             self._test_has_returned = True
             for log in self._logs():
                 log.after_test()
-            if self._open and not self.closed:
+            if self._open and not is_over:
                 self.layers.end_passes()
                 self._open.explain_what_stayed(self.roots)
                 self._sample_device("requests")
         if final and self.closed and self._engine != "watch" and not self.facts.raised:
             self._collect()
             if self.is_unreferenced():
+                live = self.account.blocks()
+                blocks = [block for block in live if block not in self._made_by_workload]
                 left = self.account.usage().requested
-                blocks = self.account.blocks()
+                left -= sum(block.size for block in live if block in self._made_by_workload)
                 if left > MiB:  # results that a fixture has collected are not the instance's
                     results = [block for block in blocks if block.serial > self._last_of_startup]
                     the_tests = held_only_by(link.test_objects(), results, {})

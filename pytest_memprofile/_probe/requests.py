@@ -1,5 +1,7 @@
 """Samples an instance between requests, in bounded space, and looks closer if it keeps growing."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -116,15 +118,19 @@ class RequestLog:
                 on_one_side(grown, served, on_device=False, room=host_room()),
             )
 
-    def before_close(self) -> None:
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """What is freed or allocated inside, as by a close, is not the test's doing."""
         self.explain()
-        if self._outlived is None:
-            self._freed_by_close = self._levels()
-
-    def after_close(self) -> None:
-        if self._outlived is None:
-            before, after = self._freed_by_close, self._levels()
-            self._freed_by_close = [before[0] - after[0], before[1] - after[1]]
+        if self._outlived is not None:
+            yield
+            return
+        before = self._levels()
+        try:
+            yield
+        finally:
+            for side, after in enumerate(self._levels()):
+                self._freed_by_close[side] += before[side] - after
 
     def after_test(self) -> None:
         """Call once the test has returned, and so has dropped the outputs that it held."""

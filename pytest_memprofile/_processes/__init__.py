@@ -18,5 +18,8 @@ class Placement(Protocol):
     def send(self, doing: str, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function(started, *args)` where the instance lives. `doing` is for errors."""
 
+    def do_last_work(self) -> None:
+        """Have the instance do what it has offered to. The test's timeout does not apply."""
+
     def end(self, *, patient: bool) -> tuple[str, ...]:
         """End the instance's processes, and name those that would have stayed."""

@@ -21,6 +21,7 @@ from typing import Any
 
 import psutil
 
+from pytest_memprofile._processes import last_work
 from pytest_memprofile._processes.child import serve
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -105,6 +106,7 @@ def _watch(instance: int, pytest: Connection) -> None:
 
 
 def _kill_descendants() -> None:
+    last_work.send_signals_at_once()
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
             with contextlib.suppress(psutil.Error):

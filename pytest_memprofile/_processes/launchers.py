@@ -7,8 +7,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from pytest_memprofile._data.messages import LIMITS_VARIABLE
+
 _MOST_LAUNCHERS = 2  # each holds an imported vLLM
-_CHANGES_WITH_EVERY_TEST = ("PYTEST_CURRENT_TEST",)
+_CHANGES_WITH_EVERY_TEST = ("PYTEST_CURRENT_TEST", LIMITS_VARIABLE)
 
 _Key = tuple[tuple[str, ...], str, frozenset[tuple[str, str]]]
 

@@ -11,7 +11,13 @@ from functools import partial
 
 import msgspec
 
-from pytest_memprofile._data.messages import PROBE_VARIABLE, Command, Reading, Source
+from pytest_memprofile._data.messages import (
+    LIMITS_VARIABLE,
+    PROBE_VARIABLE,
+    Command,
+    Reading,
+    Source,
+)
 
 _REPORT_EVERY_SECONDS = 0.5  # at most this much is lost if the process is killed
 _ANSWER_WAIT_SECONDS = 5.0  # an instance's own thread may never rest, and the gate needs an answer
@@ -27,6 +33,10 @@ test_objects: Callable[[], dict[str, object]] = dict
 
 def is_switched_on() -> bool:
     return bool(os.environ.get(PROBE_VARIABLE))
+
+
+def limits_are_wanted() -> bool:
+    return is_switched_on() and os.environ.get(LIMITS_VARIABLE) == "1"
 
 
 def connect(source: Source) -> OnChange:

@@ -8,6 +8,7 @@ from pytest_memprofile._data.messages import InstanceTag
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._errors import InstanceError
+from pytest_memprofile._processes import last_work
 from pytest_memprofile._processes.engine import Engine, StartedInstance
 
 __tracebackhide__ = True  # a failing test shows its own frames and the engine's
@@ -40,6 +41,10 @@ class SameProcess:
                 'Only process="separate" can be stopped part-way.'
             )
         return result
+
+    def do_last_work(self) -> None:
+        with changed_environment(self._env):
+            last_work.do_in_process(self._tag.engine_id)
 
     def end(self, *, patient: bool) -> tuple[str, ...]:
         self._started = None

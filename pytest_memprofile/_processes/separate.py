@@ -19,6 +19,7 @@ import psutil
 from pytest_memprofile._data.messages import InstanceTag
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import InstanceError, MemprofileError
+from pytest_memprofile._processes import last_work
 from pytest_memprofile._processes.child import SHOW_STACKS
 from pytest_memprofile._processes.engine import Engine
 from pytest_memprofile._processes.launchers import Launchers
@@ -73,12 +74,19 @@ class SeparateProcess:
             raise
 
     def send(self, doing: str, function: Callable[..., Any] | None, *args: Any) -> Any:
-        request = self._pack((function, args), doing)
+        return self._exchange(doing, self._pack((function, args), doing), self._timeout)
+
+    def do_last_work(self) -> None:
+        doing = "being taken to its limits"
+        request = self._pack((_do_last_work, ()), doing)
+        self._exchange(doing, request, max(self._timeout, last_work.MOST_SECONDS))
+
+    def _exchange(self, doing: str, request: bytes, timeout: float) -> Any:
         with self._turn:
             try:
                 with contextlib.suppress(ConnectionError):  # the wait finds out why
                     self._channel.send_bytes(request)
-                answer = self._receive(self._channel, doing, self._timeout)
+                answer = self._receive(self._channel, doing, timeout)
             except BaseException:  # its answer, if one comes, would be taken for the next call's
                 self.end(patient=False)
                 raise
@@ -167,6 +175,10 @@ class SeparateProcess:
         except psutil.Error:
             return []
         return [process for process in family if _is_running(process.pid)]
+
+
+def _do_last_work(_: object) -> None:
+    last_work.do_in_process()
 
 
 def _hang_up(connection: Connection) -> None:

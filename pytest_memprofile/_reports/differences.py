@@ -18,6 +18,7 @@ DIFFERENCES = {
     "KV cache": "kv_cache_bytes",
     "KV tokens": "kv_cache_tokens",
 }
+AT_LIMITS = "a step at its limits"
 _NEGLIGIBLE = 256 * KiB
 
 
@@ -48,6 +49,15 @@ def _cells(stored: Figures, now: Figures) -> Iterator[tuple[str, str]]:
             yield column, f"{after - before:+,}"
         elif abs(after - before) >= _NEGLIGIBLE:
             yield column, format_change(after - before)
+    yield from _steps_cell(stored, now)
+
+
+def _steps_cell(stored: Figures, now: Figures) -> Iterator[tuple[str, str]]:
+    before, after = stored.limits or {}, now.limits or {}
+    changes = [sum(after[n].values()) - sum(before[n].values()) for n in before if n in after]
+    rise, fall = max(changes, default=0), min(changes, default=0)
+    if abs(change := rise if rise >= _NEGLIGIBLE else fall) >= _NEGLIGIBLE:
+        yield AT_LIMITS, format_change(change)
 
 
 def _largest_change(record: TestRecord, profile: Profile) -> str | None:

@@ -7,7 +7,7 @@ from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import Report, TestRecord
 from pytest_memprofile._printable import log_line, printable
 from pytest_memprofile._reports.changed_lines import changed_lines_entries, changed_lines_headline
-from pytest_memprofile._reports.differences import DIFFERENCES, differences
+from pytest_memprofile._reports.differences import AT_LIMITS, DIFFERENCES, differences
 from pytest_memprofile._reports.digest import (
     ADVICE,
     ADVISED_COMMAND,
@@ -22,12 +22,14 @@ from pytest_memprofile._reports.digest import (
     size_cell,
     verdict_lines,
 )
+from pytest_memprofile._reports.protected import protected
 
 # A comment holds 65,536 characters and a job summary 1 MiB. The parts' shares, in bytes, add
 # up to less than the first, so that one text suits both.
-_DEVICES, _PROBLEMS, _IN_FULL, _IN_BRIEF, _TABLE, _REMARKS = 1000, 3000, 22000, 7000, 13000, 3000
+_DEVICES, _PROBLEMS, _IN_FULL, _IN_BRIEF, _TABLE, _REMARKS = 1000, 3000, 20500, 7000, 13000, 3000
 _DIFFERENCES, _GAINS, _CODE = 5000, 4000, 1200
 _CHANGED_LINES, _MAX_RANGES = 1800, 10
+_LIMITS = 1500
 _MAX_IN_FULL = 10
 _MAX_NAME, _MAX_LINE, _MAX_LINES = 200, 400, 60
 
@@ -68,7 +70,9 @@ def _differences(digest: Digest) -> str:
     if not changed:
         compared = any(record.baselines for record in digest.tests)
         return "No instance's memory differs from its baseline." if compared else ""
-    columns = [name for name in DIFFERENCES if any(name in each.cells for each in changed)]
+    columns = [
+        name for name in (*DIFFERENCES, AT_LIMITS) if any(name in each.cells for each in changed)
+    ]
     rows = [
         _cells(
             [
@@ -166,7 +170,14 @@ def _remarks(digest: Digest) -> str:
     notes = [f"- {_code(note, _MAX_LINE)} ({plural(n, 'instance')})" for note, n in digest.notes]
     notes = [*(f"- {_code(remark, _MAX_LINE)}" for remark in digest.remarks), *notes]
     code = [f"- {_code(each, _MAX_LINE)}" for each in digest.code]
+    limits = [
+        f"- {_code(text, _MAX_LINE)} ({plural(count, 'engine')})"
+        for text, count in protected(digest.profiles)
+    ]
     parts = [
+        _folded("What was protected", _bounded(limits, _LIMITS, "line"), shown=True)
+        if limits
+        else "",
         _folded("Code that ran", _bounded(code, _CODE, "package")) if code else "",
         _folded("Not measured", _bounded(reasons, _REMARKS, "reason")) if reasons else "",
         _folded("Notes", _bounded(notes, _REMARKS, "note"), shown=True) if notes else "",

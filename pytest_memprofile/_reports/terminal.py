@@ -19,6 +19,7 @@ from pytest_memprofile._reports.digest import (
     size_cell,
     verdict_lines,
 )
+from pytest_memprofile._reports.protected import protected
 
 Markup = dict[str, bool]
 Line = tuple[str, Markup]
@@ -62,6 +63,7 @@ def summary_lines(
     limit = _VERBOSE_LIMIT if verbose else _LIMIT
     parts = [
         _table(digest, width, limit, verbose),
+        _protected(digest, limit),
         _unmeasured(digest, limit, verbose),
         _notes(digest, limit),
         _changed_lines(report, limit),
@@ -109,6 +111,13 @@ def _table(digest: Digest, width: int, limit: int, verbose: bool) -> Iterator[Li
 
 def _test_markup(record: TestRecord) -> Markup:
     return {"red": True} if record.outcome in ("failed", "error") else {}
+
+
+def _protected(digest: Digest, limit: int) -> Iterator[Line]:
+    statements = protected(digest.profiles)
+    for text, count in statements[:limit]:
+        yield f"limits: {text}{_times(count)}", {}
+    yield from _rest(statements, limit, "line")
 
 
 def _unmeasured(digest: Digest, limit: int, verbose: bool) -> Iterator[Line]:

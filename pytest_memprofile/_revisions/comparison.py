@@ -121,7 +121,7 @@ class _BaseFaults:
             for other in record.instances
             if identity and (other.context.get(SHARED), other.rank) == (identity, profile.rank)
             for fault in _faults_of(other, policy)
-            if fault.check not in ("request_leak", "sleep")
+            if not fault.is_of_one_test
         ]
 
     def at_close(self, test: str, verdict: Verdict, own: TestRecord | None) -> list[Fault]:

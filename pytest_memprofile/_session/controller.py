@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_memprofile._baselines import BaselineStore
+from pytest_memprofile._checks import OF_WORKLOAD
 from pytest_memprofile._data.profile import MODE_NAMES
 from pytest_memprofile._data.report import Report
 from pytest_memprofile._data.sizes import format_size
@@ -106,7 +107,8 @@ class Controller:
         for line, markup in summary_lines(self._report, width=width, verbose=verbose):
             terminal.write_line(line, **markup)
         for test_id, verdict in () if self._settings.report_only else self.outcomes.late_failures:
-            terminal.write_line(log_line(f"FAILED in the teardown of {test_id}"), red=True)
+            when = "at the limits" if verdict.check in OF_WORKLOAD else "in the teardown"
+            terminal.write_line(log_line(f"FAILED {when} of {test_id}"), red=True)
             terminal.write_line(failure_text([verdict]))
         if skipped := self.outcomes.not_simulated:
             terminal.write_line(f"Skipped, as the simulation cannot run them: {skipped.total()}")

@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,13 +19,14 @@ from pytest_memprofile._data.messages import Reading
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.report import NOT_SIMULATED, TestRecord
 from pytest_memprofile._errors import MemoryGateFailure, MemprofileError
-from pytest_memprofile._processes import link
+from pytest_memprofile._processes import last_work, link
 from pytest_memprofile._processes.launchers import Launchers
 from pytest_memprofile._reports import junit
 from pytest_memprofile._reports.terminal import failure_text
 from pytest_memprofile._session import benchmarks, memory_only
 from pytest_memprofile._session.collection import Collection, collected_id
 from pytest_memprofile._session.fixture import GateState, Memprofile
+from pytest_memprofile._session.late_workloads import LateWorkload, as_due, as_ended
 from pytest_memprofile._session.policies import MarkerOptions, marker_options_of
 from pytest_memprofile._session.records import Records, run_error
 from pytest_memprofile._session.run_environment import RunEnvironment, excluded_by_vllm_plugins
@@ -42,6 +44,7 @@ class _Attempt:
     closed: list[Use] = field(default_factory=list)  # to be judged apart from the test
     refusals: list[str] = field(default_factory=list)  # what the virtual device could not do
     ended_early: list[Reading] = field(default_factory=list)  # taken while fixtures were set up
+    late_workloads: list[LateWorkload] = field(default_factory=list)
 
 
 class Gate(GateState):
@@ -85,6 +88,7 @@ class Gate(GateState):
             if self._environment.follow_fork():  # as under pytest-forked
                 self.probes, self.launchers = self._environment.probes, Launchers()
             self._attempt = _Attempt(marker_options_of(item, self.settings.policy))
+            self._environment.want_limits(self._wants_limits(self._attempt.marked))
             if self._attempt.marked.enabled:
                 self.devices.begin_test(self._attempt.marked.devices)
         except MemprofileError as error:
@@ -108,7 +112,8 @@ class Gate(GateState):
         if request.scope == "function":
             return (yield)
         name, before = fixturedef.argname, [client.engine_id for client in self.probes.clients()]
-        result = yield
+        with self._limits_as_marked(request.node):
+            result = yield
         engines = dict.fromkeys(client.engine_id for client in self.probes.clients())
         started = [e for e in engines if e and e not in before]
         started = [e for e in started if self.sharing.history(e).fixture is None]  # by an inner one
@@ -160,12 +165,15 @@ class Gate(GateState):
         return result
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_teardown(self, item: pytest.Item) -> _Wrapper:
+    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> _Wrapper:
         try:
             return (yield)
         finally:
             link.test_objects = dict
             self._judge_late_closes(item)
+            if nextitem is None and self.probes.clients():  # nothing will end those that are left
+                last_work.do_everywhere()
+                self._with_workloads(self.sharing.uses(self.probes.collect("peek"), ()))
             if not self.probes.clients():
                 self.devices.release()
 
@@ -177,6 +185,8 @@ class Gate(GateState):
         if report.failed and (notes := refusals.notes(self.spec)):  # such as a mismatch of pins
             report.sections.append(("memprofile notes", "\n".join(notes)))
         record, self._attempt.unsent = self._attempt.unsent, None
+        if call.when == "teardown" and (late := self._attempt.late_workloads):
+            report.memprofile_workloads = msgspec.to_builtins(late)  # type: ignore[attr-defined]
         if record is not None:
             try:
                 self._attach(record, report, call)
@@ -208,6 +218,16 @@ class Gate(GateState):
         self.launchers.close()
         self.devices.release()
         self.progress.close()
+
+    def _wants_limits(self, marked: MarkerOptions) -> bool:
+        return marked.enabled and (self.settings.limits if marked.limits is None else marked.limits)
+
+    def _limits_as_marked(self, scope: pytest.Collector) -> AbstractContextManager[None]:
+        """A shared fixture's engines follow its scope, not the test that happens to be first."""
+        marked = self._attempt.marked
+        with contextlib.suppress(MemprofileError):  # it has failed the test already
+            marked = marker_options_of(scope, self.settings.policy)
+        return self._environment.wanting_limits(self._wants_limits(marked))
 
     def _refusals(self) -> list[str]:
         self._attempt.refusals += refusals.take_refusals(self.spec)
@@ -258,11 +278,22 @@ class Gate(GateState):
         )
         # The request also knows of those that were asked for by getfixturevalue.
         fixtures = getattr(getattr(item, "_request", None) or item, "fixturenames", ())
-        uses = self.sharing.uses(readings, list(fixtures))
+        uses = self._with_workloads(self.sharing.uses(readings, list(fixtures)))
         for use in uses:
             history = use.history
             if use.involved and history.shared and history.fallback is None:
                 history.last_test, history.fallback = collected_id(item), self._of_module(item)
+        return uses
+
+    def _with_workloads(self, uses: list[Use]) -> list[Use]:
+        """A workload that an earlier test is waiting for is judged on that test's terms."""
+        for use in uses:
+            if use.closed:
+                use.ranks = list(map(as_ended, use.ranks))
+            is_over = use.closed or any(p.workload and p.workload.state != "due" for p in use.ranks)
+            if is_over and use.history.awaiting:
+                self._attempt.late_workloads += self._records.late_workloads(use)
+                use.ranks = list(map(as_due, use.ranks))
         return uses
 
     def _of_module(self, item: pytest.Item) -> Policy | None:
@@ -312,7 +343,7 @@ class Gate(GateState):
         policy = attempt.marked.policy if attempt.marked.enabled else None
         verdicts = [
             verdict
-            for use in (*attempt.closed, *self.sharing.uses(readings, ()))
+            for use in (*attempt.closed, *self._with_workloads(self.sharing.uses(readings, ())))
             for verdict in self._records.after_its_tests(use, policy, collected_id(item))
             if verdict.fails or verdict.faults or attempt.marked.enabled
         ]

@@ -68,6 +68,7 @@ class Instance:
         remote = [client for client in self._clients if isinstance(client, RemoteClient)]
         try:
             self._channel.before_close()
+            placement.do_last_work()
             placement.send("closing", _close)
             for client in remote:
                 client.conclude()

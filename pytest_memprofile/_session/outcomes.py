@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from pytest_memprofile._data.report import NOT_SIMULATED, Outcome, TestRecord, Verdict
+from pytest_memprofile._session.late_workloads import LateWorkload, with_workloads
 
 _WORST_FIRST: tuple[Outcome, ...] = ("failed", "error", "xfailed", "xpassed", "skipped", "passed")
 
@@ -25,11 +26,12 @@ class Outcomes:
         self.errors: list[str] = []  # of the gate itself
         self.late_failures: list[tuple[str, Verdict]] = []
         self._runs: dict[str, _Run] = {}
+        self._workloads: list[LateWorkload] = []
 
     def records(self) -> tuple[TestRecord, ...]:
         records = (
             replace(
-                run.record,
+                with_workloads(run.record, self._workloads) if self._workloads else run.record,
                 outcome=run.outcome,
                 body_passed=run.record.body_passed and not run.failed_by_itself,
             )
@@ -42,6 +44,10 @@ class Outcomes:
         if str(report.outcome) == "rerun":  # only the last attempt counts
             self._runs.pop(report.nodeid, None)
             return
+        if workloads := getattr(report, "memprofile_workloads", None):
+            for late in msgspec.convert(workloads, list[LateWorkload]):
+                self._workloads.append(late)
+                self.late_failures += [(late.test_id, v) for v in late.verdicts if v.fails]
         if report.skipped and isinstance(report.longrepr, tuple):
             _, found, reason = report.longrepr[2].partition(f"{NOT_SIMULATED}: ")
             self.not_simulated.update([reason] if found else [])

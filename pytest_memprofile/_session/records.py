@@ -25,6 +25,7 @@ from pytest_memprofile._data.report import TestRecord, Verdict
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._session.collection import Collection
+from pytest_memprofile._session.late_workloads import LateWorkload, Terms, judged
 from pytest_memprofile._session.naming import named
 from pytest_memprofile._session.policies import MarkerOptions
 from pytest_memprofile._session.settings import Settings
@@ -80,6 +81,8 @@ class Records:
             ranks = [_as_first(rank, first) for rank in ranks]
             known = _known_of_shared(use, entries)
             found = list(judge(ranks, held_to, use_policy, recording=recording, also_known=known))
+            if counts and not use.closed and use.history.awaiting is None:
+                use.history.awaiting = Terms(blank.id, ranks, held_to, known, use_policy, recording)
             if renamed:
                 why = [
                     ("renamed?", f"the baselines have {renamed}, which the module no longer has")
@@ -148,6 +151,14 @@ class Records:
             for v in sorted(verdicts, key=lambda v: v.fails)
         }
         return self._accepting(worst.values())
+
+    def late_workloads(self, use: Use) -> Iterator[LateWorkload]:
+        """Of an engine that outlived the first test that used it, and is now past its limits."""
+        terms, use.history.awaiting = use.history.awaiting, None
+        for late in judged(terms, use.ranks) if terms else ():
+            verdicts = self._accepting(filtered(late.verdicts))
+            module = split_id(late.test_id)[0]
+            yield replace(late, verdicts=self._with_remedies(verdicts, module))
 
     def _accepting(self, verdicts: Iterable[Verdict]) -> list[Verdict]:
         reason = self._settings.accept
@@ -283,9 +294,7 @@ def _known_of_shared(use: Use, entries: Entries) -> dict[str, list[Fault]]:
                 profile.device,
                 profile.rank,
             ):
-                faults = (
-                    f for f in figures.known_faults if f.check not in ("request_leak", "sleep")
-                )
+                faults = (fault for fault in figures.known_faults if not fault.is_of_one_test)
                 known.setdefault(profile.key, []).extend(faults)
     return known
 

@@ -5,7 +5,7 @@ import os
 import tempfile
 from dataclasses import replace
 
-from pytest_memprofile._data.messages import PROBE_VARIABLE
+from pytest_memprofile._data.messages import LIMITS_VARIABLE, PROBE_VARIABLE
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._private_files import run_folder
@@ -27,6 +27,7 @@ class RunEnvironment:
         self.probes = ProbeRegistry(folder / "probes")
         self._undo.callback(self.probes.close)
         variables = {**device_environment(self.spec), PROBE_VARIABLE: str(folder / "probes")}
+        variables[LIMITS_VARIABLE] = "0"
         if models:
             variables[MODELS_VARIABLE] = models
         if spec.kind == "cuda":  # or torch.cuda.is_available() would fix the devices before a lease
@@ -42,6 +43,15 @@ class RunEnvironment:
         address = self._folder / f"probes{self._pid}"
         self.probes, os.environ[PROBE_VARIABLE] = ProbeRegistry(address), str(address)
         return True
+
+    @staticmethod
+    def want_limits(wanted: bool) -> None:
+        """Of the engines that start from now on."""
+        os.environ[LIMITS_VARIABLE] = str(int(wanted))
+
+    @staticmethod
+    def wanting_limits(wanted: bool) -> contextlib.AbstractContextManager[None]:
+        return changed_environment({LIMITS_VARIABLE: str(int(wanted))})
 
     def close(self) -> None:
         self._undo.close()

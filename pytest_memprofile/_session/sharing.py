@@ -9,6 +9,7 @@ from pytest_memprofile._data.names import numbered
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Profile, without_requests
 from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES
+from pytest_memprofile._session.late_workloads import Terms
 
 
 @dataclass
@@ -24,6 +25,7 @@ class History:
     policies: list[Policy] = field(default_factory=list)  # of the gated tests that used it
     # The tests whose verdicts on its start-up counted, and what each held it to.
     judged: dict[str, tuple[Policy, list[Figures]]] = field(default_factory=dict)
+    awaiting: Terms | None = None  # for the workload of an engine that outlives a test
 
 
 @dataclass

@@ -6,7 +6,7 @@ file beside the ledger, which the gate reads after each test.
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pytest_memprofile._data.report import MISSING_OPERATOR
@@ -22,6 +22,7 @@ _NO_OPERATOR = re.compile(
 )
 # torch ends its complaint about arguments with the operator's schema.
 _OTHER_SCHEMA = re.compile(r"(?:Declaration|Schema): _C_ascend::(\w+)")
+_diversions: list[list[str]] = []
 
 
 def missing_for_lack_of_cann(traceback: str) -> str | None:
@@ -41,8 +42,21 @@ def file_of(spec: DeviceSpec) -> Path:
 
 def refuse(reason: str) -> MemprofileError:
     """Tell the gate, and return the error to raise."""
-    _append(file_of, reason)
+    if _diversions:
+        _diversions[-1].append(reason)
+    else:
+        _append(file_of, reason)
     return MemprofileError(reason)
+
+
+@contextlib.contextmanager
+def diverted(reasons: list[str]) -> Iterator[None]:
+    """For work that is not a test's, whose refusals the gate must not blame on one."""
+    _diversions.append(reasons)
+    try:
+        yield
+    finally:
+        _diversions.pop()
 
 
 def add_note(text: str) -> None:

@@ -11,6 +11,7 @@ from pytest_memprofile._data.messages import Command, Reading
 from pytest_memprofile._data.profile import Device, Profile
 from pytest_memprofile._devices.spec import active_spec
 from pytest_memprofile._engines.vllm.compile_cache import key_on_sources
+from pytest_memprofile._engines.vllm.workload import ending
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._patching import Patch, when_imported, wrapping
 from pytest_memprofile._processes import link
@@ -24,7 +25,7 @@ def hook_workers() -> None:
     first_use.watch()  # a worker's constructor comes before its probe
     _apply(_probe_each_worker)
     _apply(key_on_sources)
-    for patch in _FOLLOW_REQUESTS:
+    for patch in (*_FOLLOW_REQUESTS, *ending.PATCHES):
         when_imported(patch.module, partial(_apply, patch))
 
 

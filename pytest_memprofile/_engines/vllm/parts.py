@@ -35,7 +35,21 @@ class Parts:
         return [part for name, part in self._parts.items() if name not in (FRONT_END, CORE, WORKER)]
 
     def caches(self) -> list[KnownCache]:
-        return [*self._processor_caches(), *self._recycled(), *self._encoder_cache()]
+        grammars = (
+            KnownCache(compiler, limit, native_size=compiler.get_cache_size_bytes)
+            for compiler in self.grammar_compilers()
+            if (limit := compiler.cache_limit_bytes) > 0
+        )
+        return [*self._processor_caches(), *self._recycled(), *self._encoder_cache(), *grammars]
+
+    def grammar_compilers(self) -> list[Any]:
+        """xgrammar's, each with a cache. Before 0.35 an engine has one backend at most."""
+        manager = _at(self.get(CORE), "structured_output_manager")
+        backends = getattr(manager, "backends", None) or {"": getattr(manager, "backend", None)}
+        held = (
+            value for backend in backends.values() if backend for value in vars(backend).values()
+        )
+        return list({id(v): v for v in held if hasattr(v, "get_cache_size_bytes")}.values())
 
     def _processor_caches(self) -> Iterator[KnownCache]:
         sender = _at(self.get(f"{FRONT_END}.renderer"), "mm_processor_cache._cache")

@@ -5,6 +5,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import nn
 
 from pytest_memprofile._data.messages import TAG_VARIABLE, Command, InstanceTag, Reading
 from pytest_memprofile._data.names import short_model_name
-from pytest_memprofile._data.profile import Phase, PhaseName, Sizing
+from pytest_memprofile._data.profile import Phase, PhaseName, Sizing, StepKind, Workload
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines.vllm import caches, compiled_layers, graph_lines, releases
@@ -22,6 +23,7 @@ from pytest_memprofile._engines.vllm.parts import WORKER, Parts
 from pytest_memprofile._engines.vllm.sleeping import Sleeping
 from pytest_memprofile._engines.vllm.start_lock import StartLock
 from pytest_memprofile._engines.vllm.weights import require_weights
+from pytest_memprofile._engines.vllm.workload.worker import WorkerSide, kind_of_step
 from pytest_memprofile._meters.sites import describe_line
 from pytest_memprofile._probe.interception import Around, around_method
 from pytest_memprofile._probe.layers import summarise
@@ -30,8 +32,16 @@ from pytest_memprofile._processes import link
 
 Method = Callable[..., Any]
 
+_STEP_KINDS: dict[str, StepKind] = {"sample_tokens": "sampler", "wake_up": "sleep"}
+
 # The probes of this process's engines that have not shut down, by engine id.
 live_probes: weakref.WeakValueDictionary[str, "WorkerProbe"] = weakref.WeakValueDictionary()
+
+
+def probe_of_worker(worker: Any) -> "WorkerProbe":
+    """`worker` is what `collective_rpc` passes to a function: the worker, or its wrapper."""
+    instance = str(worker.vllm_config.instance_id)
+    return next(probe for probe in live_probes.values() if probe.instance_id == instance)
 
 
 class WorkerProbe:
@@ -58,12 +68,14 @@ class WorkerProbe:
         self._first_snapshot = FirstSnapshot()
         self._scaled_away = dict.fromkeys(releases.KV_BUDGET_SCALINGS, 0)
         self._has_graphs = False
+        self._workload: WorkerSide | None = None  # while it runs
         self.recorder = recorder = Recorder(spec, tag, "vllm")
         recorder.facts = EngineFacts(
             rank=worker.rank,
             observed=not fixtures_tag,
             fraction=releases.memory_fraction(config),
             stated_kv_cache_bytes=releases.stated_kv_cache_bytes(worker),
+            workload=Workload(engine_id=tag.engine_id) if link.limits_are_wanted() else None,
         )
         recorder.context.update(releases.input_sizes(config))
         recorder.own_process = releases.is_engine_process()
@@ -88,6 +100,22 @@ class WorkerProbe:
     def queue_request(self) -> None:
         self.recorder.queue_request()
 
+    def in_workload(self, method: str, *args: Any) -> Any:
+        if method == "begin":
+            self._workload = WorkerSide(self.recorder, self._worker())
+            return None
+        try:
+            return getattr(self._workload, method)(*args)
+        finally:
+            if method in ("finish", "reuse"):
+                self._workload = None
+
+    def leave_workload_out(self, what: str, reason: str) -> None:
+        facts = self.recorder.facts
+        if facts.workload:
+            facts.workload = replace(facts.workload, state="run", left_out={what: reason})
+            self.recorder.on_change(True)
+
     def _intercept(self, worker: Any) -> None:
         sleeping = self._sleeping
         wrappers: dict[str, Around] = {
@@ -109,7 +137,19 @@ class WorkerProbe:
         }
         self._intercepted = [name for name in wrappers if hasattr(worker, name)]
         for name in self._intercepted:
-            around_method(worker, name, wrappers[name])
+            around_method(worker, name, partial(self._unless_in_workload, name, wrappers[name]))
+
+    def _unless_in_workload(
+        self, name: str, around: Around, method: Method, args: Any, kwargs: Any
+    ) -> Any:
+        if (workload := self._workload) is None or name == "shutdown":
+            return around(method, args, kwargs)
+        if name == "sleep":
+            return workload.sleep(method, args, kwargs)
+        kind: StepKind | None = _STEP_KINDS.get(name)
+        if name == "execute_model":
+            kind = kind_of_step(next(iter((*args, *kwargs.values()))))
+        return workload.run(kind, method, args, kwargs)
 
     def _roots(self) -> dict[str, object]:
         return {**self.recorder.layers.models, **self.parts.roots()}
@@ -305,6 +345,11 @@ class WorkerProbe:
     def _step(self, method: Method, args: Any, kwargs: Any) -> Any:
         scheduled = args[0] if args else kwargs.get("scheduler_output")
         arriving = len(getattr(scheduled, "scheduled_new_reqs", ()))
+        if arriving and self.recorder.work_has_ended:
+            self.recorder.fail(
+                "it went on to serve requests after a signal, which the gate took for its end; "
+                "mark the test with limits=False"
+            )
         return self._serve(method, args, kwargs, arriving)
 
     def _sample_tokens(self, method: Method, args: Any, kwargs: Any) -> Any:
@@ -332,6 +377,7 @@ class WorkerProbe:
 
     def _shutdown(self, method: Method, args: Any, kwargs: Any) -> Any:
         self.forget()
+        self._workload = None
         attributes = vars(self._worker())
         for name in self._intercepted:
             attributes.pop(name, None)  # our wrappers make a cycle through the worker

@@ -5,9 +5,10 @@ import importlib.util
 import multiprocessing
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
-from pytest_memprofile._data.profile import PhaseName
+from pytest_memprofile._data.profile import PhaseName, StepKind
 
 PHASE_METHODS: dict[str, PhaseName] = {
     "init_device": "init",
@@ -131,6 +132,19 @@ def draft_model(worker: Any) -> Any:
     proposer = getattr(runner, "drafter", None) or getattr(runner, "speculator", None)
     model: Any = getattr(proposer, "model", None)
     return model.unwrap() if hasattr(type(model), "unwrap") else model  # from its graphs
+
+
+def parts_of_a_step(worker: Any) -> Iterator[tuple[Any, str, StepKind]]:
+    """The methods that run inside the worker's own, and have peaks of their own."""
+    runner = worker.model_runner
+    parts: tuple[tuple[Any, str, StepKind], ...] = (
+        (worker.get_model(), "embed_multimodal", "encoder"),
+        (getattr(runner, "speculator", None), "propose", "draft"),
+        (runner, "propose_draft_token_ids", "draft"),  # the V1 runner's
+        (runner, "pool", "pooler"),
+        (runner, "_pool", "pooler"),
+    )
+    return (part for part in parts if hasattr(*part[:2]))
 
 
 def charges_compiling() -> bool:

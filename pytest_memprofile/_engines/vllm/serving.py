@@ -42,6 +42,15 @@ def stepped(part: Any) -> None:
         probe.step()
 
 
+def end_following(core: Any) -> "HostProbe | WorkerProbe":
+    """The tests' requests are over, and those that come now are the gate's own."""
+    if isinstance(probe := _probe_of(core, CORE, core), HostProbe):
+        probe.ask("after_test")
+        probe.ask("pause")
+        probe.end()
+    return probe
+
+
 def ends(part: Any) -> None:
     if isinstance(probe := _by_part.get(getattr(part, "output_processor", part)), HostProbe):
         probe.end()

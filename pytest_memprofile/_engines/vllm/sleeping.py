@@ -78,12 +78,14 @@ class Sleeping:
     def _note_sleep(self, slept: Sleep) -> None:
         recorder = self._recorder
         worst = recorder.facts.sleep
-        if worst is None or slept.freed_bytes < worst.freed_bytes:
+        left = max(slept.left_bytes or 0, (worst.left_bytes or 0) if worst else 0)
+        if worst is None or slept.freed_bytes < worst.freed_bytes or left > (worst.left_bytes or 0):
             blocks = recorder.account.blocks()
             awake = [block for block in blocks if not block.asleep and block.size >= MiB]
             if awake and any(block.asleep for block in blocks):
                 slept = replace(slept, kept=explain_blocks(awake, recorder.roots()))
-            recorder.facts.sleep = slept
+            least = min(slept, worst or slept, key=lambda each: each.freed_bytes)
+            recorder.facts.sleep = replace(least, kept=slept.kept, left_bytes=left)
 
 
 def _pools_named(args: Any, kwargs: Any) -> frozenset[str]:

@@ -6,6 +6,7 @@ from pytest_memprofile._data.figures import Figures
 from pytest_memprofile._data.profile import Profile, Retained, Stack
 from pytest_memprofile._data.sections import IN_ORDER, highest_in_start_up, sections_of, whole_peak
 from pytest_memprofile._data.sizes import format_size
+from pytest_memprofile._data.steps import sections_of_workload
 from pytest_memprofile._reports.digest import (
     LEVEL_NAMES,
     Finding,
@@ -37,6 +38,12 @@ def instance_section(profile: Profile, baseline: Figures | None, findings: list[
             "Layer stacks",
             ("stack", "phase", "layers", "growth per layer", "baseline", "shape"),
             [_stack_row(stack, baseline) for stack in profile.stacks],
+        ),
+        _folded(
+            "Steps at its limits",
+            ("step", "takes", "baseline", "largest place"),
+            list(_step_rows(profile, baseline)),
+            shown=bool(failing & {"step_peak", "worst_request"}),
         ),
         _folded("Checks", ("check", "result", "why"), list(map(_check_row, findings))),
     )
@@ -163,6 +170,19 @@ def _stack_row(stack: Stack, baseline: Figures | None) -> list[Content]:
         "none" if stored is None else format_size(stored),
         stack.shape,
     ]
+
+
+def _step_rows(profile: Profile, baseline: Figures | None) -> Iterator[list[Content]]:
+    stored = (baseline and baseline.limits) or {}
+    known = profile.workload.places if profile.workload else {}
+    for name, places in (sections_of_workload(profile) or {}).items():
+        largest = max(places.keys() & known.keys(), key=lambda n: (places[n], n), default=None)
+        yield [
+            name,
+            tag("b", "", format_size(sum(places.values()))),
+            format_size(sum(stored[name].values())) if name in stored else "none",
+            tag("code", "", str(known[largest].line)) if largest else "",
+        ]
 
 
 def _check_row(finding: Finding) -> list[Content]:

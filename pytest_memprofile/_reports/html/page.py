@@ -21,6 +21,7 @@ from pytest_memprofile._reports.digest import (
 from pytest_memprofile._reports.html.devices import device_bars
 from pytest_memprofile._reports.html.instance import instance_section
 from pytest_memprofile._reports.html.markup import Content, Html, preformatted, tag
+from pytest_memprofile._reports.protected import protected
 
 _UNFOLDED = 5  # cards open at first: the worst, or all of a short report
 _HEAD = (
@@ -72,6 +73,10 @@ def _header(digest: Digest) -> Html:
         ),
         tag("ul", "counts", counts, aria_label="checks"),
         (tag("p", "muted", text) for text in (*digest.code, *digest.remarks)),
+        (
+            tag("p", "muted", f"Limits: {text} ({plural(count, 'engine')})")
+            for text, count in protected(digest.profiles)
+        ),
         _changed_lines(digest.report),
         (tag("p", f"finding {level}", text) for level, text in digest.obstacles),
     )

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from triton.runtime import interpreter
 
-from pytest_memprofile._simulation.ascend import stream
+from pytest_memprofile._simulation.ascend import stream, triton_on_numpy
 from pytest_memprofile._simulation.ascend.host_view import is_large, tensors_in
 from pytest_memprofile._simulation.ascend.triton_extensions import interpreted
 from pytest_memprofile._simulation.ascend.values import DRY_RUN
@@ -29,6 +29,12 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     bound = kernel.signature.bind(*args, **{n: kwargs[n] for n in kernel.arg_names if n in kwargs})
     bound.apply_defaults()
     sizes = [*map(int, grid(bound.arguments) if callable(grid) else grid), 1, 1][:3]
+    # It counts in 64 bits, so it is not for a run whose values are meant to be the device's.
+    if DRY_RUN:
+        plain = {name: triton_on_numpy.argument(value) for name, value in bound.arguments.items()}
+        with _one_at_a_time, np.errstate(all="ignore"):
+            if triton_on_numpy.run(kernel.fn, sizes, plain):
+                return
     program = interpreted(kernel.fn)
     # Tensors become addresses here, so a captured launch keeps none of them alive.
     arguments = {

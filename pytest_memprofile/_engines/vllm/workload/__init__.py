@@ -1,0 +1,1 @@
+"""The gate's own requests, which take an engine to everything that it admits."""

@@ -1,0 +1,113 @@
+"""The largest and the smallest item of each modality, from the model's own dummy inputs."""
+
+import copy
+import dataclasses
+import itertools
+from typing import Any
+
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.encoder_budget import MultiModalBudget
+
+from pytest_memprofile._engines.vllm.workload.scenarios import Media
+from pytest_memprofile._probe.layers import summarise
+
+# What every processor takes, or scales up to the least that its model does.
+_SMALL = {"width": 64, "height": 64, "num_frames": 2, "length": 16_000}
+_MOST_ITEMS = 256  # in one step; each costs the host a millisecond for every layer of the encoder
+
+
+class MediaInputs:
+    def __init__(self, config: Any, renderer: Any, left_out: dict[str, str]) -> None:
+        self._config, self._processor = config, renderer.mm_processor
+        self._inputs: dict[tuple[str, str], dict[str, Any]] = {}  # one item's, by modality and size
+        self.sizes: tuple[Media, ...] = ()
+        if self._processor is None:
+            return
+        budget = MultiModalBudget(config, MULTIMODAL_REGISTRY)
+        for modality, size in itertools.product(
+            sorted(budget.mm_max_toks_per_item), ("largest", "smallest")
+        ):
+            try:
+                self._add(modality, size, budget)
+            except Exception as error:
+                left_out[f"the {size} {modality}"] = summarise(error)
+
+    def prompt(self, media: Media, name: str) -> dict[str, Any]:
+        """With `media.per_prompt` items, which the engine takes for different ones."""
+        one, modality = self._inputs[media.modality, media.size], media.modality
+        tokens, place = one["prompt_token_ids"], one["mm_placeholders"][modality][0]
+        numbers = range(media.per_prompt)
+        places = [
+            dataclasses.replace(place, offset=place.offset + n * len(tokens)) for n in numbers
+        ]
+        prompt = {
+            **one,
+            "prompt_token_ids": tokens * media.per_prompt,
+            "mm_kwargs": {modality: [one["mm_kwargs"][modality][0]] * media.per_prompt},
+            "mm_hashes": {modality: [f"{name}-{number}" for number in numbers]},
+            "mm_placeholders": {modality: places},
+        }
+        if not self._config.model_config.is_encoder_decoder:
+            return prompt
+        return self._with_decoder(prompt, [0])
+
+    def with_encoder_input(self, text: dict[str, Any], name: str) -> dict[str, Any]:
+        """An encoder-decoder model takes no request without one."""
+        if not self._config.model_config.is_encoder_decoder:
+            return text
+        prompt = self.prompt(dataclasses.replace(self.sizes[0], per_prompt=1), name)
+        return self._with_decoder(prompt["decoder_prompt"], text["prompt_token_ids"])
+
+    @staticmethod
+    def _with_decoder(prompt: dict[str, Any], tokens: list[int]) -> dict[str, Any]:
+        encoder = {"type": "token", "prompt_token_ids": prompt["encoder_prompt_token_ids"]}
+        decoder = {**prompt, "prompt_token_ids": tokens}
+        return {"type": "enc_dec", "encoder_prompt": encoder, "decoder_prompt": decoder}
+
+    def _add(self, modality: str, size: str, budget: Any) -> None:
+        one = self._dummy(modality, size)
+        place, context = (
+            one["mm_placeholders"][modality][0],
+            self._config.model_config.max_model_len,
+        )
+        one["prompt_token_ids"] = tokens = one["prompt_token_ids"][
+            : place.offset + place.length + 1
+        ]
+        is_in_prompt = not self._config.model_config.is_encoder_decoder
+        if is_in_prompt and len(tokens) >= context:
+            raise ValueError(f"its {len(tokens):,} tokens pass max_model_len, so it is refused")
+        if any(each.modality == modality and each.tokens == len(tokens) for each in self.sizes):
+            return  # they all have one size
+        embeddings = place.get_num_embeds
+        embeddings = embeddings() if callable(embeddings) else embeddings
+        items = min(max(budget.get_encoder_budget() // embeddings, 1), _MOST_ITEMS)
+        per_prompt = max(min(items, budget.mm_limits[modality], (context - 1) // len(tokens)), 1)
+        # One prompt more, so that the encoder runs again with its cache full.
+        prompts = min(-(-items // per_prompt), self._config.scheduler_config.max_num_seqs)
+        self._inputs[modality, size] = one
+        self.sizes += (
+            Media(modality, size, len(tokens), per_prompt, prompts + (size == "largest")),
+        )
+
+    def _dummy(self, modality: str, size: str) -> dict[str, Any]:
+        """vLLM's own function for this has moved, and takes the sizes from the config in each."""
+        model = self._config.model_config
+        multimodal, counts = model.multimodal_config, {modality: 1}
+        given = multimodal.limit_per_prompt
+        if size == "smallest":
+            small = {"count": 1, **{name: _SMALL[name] for name in _dimensions(modality)}}
+            options = type(multimodal)(limit_per_prompt={modality: small}).limit_per_prompt
+            multimodal.limit_per_prompt = copy.copy(given)
+            multimodal.limit_per_prompt.update(options)
+        try:
+            if hasattr(self._processor, "get_dummy_mm_inputs"):
+                return dict(self._processor.get_dummy_mm_inputs(counts))
+            registry = MULTIMODAL_REGISTRY
+            return dict(registry.get_dummy_mm_inputs(model, counts, processor=self._processor))
+        finally:
+            multimodal.limit_per_prompt = given
+
+
+def _dimensions(modality: str) -> tuple[str, ...]:
+    frame = ("width", "height")
+    return {"image": frame, "video": (*frame, "num_frames"), "audio": ("length",)}.get(modality, ())

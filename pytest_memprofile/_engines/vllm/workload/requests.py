@@ -1,0 +1,141 @@
+"""Builds a plan's requests with vLLM's own front end, so that only what it accepts is sent."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from vllm.lora.request import LoRARequest
+from vllm.pooling_params import PoolingParams
+from vllm.renderers import renderer_from_config
+from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+from vllm.tasks import POOLING_TASKS
+from vllm.v1.engine.input_processor import InputProcessor
+
+from pytest_memprofile._engines.vllm import releases
+from pytest_memprofile._engines.vllm.workload.media import MediaInputs
+from pytest_memprofile._engines.vllm.workload.scenarios import FILLER, Limits, Plan, Prompts
+from pytest_memprofile._probe.layers import summarise
+
+PREFIX = "memprofile"
+
+
+def adapter(number: int) -> LoRARequest:
+    return LoRARequest(f"{PREFIX}-{number}", number + 1, f"/{PREFIX}/no/files")
+
+
+class FrontEnd:
+    def __init__(self, core: Any, left_out: dict[str, str]) -> None:
+        self._core, self._left_out = core, left_out
+        self._config = config = _without_processor_cache(core.vllm_config)
+        self._renderer = renderer_from_config(config)
+        self._processor = InputProcessor(config, self._renderer)
+        self._tasks = tuple(core.get_supported_tasks())
+        self._serials = itertools.count()
+        self._media = MediaInputs(config, self._renderer, left_out)
+        self._takes: dict[str, bool] = {}  # by option
+
+    def limits(self) -> Limits:
+        config, scheduler = self._config, self._core.scheduler
+        model, speculative, lora = (
+            config.model_config,
+            config.speculative_config,
+            config.lora_config,
+        )
+        pooling = [task for task in self._tasks if task in POOLING_TASKS]
+        if "plugin" in pooling:
+            self._left_out["the pooling task plugin"] = "only its plugin knows its inputs"
+        cache = scheduler.kv_cache_config
+        return Limits(
+            step_tokens=scheduler.max_num_scheduled_tokens,
+            sequences=scheduler.max_num_running_reqs,
+            context=model.max_model_len,
+            kv_cache_tokens=releases.kv_cache_tokens(config, cache, cache.num_blocks),
+            logprobs=model.get_vocab_size() if model.max_logprobs < 0 else model.max_logprobs,
+            draft_tokens=speculative.num_speculative_tokens if speculative else 0,
+            adapters=lora.max_loras if lora else 0,
+            pooling_tasks=tuple(sorted(set(pooling) - {"plugin"}))
+            if model.runner_type == "pooling"
+            else (),
+            media=self._media.sizes,
+            takes_embeddings=model.enable_prompt_embeds,
+            is_chunked=config.scheduler_config.enable_chunked_prefill,
+        )
+
+    def accepted(self, plan: Plan) -> Plan:
+        """Without the options that this engine refuses."""
+
+        def of(prompts: Prompts) -> Prompts:
+            taken = {n: v for n, v in prompts.options.items() if self._is_taken(prompts, n)}
+            return replace(prompts, options=taken)
+
+        return replace(plan, prompts=tuple(map(of, plan.prompts)))
+
+    def requests(self, plan: Plan) -> Iterator[tuple[Any, Prompts]]:
+        for prompts in plan.prompts:
+            first = None
+            for number in range(prompts.count):
+                lora = adapter(number % prompts.adapters) if prompts.adapters else None
+                # Checking a long prompt, or a schema, for each of hundreds would take seconds.
+                if first is None or prompts.media:
+                    first = self._processed(prompts, lora)
+                request = copy.copy(first)
+                request.request_id = request.external_req_id = self._new_id()
+                request.cache_salt, request.lora_request = request.request_id, lora
+                yield request, prompts
+
+    def close(self) -> None:
+        self._renderer.shutdown()
+
+    def _new_id(self) -> str:
+        return f"{PREFIX}-{next(self._serials)}"
+
+    def _is_taken(self, prompts: Prompts, name: str) -> bool:
+        if name not in self._takes:
+            alone = replace(prompts, options={name: prompts.options[name]})
+            try:
+                self._processed(alone, None)
+                self._takes[name] = True
+            except Exception as error:
+                self._takes[name] = False
+                is_refusal = isinstance(error, ValueError) or "Validation" in type(error).__name__
+                if not is_refusal and name in SamplingParams.__struct_fields__:
+                    self._left_out[name] = summarise(error)
+        return self._takes[name]
+
+    def _processed(self, prompts: Prompts, lora: LoRARequest | None) -> Any:
+        name, prompt = self._new_id(), self._prompt(prompts)
+        params = PoolingParams(task=prompts.task) if prompts.task else _sampling(prompts)
+        return self._processor.process_inputs(
+            name, prompt, params, supported_tasks=self._tasks, lora_request=lora
+        )
+
+    def _prompt(self, prompts: Prompts) -> dict[str, Any]:
+        model = self._config.model_config
+        if prompts.media:
+            return self._media.prompt(prompts.media, self._new_id())
+        if prompts.as_embeddings:
+            shape = prompts.tokens, model.get_inputs_embeds_size()
+            return {"type": "embeds", "prompt_embeds": torch.zeros(shape, dtype=model.dtype)}
+        first = next(self._serials) % model.get_vocab_size()
+        text = {"type": "token", "prompt_token_ids": [first] + [FILLER] * (prompts.tokens - 1)}
+        return self._media.with_encoder_input(text, self._new_id())
+
+
+def _sampling(prompts: Prompts) -> SamplingParams:
+    options = copy.deepcopy(prompts.options)
+    if schema := options.get("structured_outputs"):
+        options["structured_outputs"] = StructuredOutputsParams(json=schema)
+    return SamplingParams(max_tokens=prompts.answer, ignore_eos=True, **options)
+
+
+def _without_processor_cache(config: Any) -> Any:
+    """The engine's own front end has that cache, which may be shared memory."""
+    config = copy.copy(config)
+    config.model_config = model = copy.copy(config.model_config)
+    if model.multimodal_config is not None:
+        model.multimodal_config = copy.copy(model.multimodal_config)
+        model.multimodal_config.mm_processor_cache_gb = 0
+    return config

@@ -1,0 +1,102 @@
+"""Spares an engine the workload if one just like it has been through it, earlier in the run."""
+
+import contextlib
+import os
+import re
+import sys
+import types
+import zlib
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from pytest_memprofile._compiler import fingerprint
+from pytest_memprofile._data.messages import PROBE_VARIABLE
+from pytest_memprofile._data.profile import Profile, Workload
+from pytest_memprofile._data.sizes import KiB
+
+ALIKE_BYTES = 256 * KiB
+
+# Settings and variables that differ from one start to the next, and decide no allocation.
+_INCIDENTAL = re.compile(
+    r"_.*|(instance|engine)_id|.*_port(_list)?|.*_time|.*cache_dir|traced_files|static_.*|seed"
+    r"|(en|dis)abled_custom_ops|data_parallel_(rank|index).*"
+    r"|PYTEST_.*|MEMPROFILE_INSTANCE|.*_VISIBLE_DEVICES|.*_PORT|LD_LIBRARY_PATH|QT_.*|KMP_.*"
+)
+_ENGINES = ("vllm", "vllm_ascend")
+_PLAIN = (bool, int, float)
+
+
+def key(of_core: str, profile: Profile, kept_bytes: int, worker: Any) -> str:
+    """An engine is like another if it was configured alike, started alike, and holds as much."""
+    phases = [(p.name, p.peak_bytes, p.end_bytes) for p in profile.phases if p.name != "requests"]
+    hooks = sum(
+        len(module._forward_hooks) + len(module._forward_pre_hooks) + ("forward" in vars(module))
+        for module in worker.get_model().modules()
+    )
+    environment = sorted(item for item in os.environ.items() if not _INCIDENTAL.fullmatch(item[0]))
+    alike = phases, kept_bytes // ALIKE_BYTES, hooks, environment, sys.path
+    return fingerprint((), of_core, profile.device, profile.rank, repr(alike))
+
+
+def describe_config(config: Any) -> str:
+    return repr(list(_settings(config, "")))
+
+
+def _settings(value: Any, name: str) -> Iterator[tuple[str, str]]:
+    if is_dataclass(value) and not isinstance(value, type):
+        for each in fields(value):
+            if not _INCIDENTAL.fullmatch(each.name):
+                yield from _settings(getattr(value, each.name, None), f"{name}.{each.name}")
+    else:
+        shown = sorted(map(repr, value)) if isinstance(value, (set, frozenset)) else value
+        yield name, re.sub(r" at 0x[0-9a-f]+", "", repr(shown))
+
+
+def store(key: str, workload: Workload) -> None:
+    with contextlib.suppress(OSError):  # the run may be over
+        _path(key).write_bytes(msgspec.json.encode((_code(), workload)))
+
+
+def load(key: str) -> Workload | None:
+    try:
+        code, workload = msgspec.json.decode(
+            _path(key).read_bytes(), type=tuple[dict[str, int], Workload]
+        )
+    except (OSError, msgspec.DecodeError):  # none has, or one is writing it now
+        return None
+    # The workload imports some modules, so only those that both have can be compared.
+    return workload if all(code.get(name, own) == own for name, own in _code().items()) else None
+
+
+def _path(key: str) -> Path:
+    return Path(os.environ[PROBE_VARIABLE]).with_name(f"workload-{key}.json")
+
+
+def _code() -> dict[str, int]:
+    """For each of the engine's modules, a checksum of what a test may have patched in it."""
+    return {
+        name: zlib.crc32(repr(sorted(_patchable(module, name))).encode())
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] in _ENGINES and module is not None
+    }
+
+
+def _patchable(owner: Any, module: str) -> Iterator[tuple[str, str]]:
+    for name, value in list(vars(owner).items()):
+        kind = type(value)
+        if kind in (staticmethod, classmethod):
+            value, kind = value.__func__, type(value.__func__)
+        if kind is types.FunctionType:
+            yield name, f"{value.__code__.co_filename}:{value.__code__.co_firstlineno}"
+        elif kind.__module__ == "unittest.mock":
+            yield name, f"a mock of process {os.getpid()} at {id(value)}"
+        elif kind in _PLAIN and name.lstrip("_").isupper() and value and kind is not bool:
+            yield name, repr(value)
+        elif issubclass(kind, type) and type(owner) is types.ModuleType:
+            yield name, value.__module__
+            if value.__module__ == module:
+                yield from ((f"{name}.{member}", at) for member, at in _patchable(value, module))

@@ -1,0 +1,218 @@
+"""Which requests an engine's limits call for, and how a maintainer would send them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pytest_memprofile._engines.vllm.workload import options
+
+FILLER = 0  # the token that a dry run answers with, so that n-gram drafts find it in the prompt
+LEAK_ROUNDS, LEAK_BATCH = 8, 3
+_SHORT = 16
+# A prompt of more steps than this begins near its end, as it would after a hit in the prefix cache.
+_MOST_CHUNKS = 2
+_MOST_CACHED_TOKENS = 2**21  # over all sequences at once; each million costs the host a second
+
+
+@dataclass(frozen=True)
+class Media:
+    """Items of one modality and size, as many as one step's encoder takes."""
+
+    modality: str
+    size: str  # "largest" or "smallest"
+    tokens: int  # of one item
+    per_prompt: int
+    prompts: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    step_tokens: int
+    sequences: int
+    context: int
+    kv_cache_tokens: int | None  # None for a model with no cache
+    logprobs: int = 0
+    draft_tokens: int = 0
+    adapters: int = 0
+    pooling_tasks: tuple[str, ...] = ()  # a model that has none generates
+    media: tuple[Media, ...] = ()
+    takes_embeddings: bool = False
+    is_chunked: bool = True
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Requests that differ only in their first tokens."""
+
+    count: int
+    tokens: int
+    answer: int = 1  # tokens that each must generate
+    options: dict[str, Any] = field(default_factory=dict)
+    computed: int = 0  # tokens at its start that are taken to be in the KV cache
+    task: str | None = None
+    media: Media | None = None
+    adapters: int = 0
+    as_embeddings: bool = False
+    is_late: bool = False  # it arrives after the others' first step
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    prompts: tuple[Prompts, ...]
+    aborts: bool = False  # after one step
+
+
+def plans(limits: Limits) -> Iterator[Plan]:
+    """The likeliest to end in an error come last."""
+    for each in limits.pooling_tasks:
+        yield from _pooling(limits, each)
+    if not limits.pooling_tasks:
+        yield from _generation(limits)
+    task = next(iter(limits.pooling_tasks), None)
+    if limits.adapters:
+        spread = replace(_most(limits), adapters=limits.adapters, task=task)
+        yield Plan("every LoRA slot", (spread, replace(_longest(limits), adapters=1, task=task)))
+    for media in limits.media:
+        prompts = Prompts(media.prompts, media.tokens * media.per_prompt, media=media, task=task)
+        most = "the largest" if media.size == "largest" else "the most"
+        yield Plan(f"{most} {media.modality} inputs", (prompts,))
+    yield Plan("aborts", (replace(_most(limits), count=min(limits.sequences, 4), task=task),), True)
+    if not limits.pooling_tasks:
+        yield from _request_options(limits)
+
+
+def first_plan(limits: Limits) -> Plan:
+    """Leaves the engine in one state, whatever the tests sent last."""
+    tokens = min(_SHORT, _room(limits))
+    return Plan("hello", (Prompts(1, tokens, task=next(iter(limits.pooling_tasks), None)),))
+
+
+def leak_round(limits: Limits, number: int) -> Plan:
+    """No two requests of any round have the same tokens, seed or schema, and few one length."""
+    prompts = []
+    for serial in range(number * LEAK_BATCH, (number + 1) * LEAK_BATCH):
+        tokens = 1 + (_SHORT + serial) % min(_room(limits), limits.step_tokens)
+        if limits.pooling_tasks:
+            prompts.append(Prompts(1, tokens, task=limits.pooling_tasks[0]))
+        else:
+            distinct = options.distinct(serial, with_schema=serial % LEAK_BATCH == 0)
+            prompts.append(Prompts(1, tokens, options=distinct))
+    if limits.media:
+        one = replace(min(limits.media, key=lambda each: each.tokens), per_prompt=1, prompts=1)
+        prompts[-1] = replace(prompts[-1], tokens=one.tokens, media=one)
+    return Plan("distinct requests", tuple(prompts))
+
+
+def _generation(limits: Limits) -> Iterator[Plan]:
+    most, longest = _most(limits), _longest(limits)
+    yield Plan("a full step", _full_step(limits))
+    yield Plan("the most sequences", (most,))
+    yield Plan("the longest context", (longest,))
+    if most.count > 1:
+        short = replace(most, count=most.count - 1, tokens=1)
+        rest = max(limits.step_tokens - short.count * (1 + limits.draft_tokens), 1)
+        late = replace(_with_last(longest, limits, rest), answer=1, is_late=True)
+        yield Plan("a mixed step", (short, late))
+        # A power of two, so that the requests stay the same when the cache gains or loses a little.
+        cached = min(limits.kv_cache_tokens or 1, _MOST_CACHED_TOKENS)
+        tokens = min(2 ** (cached.bit_length() - 1) // most.count - most.answer, _room(limits))
+        if limits.is_chunked and tokens > most.tokens:
+            yield Plan(
+                "many long contexts",
+                (_with_last(replace(most, tokens=tokens), limits, most.tokens),),
+            )
+    if limits.takes_embeddings:
+        embedded = (replace(prompts, as_embeddings=True) for prompts in _full_step(limits))
+        yield Plan("prompt embeddings", tuple(embedded))
+
+
+def _request_options(limits: Limits) -> Iterator[Plan]:
+    most, longest = replace(_most(limits), tokens=1), _longest(limits)
+    longest = _with_last(longest, limits, _SHORT)
+    batch = [replace(longest, options=options.sampling(limits.logprobs, lists=True))]
+    if most.count > 1:  # a batch that has both kinds is sampled both ways
+        batch.append(replace(most, count=1, options=options.greedy()))
+    if most.count > 2:
+        batch.append(replace(most, count=most.count - 2, options=options.sampling(limits.logprobs)))
+    yield Plan("every sampling option", tuple(batch))
+    yield Plan("structured outputs", (replace(most, answer=1, options=options.structured()),))
+    if limits.logprobs:
+        scored = (
+            replace(prompts, options=options.scoring(limits.logprobs, prompts.tokens))
+            for prompts in _full_step(limits)
+        )
+        yield Plan("prompt logprobs", tuple(scored))
+
+
+def _pooling(limits: Limits, task: str) -> Iterator[Plan]:
+    """A prompt is run whole, since a pooler may keep every chunk's hidden states."""
+    longest = Prompts(1, _room(limits))
+    for name, batch in (
+        ("a full step", _full_step(limits)),
+        ("the most sequences", (_most(limits),)),
+        ("the longest context", (longest,)),
+    ):
+        yield Plan(f"{name} to {task}", tuple(replace(prompts, task=task) for prompts in batch))
+
+
+def _answer(limits: Limits) -> int:
+    """Enough for one step of decode, with every draft token."""
+    return 0 if limits.pooling_tasks else min(2 + limits.draft_tokens, limits.context - 1)
+
+
+def _room(limits: Limits) -> int:
+    return limits.context - _answer(limits)
+
+
+def _full_step(limits: Limits) -> tuple[Prompts, ...]:
+    """In as few prompts as the context allows."""
+    tokens = min(limits.step_tokens, _room(limits))
+    whole, rest = divmod(min(limits.step_tokens, tokens * limits.sequences), tokens)
+    return (Prompts(whole, tokens), *([Prompts(1, rest)] if rest else []))
+
+
+def _most(limits: Limits) -> Prompts:
+    count = min(limits.sequences, limits.step_tokens)
+    return Prompts(count, min(limits.step_tokens // count, _room(limits)), _answer(limits))
+
+
+def _longest(limits: Limits) -> Prompts:
+    whole = Prompts(1, _room(limits), _answer(limits))
+    return _with_last(whole, limits, _MOST_CHUNKS * limits.step_tokens)
+
+
+def _with_last(prompts: Prompts, limits: Limits, tokens: int) -> Prompts:
+    can_skip = limits.is_chunked and not limits.pooling_tasks
+    return replace(prompts, computed=max(prompts.tokens - tokens, 0) if can_skip else 0)
+
+
+def as_code(plan: Plan) -> str:
+    """For an engine named `llm`."""
+    lines = ["prompts, params = [], []"]
+    for each in plan.prompts:
+        lines += [f"for _ in range({each.count}):", f"    prompts.append({_prompt_code(each)})"]
+        if each.task is None:
+            given = {"max_tokens": each.answer, "ignore_eos": True, **each.options}
+            lines.append(f"    params.append(SamplingParams({options.as_code(given)}))")
+    first, more = plan.prompts[0], ""
+    if first.adapters:
+        lines.insert(0, f"adapters = [...]  # {first.adapters} LoRARequests of the highest rank")
+        more = ", lora_request=[adapters[i % len(adapters)] for i in range(len(prompts))]"
+    if first.task:
+        lines.append(f"llm.encode(prompts, pooling_task={first.task!r}{more})")
+    else:
+        lines.append(f"llm.generate(prompts, params{more})")
+    if plan.aborts:
+        lines[-1] += "  # and abort them after one step"
+    return "\n".join(lines)
+
+
+def _prompt_code(prompts: Prompts) -> str:
+    if media := prompts.media:
+        items = f"[{media.modality}_of({media.tokens}) for _ in range({media.per_prompt})]"
+        data = f'"multi_modal_data": {{{media.modality!r}: {items}}}'
+        return f'{{"prompt": placeholder * {media.per_prompt}, {data}}}'
+    if prompts.as_embeddings:
+        return f'{{"prompt_embeds": torch.rand({prompts.tokens}, hidden_size)}}'
+    return f'{{"prompt_token_ids": [len(prompts)] + [{FILLER}] * {prompts.tokens - 1}}}'
