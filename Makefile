@@ -40,7 +40,7 @@ demo: venv
 
 demo-ascend: venv-ascend-newest
 	@printf '\n== Healthy engines pass, and are recorded ==\n'
-	$(DEMO_ASCEND) --update-baselines
+	$(DEMO_ASCEND) --memprofile-accept='the release has it'
 	@printf '\n== With the two original bugs put back, they fail ==\n'
 	$(DEMO_ASCEND) --with-bugs --tb=line --show-capture=no --memprofile-json reports/ascend.json \
 		--memprofile-html reports/ascend.html | tee reports/ascend.txt
@@ -86,7 +86,7 @@ test-ascend-newest: venv-ascend-newest
 # Records a baseline for each kind of model and of parallelism, and gates against it.
 gate-kinds:
 	rm -rf reports/kinds
-	$(KINDS) --update-baselines $(ARGS)
+	$(KINDS) --memprofile-accept='the release has it' $(ARGS)
 	$(KINDS) --memprofile $(ARGS)
 
 # The short form of test-ascend-newest.

@@ -1,6 +1,6 @@
 """Puts vllm-ascend's past memory bugs back, one at a time, and gates each in a dry run.
 
-The release as it is records the baselines, and must pass against them. Exits with 1 if it does
+The release records the baselines and its own faults, and must pass against them. Exits with 1 if it does
 not, or if a bug is missed for no known reason.
 """
 
@@ -14,13 +14,15 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks.replay.bugs import BUGS, Bug
+from benchmarks.replay.bugs import AT_LIMITS, BUGS, Bug
+from benchmarks.replay.request_bugs import REQUEST_BUGS
 from pytest_memprofile._data.report import Report, TestRecord
 from tests.ascend.checkout import check_out
 from tests.project import ROOT
 
 RESULTS = ROOT / "reports/replay"
 _SECONDS_PER_TEST = 600
+SETS = {"past": BUGS, "limits": AT_LIMITS, "requests": REQUEST_BUGS}
 
 
 def gate(
@@ -48,10 +50,11 @@ def gate(
 
 
 def judge(bug: Bug, record: TestRecord, written: set[str]) -> tuple[list[str], bool]:
-    """The checks that caught it, and whether they named its line."""
+    """The checks that caught it, and whether they named its line or its figure."""
     failures = [verdict for verdict in record.verdicts if verdict.status == "fail"]
     text = "\n".join(verdict.message for verdict in failures)
     is_named = any(f"{line} in " in text for line in written)
+    is_named |= bool(bug.figure and bug.figure in text)
     if bug.governs and not is_named:
         file, function = map(re.escape, bug.governs)
         is_named = bool(re.search(rf"{file}:\d+ in (\w+\.)?{function}\b", text))
@@ -60,24 +63,29 @@ def judge(bug: Bug, record: TestRecord, written: set[str]) -> tuple[list[str], b
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.replay", description=__doc__)
-    parser.add_argument("numbers", type=int, nargs="*", help="of the bugs; by default, all")
+    parser.add_argument("names", nargs="*", help=f"of bugs, or of sets: {', '.join(SETS)}")
+    parser.add_argument("--healthy", type=int, default=1, help="how often the twins must pass")
     parser.add_argument("--recorded", action="store_true", help="use the last run's baselines")
     args = parser.parse_args()
-    if unknown := set(args.numbers) - {bug.number for bug in BUGS}:
-        parser.error(f"there is no bug {min(unknown)}; benchmarks/replay/bugs.py lists them")
-    bugs = [bug for bug in BUGS if bug.number in args.numbers or not args.numbers]
+    listed = [(name, bug) for name, bugs in SETS.items() for bug in bugs]
+    if unknown := set(args.names) - SETS.keys() - {bug.name for _, bug in listed}:
+        parser.error(f"there is no bug {min(unknown)}; benchmarks/replay lists them")
+    bugs = [bug for name, bug in listed if not args.names or {name, bug.name} & {*args.names}]
     tests = list(dict.fromkeys(bug.test for bug in bugs))
     RESULTS.mkdir(parents=True, exist_ok=True)
     if not args.recorded:
-        gate("record", tests, "--memprofile-update")
-    passed = {r.id.partition("::")[2] for r in gate("healthy", tests) if r.outcome == "passed"}
+        gate("record", tests, "--memprofile-accept=the release has it")
+    passed = set(tests)
+    for run in range(args.healthy):
+        records = gate(f"healthy-{run + 1}", tests)
+        passed &= {r.id.partition("::")[2] for r in records if r.outcome == "passed"}
 
     caught = named = unexplained = 0
     print("| fix | the bug | healthy twin | with the bug | its line |\n" + "| --- " * 5 + "|")
     for bug in bugs:
         checkout = RESULTS / "checkout"
         written = check_out(checkout, *bug.edits)
-        records = gate(str(bug.number), [bug.test], checkout=checkout)
+        records = gate(bug.name, [bug.test], checkout=checkout)
         shutil.rmtree(checkout)
         checks, is_named = judge(bug, records[0], written) if records else ([], False)
         if bug.test not in passed or not records or not (checks or records[0].body_passed):
@@ -89,8 +97,10 @@ def main() -> int:
         caught, named = caught + bool(checks), named + is_named
         unexplained += not checks and not (bug.limit and result.startswith("missed"))
         twin, line = "passes" if bug.test in passed else "fails", "named" if is_named else ""
-        print(f"| {bug.number} | {bug.what} | {twin} | {result} | {line} |", flush=True)
-    print(f"\n{caught} of {len(bugs)} caught, and {named} of those by their line. Logs: {RESULTS}")
+        print(f"| {bug.project} {bug.name} | {bug.what} | {twin} | {result} | {line} |", flush=True)
+    print(
+        f"\n{caught} of {len(bugs)} caught, and {named} of those by their line or figure. Logs: {RESULTS}"
+    )
     return int(bool(unexplained))
 
 

@@ -10,13 +10,19 @@ from tests.ascend.checkout import Edit
 
 @dataclass(frozen=True)
 class Bug:
-    number: int
+    number: int | None  # None for a mistake that nobody has published
     what: str
     test: str  # in test_engines.py
     edits: tuple[Edit, ...]
     # The function whose memory the edit decides, where the edit allocates nothing itself.
     governs: tuple[str, str] | None = None
     limit: str | None = None  # why the virtual NPU may be unable to show it
+    project: str = "vllm-ascend"
+    figure: str | None = None  # what the failure must name, where no line allocates
+
+    @property
+    def name(self) -> str:
+        return str(self.number or self.edits[0].file.rpartition("/")[2].removesuffix(".py"))
 
 
 WORKER, MLA, GRAPH = "worker/worker.py", "attention/mla_v1.py", "compilation/updatable_graph.py"
@@ -125,7 +131,6 @@ BUGS = (
         "test_experts_in_parallel",
         (Edit(CONTEXT, "_MC2_TOKENS_PER_RANK_LIMIT = ", "{}2**30  # "),),
         governs=("token_dispatcher.py", "token_dispatch"),
-        limit="the buffer doubles, but is a temporary that stays below the profile run's peak",
     ),
     Bug(
         6610,
@@ -165,5 +170,96 @@ BUGS = (
         "sleep leaves graphs and HCCL's buffers behind",
         "test_sleep",
         (Edit(WORKER, "if cleanup_enabled:", "if False:", "def sleep"),),
+    ),
+)
+
+_RUNNER = "v1/worker/gpu/model_runner.py"
+
+# A test that only says hello shows none of these by itself.
+AT_LIMITS = (
+    Bug(
+        None,
+        "attention makes a bias of heads × tokens × tokens",
+        "test_hello[8b]",
+        (
+            Edit(
+                "attention/attention_v1.py",
+                "# Initialize key_cache and value_cache from kv_cache if not already set.",
+                "bias = query.new_empty(query.shape[1], num_tokens, num_tokens)\n{}",
+            ),
+        ),
+    ),
+    Bug(
+        None,
+        "the MLP clones its input",
+        "test_hello[0.6b]",
+        (
+            Edit(
+                "model_executor/models/qwen3.py",
+                "gate_up, _ = self.gate_up_proj(x)",
+                "copy = x.clone()\n{}",
+                package="vllm",
+            ),
+        ),
+        project="vllm",
+    ),
+    Bug(
+        15920,
+        "the profile run is cut to 2,048 tokens",
+        "test_hello[8b]",
+        (
+            Edit(
+                "worker/v2/model_runner.py",
+                "self.max_num_tokens = profile_tokens",
+                "self.max_num_tokens = min(profile_tokens, 2048)",
+            ),
+        ),
+        figure="the profile run takes",
+    ),
+    Bug(
+        14469,
+        "LoRA's slots are made after the weights are counted",
+        "test_hello[8b-lora]",
+        (
+            Edit(_RUNNER, "if self.lora_config:", "if False:", "def load_model", "vllm"),
+            Edit(
+                _RUNNER,
+                "self.model_memory_usage = m.consumed_memory",
+                "{}\nself.model = self.load_lora_model(self.model, self.vllm_config, self.device)",
+                package="vllm",
+            ),
+        ),
+        project="vllm",
+        figure="figure for weights",
+    ),
+    Bug(
+        6325,
+        "finished requests keep their KV blocks",
+        "test_hello[0.6b]",
+        (
+            Edit(
+                "v1/core/sched/scheduler.py",
+                "self._free_request_blocks(request)",
+                "pass",
+                "def _free_blocks",
+                "vllm",
+            ),
+        ),
+        figure="KV blocks",
+    ),
+    Bug(
+        16283,
+        "the grammar cache has no bound",
+        "test_hello[0.6b]",
+        (
+            Edit(
+                "v1/structured_output/backend_xgrammar.py",
+                "cache_limit_bytes=vllm.envs.VLLM_XGRAMMAR_CACHE_MB * 1024 * 1024,",
+                "",
+                package="vllm",
+            ),
+        ),
+        project="vllm",
+        figure="cache of compiled grammars",
     ),
 )

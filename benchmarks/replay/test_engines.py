@@ -2,10 +2,21 @@
 
 import pytest
 
+from benchmarks.replay.request_bugs import ENGINES
 from tests import full_size
 
 EAGER = {"enforce_eager": True, "max_model_len": 8192}
 QUANTISED = {"quantization": "ascend", **EAGER}
+ONLY_STARTED = {
+    "0.6b": ("Qwen/Qwen3-0.6B", 4, {"enforce_eager": True}),
+    "8b": ("Qwen/Qwen3-8B", 4, {"enforce_eager": True}),
+    "8b-lora": (
+        "Qwen/Qwen3-8B",
+        4,
+        {"enforce_eager": True, "enable_lora": True, "max_loras": 8, "max_lora_rank": 128},
+    ),
+    **ENGINES,
+}
 
 
 @pytest.fixture
@@ -29,6 +40,13 @@ def serve(engine, *prompts):
     engine.run(generate)
 
 
+@pytest.mark.parametrize("kind", ONLY_STARTED)
+def test_hello(start, kind):
+    model, layers, arguments = ONLY_STARTED[kind]
+    engine = start(model, layers=layers, **arguments)
+    (engine.embed if arguments.get("runner") == "pooling" else engine.generate)("Hello")
+
+
 def test_two_instances(start):
     for name, fraction in (("first", 0.2), ("second", 0.5)):
         serve(start("Qwen/Qwen3-0.6B", name, gpu_memory_utilization=fraction, **EAGER))
@@ -43,8 +61,6 @@ def test_deepseek_v4(start):
     serve(start("gdydems/DeepSeek-V4-Flash-w4a8-mtp", layers=4, **QUANTISED))
 
 
-# The release itself fails these two: its profile run leaves out MLA's attention to earlier chunks.
-@pytest.mark.memprofile(disable=["fraction", "profile_covers_run"])
 def test_mla_with_graphs(start):
     engine = start(
         "deepseek-ai/DeepSeek-V2-Lite",

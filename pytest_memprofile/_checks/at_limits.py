@@ -23,6 +23,7 @@ from pytest_memprofile._data.steps import (
     ASLEEP,
     KEPT,
     UNPROFILED,
+    gaps_in,
     held_at,
     measured_steps,
     scenario_of,
@@ -145,8 +146,7 @@ def _lost(
 
 
 def _left_out(workload: Workload) -> Finding:
-    errors = (scenario.raised for scenario in workload.scenarios if scenario.raised)
-    why = next(iter((*workload.left_out.values(), *errors)), "no step ran")
+    why = next(iter(gaps_in(workload).values()), "no step ran")
     return not_measured(f"the engine could not be taken to its limits: {why}")
 
 

@@ -48,6 +48,16 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser.add_argument(
         "--no-suggestions", action="store_true", help="do not look for flags with which it fits"
     )
+    parser.add_argument(
+        "--no-limits", action="store_true", help="stop after start-up, and send no request"
+    )
+    parser.add_argument(
+        "--request-lengths",
+        type=_lengths,
+        default=Question.lengths,
+        metavar="N,N",
+        help="say how many requests of so many tokens fit at once (default: 1024,4096,32768)",
+    )
     parser.add_argument("--verbose", action="store_true", help="show vLLM's log on stderr")
     parser.set_defaults(run=run, passed_on=[])
 
@@ -59,7 +69,13 @@ def run(args: argparse.Namespace) -> int:
     if not command:
         raise MemprofileError("name a model: its hub id, or a folder with config.json")
     question = Question(
-        tuple(command), _device(args), args.offline, not args.no_suggestions, args.warm_cache
+        tuple(command),
+        _device(args),
+        args.offline,
+        not args.no_suggestions,
+        args.warm_cache,
+        not args.no_limits,
+        args.request_lengths,
     )
     os.environ.update(variables)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO" if args.verbose else "ERROR")
@@ -84,6 +100,12 @@ def split_pasted(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     elif rest[1:3] == ["-m", "vllm.entrypoints.openai.api_server"]:
         rest = rest[3:]
     return dict(setting.split("=", 1) for setting in settings), rest
+
+
+def _lengths(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\s*[1-9]\d{0,8}(\s*,\s*[1-9]\d{0,8})*\s*", text):
+        raise argparse.ArgumentTypeError(f"write whole numbers like 1000,8000, not {text!r}")
+    return tuple(sorted({int(number) for number in text.split(",")}))
 
 
 def _device(args: argparse.Namespace) -> DeviceSpec:

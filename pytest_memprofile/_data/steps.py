@@ -36,6 +36,12 @@ def held_at(profile: Profile, step: Step) -> int:
     return step.peak_bytes + profile.outside_torch_bytes - profile.driver_bytes + added_outside
 
 
+def gaps_in(workload: Workload) -> dict[str, str]:
+    """What could not be exercised, and why."""
+    errors = {s.name: s.raised for s in workload.scenarios if s.raised and not s.out_of_memory}
+    return errors | workload.left_out
+
+
 def sections_of_workload(profile: Profile) -> Sections | None:
     workload = profile.workload
     if workload is None or not (steps := list(measured_steps(workload))):

@@ -95,6 +95,8 @@ class ContainerSizes:
                 if len(chain) > 1 and attributes_of(chain[-2]) is value:
                     continue  # Python makes an object's dict only once it is asked for
                 entries = list(dict.values(value) if kind is dict else kind.__iter__(value))  # type: ignore[arg-type]
+                if len(set(map(id, entries[-gained:]))) == 1:
+                    continue  # a step's table, which has the same object for every layer
                 new = list(Walk({"": entries[-gained:]}, everywhere=False, seen=counted))
                 counted.update(map(id, new[1:]))
                 each = max(requests, min(gained, served))

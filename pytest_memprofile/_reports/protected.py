@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from pytest_memprofile._data.profile import Profile, Workload
+from pytest_memprofile._data.steps import gaps_in
 
 
 def protected(profiles: Iterable[Profile]) -> list[tuple[str, int]]:
@@ -31,7 +32,4 @@ def gaps_of(workload: Workload | None) -> Iterator[str]:
         return
     if workload.state == "due":
         yield "not exercised, every limit: the run ended before the engine did"
-    errors = {each.name: each.raised for each in workload.scenarios if not each.out_of_memory}
-    for what, why in {**errors, **workload.left_out}.items():
-        if why:
-            yield f"not exercised, {what}: {why}"
+    yield from (f"not exercised, {what}: {why}" for what, why in gaps_in(workload).items())

@@ -1,6 +1,7 @@
-"""A copy of the installed vllm-ascend, changed as a pull request would change it."""
+"""A copy of the installed vllm-ascend or vLLM, changed as a pull request would change it."""
 
 import importlib.metadata
+import os
 import shutil
 from dataclasses import dataclass
 
@@ -13,16 +14,24 @@ class Edit:
     old: str
     new: str
     within: str = ""
+    package: str = "vllm_ascend"
+
+
+def _copy(source, target):
+    """vLLM's compiled kernels take gigabytes."""
+    is_kernels = source.endswith(".so") and "vllm_ascend" not in source
+    (os.symlink if is_kernels else shutil.copy2)(source, target)
 
 
 def check_out(folder, *edits):
     """Gives the lines that the edits wrote, each as `path:number`."""
-    installed = importlib.metadata.distribution("vllm-ascend").locate_file("vllm_ascend")
-    package = folder / "vllm_ascend"
-    shutil.rmtree(package, ignore_errors=True)
-    shutil.copytree(installed, package)
+    for name in {"vllm_ascend", *(edit.package for edit in edits)}:
+        shutil.rmtree(folder / name, ignore_errors=True)
+        installed = importlib.metadata.distribution(name).locate_file(name)
+        shutil.copytree(installed, folder / name, copy_function=_copy)
     written = set()
     for edit in edits:
+        package = folder / edit.package
         source = (package / edit.file).read_text(encoding="utf-8")
         scope = source.find(edit.within)
         start = source.find(edit.old, scope)
@@ -36,5 +45,5 @@ def check_out(folder, *edits):
         first = source.count("\n", 0, start) + 1
         for number, line in enumerate(new.splitlines(), first):
             if line.strip() != edit.old:
-                written.add(f"vllm_ascend/{edit.file}:{number}")
+                written.add(f"{edit.package}/{edit.file}:{number}")
     return written

@@ -36,7 +36,9 @@ def kill_updates(folder, tries):
     """Prints how many kills left a file that was neither version, and how many cut a write."""
     versions, whole = [suite(8), suite(64)], set()
     for version in versions:
+        began = time.monotonic()
         BaselineStore(folder).update(version)
+        one_update = time.monotonic() - began
         whole |= snapshot(folder).items()
     names, clock = set(snapshot(folder)), random.Random(0)
     damaged = cut = 0
@@ -51,7 +53,7 @@ def kill_updates(folder, tries):
                 os._exit(1)
         os.close(tell)
         assert os.read(ready, 1), "the update after a kill did not finish"
-        time.sleep(clock.uniform(0, 0.01))
+        time.sleep(clock.uniform(0, one_update))
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
         os.close(ready)

@@ -2,8 +2,19 @@
 
 from dataclasses import replace
 
-from pytest_memprofile._data.profile import Device, Phase, Profile, Sizing, Stack
-from pytest_memprofile._data.sizes import GiB
+from pytest_memprofile._data.places import Line, Place
+from pytest_memprofile._data.profile import (
+    Device,
+    Phase,
+    Profile,
+    Reach,
+    Scenario,
+    Sizing,
+    Stack,
+    Step,
+    Workload,
+)
+from pytest_memprofile._data.sizes import GiB, MiB
 
 WEIGHTS, ACTIVATION, CACHE = 14 * GiB, 2 * GiB, 16 * GiB
 BUDGET = WEIGHTS + ACTIVATION + CACHE
@@ -40,3 +51,32 @@ def phases(load=0, profile_run=0, requests=0):
         Phase("kv_cache", WEIGHTS, serving, serving),
         Phase("requests", serving, serving + ACTIVATION + requests, serving),
     )
+
+
+MLP, BIAS = "model.py: MLP.forward: up = linear", "attention.py: forward: bias = empty"
+
+
+def workload(prefill=0, decode=0, sampler=0, **changes):
+    """The healthy engine at its limits, with each kind of step raised by so much at `BIAS`."""
+
+    def step(kind, own, more):
+        places = {MLP: own, **({BIAS: more} if more else {})}
+        return Step(kind, WEIGHTS + CACHE + own + more, places)
+
+    healthy = Workload(
+        engine_id="one",
+        state="run",
+        scenarios=(
+            Scenario("a full step", "llm.generate(long)", (step("prefill", ACTIVATION, prefill),)),
+            Scenario(
+                "the most sequences",
+                "llm.generate(many)",
+                (step("decode", 64 * MiB, decode), step("sampler", GiB, sampler)),
+            ),
+        ),
+        reach=(Reach("tokens in a step", 8192, 8192),),
+        kept={},
+        idle_kv_blocks=0,
+        places={BIAS: Place(BIAS, Line("attention.py", 7, "forward"))},
+    )
+    return replace(healthy, **changes)

@@ -8,10 +8,12 @@ from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.policy import Policy, Tolerance
 from pytest_memprofile._data.profile import Requests, Sizing, Sleep, Stack, Stray, Teardown
 from pytest_memprofile._data.sizes import GiB, KiB, MiB
-from tests.checks.profiles import ACTIVATION, BUDGET, CACHE, WEIGHTS, engine, phases
+from tests.checks.profiles import ACTIVATION, BUDGET, CACHE, WEIGHTS, engine, phases, workload
 
 OWN = WEIGHTS + ACTIVATION
-BASELINE = figures_of(engine(fragmentation_bytes=GiB))
+BASELINE = replace(
+    figures_of(engine(fragmentation_bytes=GiB, workload=workload())), undercharged={"the rest": 0}
+)
 
 
 def verdicts(profile, baseline=BASELINE, recording=False, **policy):
@@ -53,6 +55,14 @@ EDGES = {
     "fragmentation": tuple({"fragmentation_bytes": GiB + n * MiB} for n in (150, 151)),
     "teardown": tuple({"teardown": Teardown(n * MiB)} for n in (710, 720)),
     "sleep": tuple({"sleep": Sleep(1, WEIGHTS + CACHE - n * MiB)} for n in (710, 720)),
+    "undercharge": tuple(
+        {"sizing": Sizing(OWN - n * MiB, OWN, 0, 0), "places": {}} for n in (40, 41)
+    ),
+    "kv_leak": tuple(
+        {"workload": workload(idle_kv_blocks=n), "kv_cache_blocks": 1024} for n in (0, 1)
+    ),
+    "step_peak": tuple({"workload": workload(decode=n)} for n in (MiB, MiB + 1)),
+    "worst_request": tuple({"workload": workload(prefill=n * MiB)} for n in (320, 330)),
     "stray_device": ({"strays": ()}, {"strays": (Stray(1, 512, "load"),)}),
 }
 

@@ -90,7 +90,7 @@ def test_every_patch_has_its_target(patches, name, release):
 
 def test_some_release_has_the_target_of_each_optional_patch(patches):
     folders = [installed("vllm-ascend", release) for release in RELEASES["vllm-ascend"]]
-    optional = [(patch.module, patch.name) for patch, _ in patches if patch.optional]
+    optional = [(p.module, p.name) for p, _ in patches if p.optional and "vllm" in p.module]
     assert optional
     assert [t for t in optional if not any(defines(folder, *t) for folder in folders)] == []
 

@@ -112,12 +112,18 @@ def kv_cache_tokens(config: Any, kv_cache_config: Any, blocks: int) -> int | Non
     """The capacity that vLLM logs, by its own function, which knows windows and Mamba's states."""
     if not kv_cache_config.kv_cache_groups:
         return None
+    length = config.model_config.max_model_len
+    return int(requests_held(config, kv_cache_config, blocks, length) * length)
+
+
+def requests_held(config: Any, kv_cache_config: Any, blocks: int, length: int) -> float:
+    """Not the tokens over the length: a window or a state costs a short request as much as any."""
     from vllm.v1.core import kv_cache_utils
 
-    sized = copy.copy(kv_cache_config)
-    sized.num_blocks = blocks
-    requests = kv_cache_utils.get_max_concurrency_for_kv_cache_config(config, sized)
-    return int(requests * config.model_config.max_model_len)
+    config, sized = copy.copy(config), copy.copy(kv_cache_config)
+    config.model_config, sized.num_blocks = copy.copy(config.model_config), blocks
+    config.model_config.max_model_len = length
+    return float(kv_cache_utils.get_max_concurrency_for_kv_cache_config(config, sized))
 
 
 def mapped_kv_cache_bytes(worker: Any) -> int:

@@ -29,6 +29,8 @@ class Question:
     offline: bool = False  # take the batch defaults of `vllm.LLM`, not those of `vllm serve`
     suggest: bool = True
     warm_cache: bool = False  # an earlier start has left the compiled model
+    limits: bool = True  # send it the gate's workload
+    lengths: tuple[int, ...] = (1024, 4096, 32768)  # of requests, to say how many fit at once
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,17 @@ class Suggestion:
 
 
 @dataclass(frozen=True)
+class WorstRequest:
+    """The highest step of the gate's workload."""
+
+    step: str
+    survives: bool  # no request ran it out of memory
+    spare_bytes: int  # of the device
+    over_budget_bytes: int  # negative if it stays within
+    code: str
+
+
+@dataclass(frozen=True)
 class Estimate:
     model: str
     device: str
@@ -64,6 +77,9 @@ class Estimate:
     ranks: list[Rank]
     notes: list[str]
     full_length_requests: float | None = None  # that the KV cache of one replica holds at once
+    requests_at_once: dict[int, int] = field(default_factory=dict)  # the same, by their length
+    worst_request: WorstRequest | None = None
+    not_exercised: dict[str, str] = field(default_factory=dict)  # with the reason
     stated: dict[str, str] = field(default_factory=dict)  # the source of each figure not measured
     suggestions: list[Suggestion] | None = None  # None if none were looked for
 
@@ -90,6 +106,7 @@ def as_text(estimate: Estimate) -> str:
         [f"{estimate.model} {verdict}" + (f": {estimate.reason}" if estimate.reason else "")],
         _table(estimate),
         [*_what_fits(estimate)],
+        [line for text in _at_its_limits(estimate) for line in _WRAPPER.wrap(text)],
         [line for remark in remarks for line in _WRAPPER.wrap(remark)],
     ]
     return "\n\n".join("\n".join(map(log_line, lines)) for lines in paragraphs if lines)
@@ -120,6 +137,11 @@ def _what_fits(estimate: Estimate) -> Iterator[str]:
         each = " in each replica" * (estimate.settings["data_parallel_size"] > 1)
         requests = _requests(estimate.full_length_requests)
         yield f"Its KV cache holds {requests} of {length:,} tokens at once{each}."
+    if shorter := [f"{n:,} of {length:,}" for length, n in estimate.requests_at_once.items()]:
+        most = estimate.settings["max_num_seqs"]
+        is_capped = max(estimate.requests_at_once.values()) > most
+        capped = f", though max_num_seqs runs only {most:,}" if is_capped else ""
+        yield f"Of shorter ones it holds {', '.join(shorter)} tokens{capped}."
     if estimate.suggestions:
         yield "It starts with any one of these, each confirmed by a run:"
         width = max(len(shlex.join(s.flags)) for s in estimate.suggestions)
@@ -128,6 +150,21 @@ def _what_fits(estimate: Estimate) -> Iterator[str]:
             yield f"  {shlex.join(s.flags):<{width}}  {s.what}{holds or ''}"
     elif estimate.suggestions is not None:
         yield "No one change of context, budget or tensor parallel size was found that starts it."
+
+
+def _at_its_limits(estimate: Estimate) -> Iterator[str]:
+    if worst := estimate.worst_request:
+        side = "past" if worst.over_budget_bytes > 0 else "within"
+        budget = f"{abs(worst.over_budget_bytes) / GiB:.2f} GiB {side} its budget"
+        if worst.survives:
+            spare = f"{worst.spare_bytes / GiB:.2f} GiB of the device to spare"
+            yield f"It survives its worst request, with {spare}: {worst.step}, {budget}."
+        else:
+            yield (
+                f"It does not survive its worst request: {worst.step} runs out of memory, at "
+                f"least {budget}. Lower --gpu-memory-utilization or --max-num-batched-tokens."
+            )
+    yield from (f"Not exercised, {what}: {why}." for what, why in estimate.not_exercised.items())
 
 
 def _requests(count: float) -> str:

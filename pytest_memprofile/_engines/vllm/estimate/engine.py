@@ -34,7 +34,8 @@ def estimate(
         spec = import_engine(question.device, Path(scratch), enter)
         trial = Trial(command.parse(question.command), spec, question.offline, question.warm_cache)
         trials = Trials(enter, Path(scratch), progress, verbose)
-        starts = [_measured(trials, *stage) for stage in trials.stages(trial)]
+        whole = dataclasses.replace(trial, limits=question.limits, lengths=question.lengths)
+        starts = [_measured(trials, *stage) for stage in trials.stages(whole)]
         answer = _answer(trial, starts)
         if answer.fits or not question.suggest:
             return answer
@@ -101,6 +102,13 @@ def _answer(trial: Trial, starts: Sequence[Start]) -> Estimate:
         ranks=_ranks(starts),
         notes=[*(assumptions(folder) if folder.is_dir() else ()), *notes.notes(spec, starts)],
         full_length_requests=None if failures else suggestions.full_length_requests(starts),
+        requests_at_once={
+            length: min(start.requests_at_once[length] for start in starts)
+            for length in starts[0].requests_at_once
+            if all(length in start.requests_at_once for start in starts)
+        },
+        worst_request=starts[0].worst_request,
+        not_exercised=starts[0].not_exercised,
         stated=notes.stated(spec, starts),
     )
 

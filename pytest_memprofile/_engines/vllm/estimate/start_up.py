@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_memprofile._data.messages import PROBE_VARIABLE
+from pytest_memprofile._data.messages import LIMITS_VARIABLE, PROBE_VARIABLE
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.sizes import TiB, format_size
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines.vllm import cuda, one_rank
 from pytest_memprofile._engines.vllm.cuda import compiling
-from pytest_memprofile._engines.vllm.estimate import failures
-from pytest_memprofile._engines.vllm.estimate.answer import Rank
+from pytest_memprofile._engines.vllm.estimate import at_limits, failures
+from pytest_memprofile._engines.vllm.estimate.answer import Rank, WorstRequest
 from pytest_memprofile._engines.vllm.releases import (
     PHASE_METHODS,
     charges_compiling,
@@ -55,6 +55,8 @@ class Trial:
     # Its true budget on a far larger device, until the KV cache is sized. So a model that runs out
     # of memory before that is still measured, and the answer says by how much it misses.
     oversized: bool = False
+    limits: bool = False  # the workload follows start-up
+    lengths: tuple[int, ...] = ()
 
     def but(self, **arguments: object) -> "Trial":
         changed = argparse.Namespace(**{**vars(self.arguments), **arguments})
@@ -85,6 +87,9 @@ class Start:
     is_cache_given: bool = False  # in bytes, which overrides the budget
     has_profile_run: bool = True
     quantisation_assumed: str | None = None
+    requests_at_once: dict[int, int] = dataclasses.field(default_factory=dict)
+    worst_request: WorstRequest | None = None
+    not_exercised: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 class _Sized(Exception):
@@ -120,16 +125,30 @@ class StartUp:
             self._follow
         ).apply()
         wrapping(kv_planning_module(), _KV_CHECK)(self._note_need).apply()
+        os.environ[LIMITS_VARIABLE] = str(int(self._trial.limits))
         outcome: dict[str, Any] = {}
+        core = None
         try:
-            EngineCore(self._config, Executor.get_class(self._config), False)  # no statistics
+            core = EngineCore(
+                self._config, Executor.get_class(self._config), False
+            )  # no statistics
         except _Sized:
             pass
         except Exception as error:
             outcome = self._lack_of_memory(error)
             if not outcome:
                 raise
-        return self._start(self._profile(), outcome)
+        start = self._start(self._profile(), outcome)
+        if core is None:
+            return start
+        held = at_limits.requests_at_once(core, self._trial.lengths)
+        start = dataclasses.replace(start, requests_at_once=held)
+        if not self._trial.limits:
+            return start
+        self._progress("sending its largest requests")
+        at_limits.send_workload(core, on_cuda=self._on_cuda)
+        worst, left_out = at_limits.result(self._profile())
+        return dataclasses.replace(start, worst_request=worst, not_exercised=left_out)
 
     def _follow(self, init_worker: Function, wrapper: Any, *args: Any, **kwargs: Any) -> None:
         init_worker(wrapper, *args, **kwargs)

@@ -5,10 +5,13 @@ import dataclasses
 import itertools
 from typing import Any
 
+import numpy as np
+from PIL import Image
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 
 from pytest_memprofile._engines.vllm.workload.scenarios import Media
+from pytest_memprofile._probe.interception import around_method
 from pytest_memprofile._probe.layers import summarise
 
 # What every processor takes, or scales up to the least that its model does.
@@ -21,6 +24,7 @@ class MediaInputs:
         self._config, self._processor = config, renderer.mm_processor
         self._inputs: dict[tuple[str, str], dict[str, Any]] = {}  # one item's, by modality and size
         self.sizes: tuple[Media, ...] = ()
+        self._code = ""  # of the last dummy item
         if self._processor is None:
             return
         budget = MultiModalBudget(config, MULTIMODAL_REGISTRY)
@@ -85,9 +89,14 @@ class MediaInputs:
         # One prompt more, so that the encoder runs again with its cache full.
         prompts = min(-(-items // per_prompt), self._config.scheduler_config.max_num_seqs)
         self._inputs[modality, size] = one
-        self.sizes += (
-            Media(modality, size, len(tokens), per_prompt, prompts + (size == "largest")),
-        )
+        prompts += size == "largest"
+        text = self._processor.dummy_inputs.get_dummy_text({modality: 1})
+        self.sizes += (Media(modality, size, len(tokens), per_prompt, prompts, text, self._code),)
+
+    def _note_item(self, make: Any, args: Any, kwargs: Any) -> Any:
+        data = make(*args, **kwargs)
+        self._code = next((_as_code(items[0]) for items in data.values() if len(items)), "...")
+        return data
 
     def _dummy(self, modality: str, size: str) -> dict[str, Any]:
         """vLLM's own function for this has moved, and takes the sizes from the config in each."""
@@ -99,13 +108,27 @@ class MediaInputs:
             options = type(multimodal)(limit_per_prompt={modality: small}).limit_per_prompt
             multimodal.limit_per_prompt = copy.copy(given)
             multimodal.limit_per_prompt.update(options)
+        undo = around_method(self._processor.dummy_inputs, "get_dummy_mm_data", self._note_item)
         try:
             if hasattr(self._processor, "get_dummy_mm_inputs"):
                 return dict(self._processor.get_dummy_mm_inputs(counts))
             registry = MULTIMODAL_REGISTRY
             return dict(registry.get_dummy_mm_inputs(model, counts, processor=self._processor))
         finally:
+            undo()
             multimodal.limit_per_prompt = given
+
+
+def _as_code(item: Any) -> str:
+    if isinstance(item, tuple):  # with a sampling rate, or a video's metadata
+        return f"({', '.join(map(_as_code, item))})"
+    if isinstance(item, dict):
+        return f"{{{', '.join(f'{key!r}: {_as_code(value)}' for key, value in item.items())}}}"
+    if isinstance(item, list) and item == list(range(len(item))):
+        return f"list(range({len(item)}))"
+    if isinstance(item, np.ndarray):
+        return f"np.full({item.shape}, n % 256, np.{item.dtype})"
+    return f'Image.new("RGB", {item.size}, n)' if isinstance(item, Image.Image) else repr(item)
 
 
 def _dimensions(modality: str) -> tuple[str, ...]:

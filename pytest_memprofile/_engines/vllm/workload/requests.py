@@ -62,6 +62,9 @@ class FrontEnd:
             media=self._media.sizes,
             takes_embeddings=model.enable_prompt_embeds,
             is_chunked=config.scheduler_config.enable_chunked_prefill,
+            prefix_block=scheduler.block_size
+            if config.cache_config.enable_prefix_caching
+            else None,
         )
 
     def accepted(self, plan: Plan) -> Plan:

@@ -56,24 +56,26 @@ def _settings(value: Any, name: str) -> Iterator[tuple[str, str]]:
         yield name, re.sub(r" at 0x[0-9a-f]+", "", repr(shown))
 
 
-def store(key: str, workload: Workload) -> None:
-    with contextlib.suppress(OSError):  # the run may be over
-        _path(key).write_bytes(msgspec.json.encode((_code(), workload)))
+class Shared:
+    """The file in which like engines keep their one workload. Make it before that runs."""
 
+    def __init__(self, key: str) -> None:
+        self._path = Path(os.environ[PROBE_VARIABLE]).with_name(f"workload-{key}.json")
+        self._code = _code()
 
-def load(key: str) -> Workload | None:
-    try:
-        code, workload = msgspec.json.decode(
-            _path(key).read_bytes(), type=tuple[dict[str, int], Workload]
-        )
-    except (OSError, msgspec.DecodeError):  # none has, or one is writing it now
-        return None
-    # The workload imports some modules, so only those that both have can be compared.
-    return workload if all(code.get(name, own) == own for name, own in _code().items()) else None
+    def store(self, workload: Workload) -> None:
+        with contextlib.suppress(OSError):  # the run may be over
+            self._path.write_bytes(msgspec.json.encode((self._code, workload)))
 
-
-def _path(key: str) -> Path:
-    return Path(os.environ[PROBE_VARIABLE]).with_name(f"workload-{key}.json")
+    def load(self) -> Workload | None:
+        try:
+            stored = self._path.read_bytes()
+            code, workload = msgspec.json.decode(stored, type=tuple[dict[str, int], Workload])
+        except (OSError, msgspec.DecodeError):  # none has run it, or one is writing it now
+            return None
+        # Requests import some modules, so only those that both have can be compared.
+        is_same = all(code.get(name, own) == own for name, own in self._code.items())
+        return workload if is_same else None
 
 
 def _code() -> dict[str, int]:

@@ -23,6 +23,8 @@ class Media:
     tokens: int  # of one item
     per_prompt: int
     prompts: int
+    placeholder: str = ""  # in a prompt's text
+    code: str = ""  # makes an item, which differs with `n`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ class Limits:
     media: tuple[Media, ...] = ()
     takes_embeddings: bool = False
     is_chunked: bool = True
+    prefix_block: int | None = None  # the tokens in which the prefix cache hits, if there is one
 
 
 @dataclass(frozen=True)
@@ -114,17 +117,20 @@ def _generation(limits: Limits) -> Iterator[Plan]:
         rest = max(limits.step_tokens - short.count * (1 + limits.draft_tokens), 1)
         late = replace(_with_last(longest, limits, rest), answer=1, is_late=True)
         yield Plan("a mixed step", (short, late))
-        # A power of two, so that the requests stay the same when the cache gains or loses a little.
-        cached = min(limits.kv_cache_tokens or 1, _MOST_CACHED_TOKENS)
-        tokens = min(2 ** (cached.bit_length() - 1) // most.count - most.answer, _room(limits))
-        if limits.is_chunked and tokens > most.tokens:
-            yield Plan(
-                "many long contexts",
-                (_with_last(replace(most, tokens=tokens), limits, most.tokens),),
-            )
+        yield from _many_long_contexts(limits, most)
     if limits.takes_embeddings:
         embedded = (replace(prompts, as_embeddings=True) for prompts in _full_step(limits))
         yield Plan("prompt embeddings", tuple(embedded))
+
+
+def _many_long_contexts(limits: Limits, most: Prompts) -> Iterator[Plan]:
+    # A power of two, so that the requests stay the same when the cache gains or loses a little.
+    cached = 2 ** (min(limits.kv_cache_tokens or 1, _MOST_CACHED_TOKENS).bit_length() - 1)
+    # Only hits in the prefix cache have so many prefill at once. Without it, they only decode.
+    new, block = (most.tokens, limits.prefix_block) if limits.prefix_block else (1, 1)
+    computed = (min(cached // most.count - most.answer, _room(limits)) - new) // block * block
+    if limits.is_chunked and computed > 0:
+        yield Plan("many long contexts", (replace(most, tokens=computed + new, computed=computed),))
 
 
 def _request_options(limits: Limits) -> Iterator[Plan]:
@@ -199,6 +205,12 @@ def as_code(plan: Plan) -> str:
     if first.adapters:
         lines.insert(0, f"adapters = [...]  # {first.adapters} LoRARequests of the highest rank")
         more = ", lora_request=[adapters[i % len(adapters)] for i in range(len(prompts))]"
+    if len(plan.prompts) + first.count > 2 and any(each.computed for each in plan.prompts):
+        cut = plan.prompts[-1].computed or first.computed
+        starts = f'[{{"prompt_token_ids": p["prompt_token_ids"][:{cut + 1}]}} for p in prompts]'
+        lines.append(
+            f"llm.generate({starts}, SamplingParams(max_tokens=1))  # fills the prefix cache"
+        )
     if first.task:
         lines.append(f"llm.encode(prompts, pooling_task={first.task!r}{more})")
     else:
@@ -210,9 +222,10 @@ def as_code(plan: Plan) -> str:
 
 def _prompt_code(prompts: Prompts) -> str:
     if media := prompts.media:
-        items = f"[{media.modality}_of({media.tokens}) for _ in range({media.per_prompt})]"
-        data = f'"multi_modal_data": {{{media.modality!r}: {items}}}'
-        return f'{{"prompt": placeholder * {media.per_prompt}, {data}}}'
+        first = f"len(prompts) * {media.per_prompt}"
+        items = f"[{media.code} for n in range({first}, {first} + {media.per_prompt})]"
+        data = f'"multi_modal_data": {{"{media.modality}": {items}}}'
+        return f'{{"prompt": {media.placeholder!r} * {media.per_prompt}, {data}}}'
     if prompts.as_embeddings:
         return f'{{"prompt_embeds": torch.rand({prompts.tokens}, hidden_size)}}'
     return f'{{"prompt_token_ids": [len(prompts)] + [{FILLER}] * {prompts.tokens - 1}}}'

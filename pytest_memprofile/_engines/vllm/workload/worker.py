@@ -29,7 +29,8 @@ class WorkerSide:
         self._undo.enter_context(refusals.diverted(self._refusals))
         self._is_stepping = False
         self._outside_before = recorder.mapped_bytes() - recorder.mapped_kv_cache()
-        self._key = ""
+        self._shared: reuse.Shared | None = None
+        self._reusable: Workload | None = None
         self._update(state="run", left_out={"the rest": "the engine ended during the workload"})
         for owner, name, kind in releases.parts_of_a_step(worker):
             self._undo.callback(around_method(owner, name, partial(self.run, kind)))
@@ -43,11 +44,13 @@ class WorkerSide:
 
     def can_reuse(self, of_core: str) -> bool:
         kept = sum(self._steps.kept(self._recorder.idle_bytes()).values())
-        self._key = reuse.key(of_core, self._recorder.ask("peek").profile, kept, self._worker)
-        return reuse.load(self._key) is not None
+        profile = self._recorder.ask("peek").profile
+        self._shared = reuse.Shared(reuse.key(of_core, profile, kept, self._worker))
+        self._reusable = self._shared.load()
+        return self._reusable is not None
 
     def reuse(self) -> None:
-        stored, own = reuse.load(self._key), self._workload
+        stored, own = self._reusable, self._workload
         assert stored is not None
         self._recorder.facts.workload = replace(stored, engine_id=own.engine_id, state="reused")
         self._close()
@@ -120,8 +123,8 @@ class WorkerSide:
         )
         if self._worker.rank:  # or each rank would fail for the one scheduler
             self._update(idle_kv_blocks=None, unbounded_caches={})
-        if self._key and whole.scenarios:
-            reuse.store(self._key, self._workload)
+        if self._shared and whole.scenarios:
+            self._shared.store(self._workload)
         self._close()
 
     @property

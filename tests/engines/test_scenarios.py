@@ -1,0 +1,74 @@
+"""The requests that the workload plans, for any limits that an engine may have."""
+
+from types import SimpleNamespace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_memprofile._engines.vllm.workload import scenarios
+from pytest_memprofile._engines.vllm.workload.scenarios import Limits
+
+seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
+
+
+@st.composite
+def any_limits(draw):
+    sequences, context = draw(st.integers(1, 64)), draw(st.integers(16, 5000))
+    is_chunked = draw(st.booleans())
+    return Limits(
+        step_tokens=max(draw(st.integers(sequences, 2000)), 0 if is_chunked else context),
+        sequences=sequences,
+        context=context,
+        kv_cache_tokens=draw(st.integers(context, 10**7)),
+        logprobs=draw(st.sampled_from([0, 20])),
+        draft_tokens=draw(st.integers(0, 5)),
+        is_chunked=is_chunked,
+        prefix_block=draw(st.sampled_from([None, 16, 128])),
+    )
+
+
+@seeded
+@given(any_limits())
+def test_every_request_is_one_that_the_engine_admits(limits):
+    rounds = (scenarios.leak_round(limits, number) for number in range(scenarios.LEAK_ROUNDS))
+    for plan in (*scenarios.plans(limits), *rounds):
+        for prompts in plan.prompts:
+            assert 0 <= prompts.computed < prompts.tokens, plan.name
+            assert 1 <= prompts.answer <= limits.context - prompts.tokens, plan.name
+            assert limits.is_chunked or not prompts.computed
+
+
+@seeded
+@given(any_limits())
+def test_each_limit_is_reached(limits):
+    plans = {plan.name: plan.prompts for plan in scenarios.plans(limits)}
+    (longest,), (most,) = plans["the longest context"], plans["the most sequences"]
+    assert longest.tokens + longest.answer == limits.context
+    assert most.count == limits.sequences
+    assert most.answer >= 2 + limits.draft_tokens
+    step = sum(prompts.count * prompts.tokens for prompts in plans["a full step"])
+    assert step == min(limits.step_tokens, longest.tokens * limits.sequences)
+
+
+def test_a_little_more_kv_cache_changes_no_request():
+    def plans(tokens):
+        limits = Limits(step_tokens=2048, sequences=16, context=65536, kv_cache_tokens=tokens)
+        return list(scenarios.plans(limits))
+
+    assert plans(400_000) == plans(410_000) != plans(800_000)
+
+
+def test_the_code_in_a_failure_sends_the_planned_requests():
+    limits = Limits(step_tokens=64, sequences=4, context=100, kv_cache_tokens=4096, logprobs=20)
+    for plan in scenarios.plans(limits):
+        calls = []
+        llm = SimpleNamespace(generate=lambda *both, calls=calls: calls.append(both))
+        names = {"llm": llm, "SamplingParams": dict, "StructuredOutputsParams": lambda json: json}
+        exec(scenarios.as_code(plan), names)
+        sent = zip(*calls[-1], strict=True)
+        planned = [
+            (each.tokens, {"max_tokens": each.answer, "ignore_eos": True, **each.options})
+            for each in plan.prompts
+            for _ in range(each.count)
+        ]
+        assert [(len(prompt["prompt_token_ids"]), params) for prompt, params in sent] == planned
