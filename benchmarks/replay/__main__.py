@@ -1,7 +1,7 @@
 """Puts vllm-ascend's past memory bugs back, one at a time, and gates each in a dry run.
 
-The release records the baselines and its own faults, and must pass against them. Exits with 1 if it does
-not, or if a bug is missed for no known reason.
+The release records the baselines and its own faults, and must pass against them. Exits with 1 if
+it does not, or if a bug is missed for no known reason.
 """
 
 import argparse
@@ -98,9 +98,7 @@ def main() -> int:
         unexplained += not checks and not (bug.limit and result.startswith("missed"))
         twin, line = "passes" if bug.test in passed else "fails", "named" if is_named else ""
         print(f"| {bug.project} {bug.name} | {bug.what} | {twin} | {result} | {line} |", flush=True)
-    print(
-        f"\n{caught} of {len(bugs)} caught, and {named} of those by their line or figure. Logs: {RESULTS}"
-    )
+    print(f"\n{caught} of {len(bugs)} caught, {named} by their line or figure. Logs: {RESULTS}")
     return int(bool(unexplained))
 
 

@@ -11,7 +11,7 @@ KEPT, ASLEEP = "kept afterwards", "left by a sleep"
 UNPROFILED = "beyond the profile run"  # what the worst step needs
 
 _IN = " in "
-_PLACES_STORED = 4
+_PLACES_STORED = 10
 _KINDS = {"mixed": "a mixed forward pass", "sleep": "waking"}
 
 

@@ -67,7 +67,9 @@ class StepLog:
             # What stays is left out, since the tests' requests may or may not have made it first.
             later = sum(b.size for b in live - self._before - set(blocks) if b.line and blocks)
             freed = [block for block in blocks if block not in live]
-            places = self._whole(freed, max(peak - held + later, 0))
+            places = self._whole(
+                freed, max(peak - held + later, sum(b.size for b in freed if b.site))
+            )
             largest = group_blocks(freed)[:_LARGEST_SHOWN]
             steps.append(Step(kind, peak + outside_torch - the_tests, places, largest))
         return tuple(steps)

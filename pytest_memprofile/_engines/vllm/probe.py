@@ -40,8 +40,7 @@ live_probes: weakref.WeakValueDictionary[str, "WorkerProbe"] = weakref.WeakValue
 
 def probe_of_worker(worker: Any) -> "WorkerProbe":
     """`worker` is what `collective_rpc` passes to a function: the worker, or its wrapper."""
-    instance = str(worker.vllm_config.instance_id)
-    return next(probe for probe in live_probes.values() if probe.instance_id == instance)
+    return next(probe for probe in live_probes.values() if probe.belongs_to(worker.vllm_config))
 
 
 class WorkerProbe:
@@ -57,7 +56,7 @@ class WorkerProbe:
         else:
             tag = InstanceTag(str(config.instance_id), short_model_name(config.model_config.model))
 
-        self.instance_id = str(config.instance_id)
+        self._instance_id = str(config.instance_id)
         self.parts = Parts()
         self.parts.add(WORKER, worker)
         self._worker = weakref.ref(worker)
@@ -88,6 +87,11 @@ class WorkerProbe:
         self._leads = releases.leads_start_up(worker)
         self._intercept(worker)
         live_probes[tag.engine_id] = self
+
+    def belongs_to(self, config: Any) -> bool:
+        """A core in a process of its own gives its config a new id once it has started."""
+        own = getattr(self._worker(), "vllm_config", None)
+        return own is config or self._instance_id == str(config.instance_id)
 
     def ask(self, command: Command) -> Reading:
         if self._worker() is None and not self.recorder.closed:  # dropped without a shutdown

@@ -45,6 +45,8 @@ ENGINE_FIGURES = {
     "graph estimate": "cudagraph_memory_estimate",
     "KV cache": "available_kv_cache_memory_bytes",
 }
+# Our attribute of an engine core: the instance id that its workers and its front end know.
+FIRST_ID = "_memprofile_instance_id"
 _ESTIMATE_VARIABLE = "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"
 
 

@@ -14,6 +14,7 @@ from pytest_memprofile._data.messages import Command, Reading
 from pytest_memprofile._data.profile import Device, Profile
 from pytest_memprofile._engines.vllm.parts import CORE, FRONT_END, Parts
 from pytest_memprofile._engines.vllm.probe import WorkerProbe, live_probes
+from pytest_memprofile._engines.vllm.releases import FIRST_ID
 from pytest_memprofile._probe.growth import Holders
 from pytest_memprofile._probe.host_memory import HostShare
 from pytest_memprofile._probe.requests import RequestLog
@@ -59,11 +60,12 @@ def ends(part: Any) -> None:
 def _probe_of(key: Any, name: str, part: Any) -> "HostProbe | WorkerProbe":
     if key not in _by_part:
         instance = str(part.vllm_config.instance_id)
-        beside = (probe for probe in live_probes.values() if probe.instance_id == instance)
+        beside = (probe for probe in live_probes.values() if probe.belongs_to(part.vllm_config))
         probe = next(beside, None) or _by_instance.get(instance)
         if probe is None:
             role = "front end" if name == FRONT_END else "scheduler"
-            probe = _by_instance[instance] = HostProbe(engine_ids.get(instance, instance), role)
+            first_id = getattr(part, FIRST_ID, instance)
+            probe = _by_instance[instance] = HostProbe(engine_ids.get(first_id, first_id), role)
         _by_part[key] = probe
         probe.parts.add(name, part)
     return _by_part[key]

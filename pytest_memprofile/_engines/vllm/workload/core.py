@@ -30,10 +30,13 @@ _MOST_EMPTY_STEPS = 8  # in a row; a queue of batches makes a few
 def take_to_limits(core: Any, obstacle: str | None = None) -> None:
     """The workers report the result. It never raises, since the engine is on its way out."""
     with _unheard(), contextlib.suppress(Exception):  # a dead worker has reported what it can
-        if obstacle := obstacle or _obstacle(core):
+        try:
+            if not (obstacle := obstacle or _obstacle(core)):
+                _Run(core).run()
+        except Exception as error:
+            obstacle = summarise(error)
+        if obstacle:
             core.collective_rpc(_give_up, args=(obstacle,))
-        else:
-            _Run(core).run()
 
 
 def _obstacle(core: Any) -> str | None:

@@ -11,6 +11,7 @@ import msgspec
 
 from pytest_memprofile._compiler import fingerprint
 from pytest_memprofile._data.messages import TAG_VARIABLE, InstanceTag
+from pytest_memprofile._engines.vllm.releases import FIRST_ID
 from pytest_memprofile._patching import Function, wrapping
 from pytest_memprofile._processes import last_work, link
 
@@ -22,6 +23,7 @@ _SETTLING_SECONDS = 30  # replicas make some dozens of empty steps after the las
 @wrapping(_CORE, "EngineCore._initialize_kv_caches")
 def _offer(initialise: Function, core: Any, *args: Any, **kwargs: Any) -> Any:
     """A core may load vLLM's plugins in its constructor, which is then too late to patch."""
+    setattr(core, FIRST_ID, str(core.vllm_config.instance_id))
     result = initialise(core, *args, **kwargs)
     if link.limits_are_wanted():
         setattr(core, _LAST_WORK, _InOwnProcess(core) if _has_own_loop(core) else _InProcess(core))
