@@ -91,7 +91,8 @@ gate-kinds:
 
 # The short form of test-ascend-newest.
 test-ascend-short: venv-ascend-newest
-	$(OUTSIDE_GATE) $(NEWEST)/pytest -m ascend tests/ascend/test_driver.py tests/meters
+	$(OUTSIDE_GATE) $(NEWEST)/pytest -m ascend tests/ascend/test_driver.py tests/meters \
+		tests/ascend/test_triton_on_numpy.py
 	$(MAKE) gate-kinds ARGS='-k test_dense'
 
 test-releases: venv

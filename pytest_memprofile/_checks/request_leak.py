@@ -20,7 +20,7 @@ from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES, request_growth
 
 MIN_REPEATS = 8
 _MIN_BATCHES = 6  # the second half then has three steps, and one of them alone proves nothing
-_DISTINCT = "the gate's own: short prompts, each with a new length, seed, schema or media item"
+_DISTINCT = "the gate's own: new lengths, seeds, schemas and media, n=2, and aborts in mid-prompt"
 _SCHEMAS = "any with SamplingParams(structured_outputs=...), and a schema not sent before"
 
 

@@ -38,5 +38,5 @@ def test_every_field_is_sent_or_has_a_reason_not_to_be(release):
 
 
 def test_a_new_field_is_noticed():
-    assert unclassified("class P:\n n: int = 1\n beam_width: int = 1", "P") == {"beam_width"}
+    assert unclassified("class P:\n seed: int = 1\n beam_width: int = 1", "P") == {"beam_width"}
     assert SENT.isdisjoint(options.NOT_SENT)

@@ -115,7 +115,7 @@ class _AsPython(ast.NodeTransformer):
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
-        helper = {ast.FloorDiv: "_quotient", ast.Mod: "_remainder"}.get(type(node.op))  # type: ignore[arg-type]
+        helper = {ast.FloorDiv: "_quotient", ast.Mod: "_remainder"}.get(type(node.op))
         return _call(helper, node.left, node.right) if helper else node
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
@@ -156,7 +156,8 @@ def _value(result: Any) -> Any:
 
 @functools.cache
 def _all_memory(dtype: str) -> Any:
-    return np.frombuffer((ctypes.c_char * _ADDRESS_SPACE).from_address(_FIRST_ADDRESS), dtype)
+    everything = (ctypes.c_char * _ADDRESS_SPACE).from_address(_FIRST_ADDRESS)
+    return np.frombuffer(memoryview(everything), dtype)
 
 
 def _pointer(address: Any, dtype: str) -> Pointer:

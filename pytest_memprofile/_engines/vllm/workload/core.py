@@ -79,6 +79,7 @@ class _Run:
         self._replicas = getattr(core, "dp_group", None)  # which step together
         self._has_raised = self._has_scheduled = False
         self._free_blocks = 0
+        self._front_end: FrontEnd | None = None
 
     def run(self) -> None:
         began = time.monotonic()
@@ -88,8 +89,9 @@ class _Run:
             if not self._any_replica(not all(self._tell("can_reuse", repr(same)))):
                 self._tell("reuse")
                 return
-            with contextlib.closing(FrontEnd(self._core, self._left_out)) as front_end:
-                self._exercise(front_end)
+            self._front_end = FrontEnd(self._core, self._left_out)
+            with contextlib.closing(self._front_end):
+                self._exercise(self._front_end)
         except Exception as error:
             self._left_out["the rest" if self._reached else EVERYTHING] = summarise(error)
         self._tell("finish", replace(self._result, seconds=time.monotonic() - began))
@@ -115,23 +117,23 @@ class _Run:
         try:
             if limits.adapters:
                 self._tell("fill_adapter_slots")
-            self._serve(front_end, scenarios.first_plan(limits))
+            self._serve(scenarios.first_plan(limits))
             for plan in scenarios.plans(limits):
-                self._scenario(front_end, front_end.accepted(plan))
+                self._scenario(front_end.accepted(plan))
             self._core.reset_encoder_cache()
             self._tell("note_kept")
             self._distinct_requests(front_end, limits)
             if self._core.vllm_config.model_config.enable_sleep_mode:
-                self._sleep(front_end, limits)
+                self._sleep(limits)
         finally:
             undo()
             self._result = replace(self._result, reach=tuple(self._reach(limits)))
 
-    def _scenario(self, front_end: FrontEnd, plan: Plan) -> None:
+    def _scenario(self, plan: Plan) -> None:
         scenario = Scenario(plan.name, scenarios.as_code(plan))
         self._tell("begin_scenario")
         try:
-            self._serve(front_end, plan)
+            self._serve(plan)
         except Exception as error:
             lacks = is_out_of_memory(error)
             scenario = replace(scenario, raised=summarise(error), out_of_memory=lacks)
@@ -141,24 +143,24 @@ class _Run:
         self._tell("end_scenario", scenario)
         self._note_idle_blocks(plan.name)
 
-    def _serve(self, front_end: FrontEnd, plan: Plan) -> None:
-        requests = []
+    def _serve(self, plan: Plan) -> None:
+        front_end = self._front_end
+        requests: list[Any] = []
+        aborted: list[Any] = []
+        assert front_end is not None
         for message, prompts in front_end.requests(plan):
             if prompts.is_late:
                 self._step_until(lambda: self._has_scheduled)
             request, _ = self._core.preprocess_add_request(message)
             request.num_computed_tokens = prompts.computed
             self._scheduler.add_request(request)
-            requests.append(request)
-
-        def is_over() -> bool:
-            """One step of decode is enough, though drafts need room for more."""
-            if plan.aborts:
-                return self._has_scheduled
-            return all(each.is_finished() or each.num_output_tokens > 1 for each in requests)
-
-        self._step_until(is_over)
-        self._core.abort_requests([each.request_id for each in requests if not each.is_finished()])
+            (aborted if prompts.is_aborted else requests).append(request)
+        if aborted:
+            self._step_until(lambda: bool(aborted[0].num_computed_tokens))
+            front_end.abort([each.request_id for each in aborted])
+        # One step of decode is enough, though drafts need room for more.
+        self._step_until(lambda: all(r.is_finished() or r.num_output_tokens > 1 for r in requests))
+        front_end.abort([each.request_id for each in requests if not each.is_finished()])
         self._step_until(lambda: False)
 
     def _step_until(self, is_over: Callable[[], bool]) -> None:
@@ -167,8 +169,10 @@ class _Run:
             has_work = (self._scheduler.has_requests() or core.batch_queue) and not is_over()
             if not self._any_replica(bool(has_work)):
                 return
-            _, executed = core.step_fn()
+            outputs, executed = core.step_fn()
             core.post_step(executed)
+            if self._front_end:
+                self._front_end.receive(outputs)
             if self._replicas and not executed:
                 core.execute_dummy_batch()
             empty_steps = 0 if executed or not has_work else empty_steps + 1
@@ -196,12 +200,15 @@ class _Run:
         unbounded = [each for each in parts.grammar_compilers() if each.cache_limit_bytes < 0]
         before = sum(each.get_cache_size_bytes() for each in unbounded)
         for number in range(LEAK_ROUNDS):
-            plan = front_end.accepted(scenarios.leak_round(limits, number))
+            plan = front_end.accepted(
+                scenarios.leak_round(limits, number, scores=not self._has_raised)
+            )
             self._tell("arrive", len(plan.prompts))
             if log:
                 log.arrive(len(plan.prompts))
-            self._serve(front_end, plan)
+            self._serve(plan)
             self._core.reset_encoder_cache()
+            self._core.reset_prefix_cache()  # its hashes grow until every block has one
         self._tell("end_distinct_requests")
         if log:
             log.after_test()
@@ -212,12 +219,12 @@ class _Run:
         )
         self._note_idle_blocks("distinct requests")
 
-    def _sleep(self, front_end: FrontEnd, limits: Limits) -> None:
+    def _sleep(self, limits: Limits) -> None:
         """Level 2 would give back no more of the device, and would lose the weights."""
         self._tell("begin_scenario")
         self._core.sleep(1)
         self._core.wake_up()
-        self._serve(front_end, scenarios.first_plan(limits))
+        self._serve(scenarios.first_plan(limits))
         code = 'llm.sleep(1)\nllm.wake_up()\nllm.generate("Hello")'
         self._tell("end_scenario", Scenario("sleep and wake", code))
 

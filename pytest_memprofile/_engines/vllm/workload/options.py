@@ -28,7 +28,6 @@ NOT_SENT = {
         "it only makes the result smaller",
     ),
     **dict.fromkeys(("use_activation", "requires_token_ids"), "the engine sets it for the task"),
-    "n": "the front end makes that many requests of it",
     "resumable": "each further input is scheduled as a longer prompt",
     "prompt_is_token_ids": "a prompt that is all embeddings costs more",
     "watermarking": "it is on wherever the engine has a watermark",
@@ -38,7 +37,7 @@ NOT_SENT = {
 }
 SET_BY_SCENARIOS = (
     *("prompt_token_ids", "prompt_embeds", "mm_features", "lora_request", "sampling_params"),
-    *("pooling_params", "task", "max_tokens", "ignore_eos"),
+    *("pooling_params", "task", "n", "max_tokens", "ignore_eos"),
 )
 
 
@@ -78,8 +77,8 @@ def scoring(logprobs: int, prompt_tokens: int) -> dict[str, Any]:
     return {"prompt_logprobs": logprobs, "prompt_logprob_token_ids": rows}
 
 
-def distinct(serial: int, *, with_schema: bool) -> dict[str, Any]:
-    return {"seed": serial, "logprobs": 1, **(structured(serial + 1) if with_schema else {})}
+def distinct(serial: int) -> dict[str, Any]:
+    return {"seed": serial, "logprobs": 1}
 
 
 def as_code(options: dict[str, Any]) -> str:

@@ -5,36 +5,50 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from vllm.lora.request import LoRARequest
 from vllm.pooling_params import PoolingParams
-from vllm.renderers import renderer_from_config
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.tasks import POOLING_TASKS
-from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.engine.core_client import EngineCoreClient
+from vllm.v1.engine.llm_engine import LLMEngine
 
 from pytest_memprofile._engines.vllm import releases
+from pytest_memprofile._engines.vllm.workload.adapters import Adapters
 from pytest_memprofile._engines.vllm.workload.media import MediaInputs
 from pytest_memprofile._engines.vllm.workload.scenarios import FILLER, Limits, Plan, Prompts
 from pytest_memprofile._probe.layers import summarise
 
-PREFIX = "memprofile"
+_PREFIX = "memprofile"
+_MOST_ADAPTER_FILES = 8
 
 
-def adapter(number: int) -> LoRARequest:
-    return LoRARequest(f"{PREFIX}-{number}", number + 1, f"/{PREFIX}/no/files")
+class _Client:
+    """Stands where a front end has its client, and keeps the requests for the caller to send."""
+
+    def __init__(self, core: Any) -> None:
+        self._core = core
+        self.sent: list[Any] = []
+        self.add_request = self.sent.append
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._core, name)
 
 
 class FrontEnd:
     def __init__(self, core: Any, left_out: dict[str, str]) -> None:
-        self._core, self._left_out = core, left_out
+        self._core, self._left_out, self._client = core, left_out, _Client(core)
         self._config = config = _without_processor_cache(core.vllm_config)
-        self._renderer = renderer_from_config(config)
-        self._processor = InputProcessor(config, self._renderer)
+        with mock.patch.object(EngineCoreClient, "make_client", return_value=self._client):
+            self._engine = LLMEngine(
+                config, type(core.model_executor), False, multiprocess_mode=True
+            )
+        self.adapters = Adapters(core)
         self._tasks = tuple(core.get_supported_tasks())
         self._serials = itertools.count()
-        self._media = MediaInputs(config, self._renderer, left_out)
+        self._media = MediaInputs(config, self._engine.renderer, left_out)
         self._takes: dict[str, bool] = {}  # by option
 
     def limits(self) -> Limits:
@@ -56,6 +70,7 @@ class FrontEnd:
             logprobs=model.get_vocab_size() if model.max_logprobs < 0 else model.max_logprobs,
             draft_tokens=speculative.num_speculative_tokens if speculative else 0,
             adapters=lora.max_loras if lora else 0,
+            cached_adapters=min(lora.max_cpu_loras, _MOST_ADAPTER_FILES) if lora else 0,
             pooling_tasks=tuple(sorted(set(pooling) - {"plugin"}))
             if model.runner_type == "pooling"
             else (),
@@ -78,22 +93,44 @@ class FrontEnd:
 
     def requests(self, plan: Plan) -> Iterator[tuple[Any, Prompts]]:
         for prompts in plan.prompts:
-            first = None
-            for number in range(prompts.count):
-                lora = adapter(number % prompts.adapters) if prompts.adapters else None
-                # Checking a long prompt, or a schema, for each of hundreds would take seconds.
-                if first is None or prompts.media:
-                    first = self._processed(prompts, lora)
-                request = copy.copy(first)
-                request.request_id = request.external_req_id = self._new_id()
-                request.cache_salt, request.lora_request = request.request_id, lora
-                yield request, prompts
+            made = self._added(prompts) if plan.through_front_end else self._checked(prompts)
+            yield from ((request, prompts) for request in made)
+
+    def receive(self, outputs: Any) -> None:
+        for batch in (outputs or {}).values():
+            self._engine.output_processor.process_outputs(batch.outputs)
+
+    def abort(self, request_ids: list[str]) -> None:
+        self._engine.output_processor.abort_requests(request_ids, True)  # by their internal ids
+        self._core.abort_requests(request_ids)
 
     def close(self) -> None:
-        self._renderer.shutdown()
+        self._engine.renderer.shutdown()
+        self.adapters.close()
+
+    def _added(self, prompts: Prompts) -> list[Any]:
+        # A copy, as each request's media would be, so that to keep them costs memory.
+        prompt = copy.deepcopy(self._prompt(prompts)) if prompts.media else self._prompt(prompts)
+        self._engine.add_request(self._new_id(), prompt, _parameters(prompts))
+        sent, self._client.sent[:] = list(self._client.sent), []
+        return sent
+
+    def _checked(self, prompts: Prompts) -> Iterator[Any]:
+        first = None
+        for number in range(prompts.count):
+            lora = None
+            if prompts.adapters:
+                lora = self.adapters.request(number % prompts.adapters, prompts.adapters_on_disk)
+            # Checking a long prompt, or a schema, for each of hundreds would take seconds.
+            if first is None or prompts.media:
+                first = self._processed(prompts, lora)
+            request = copy.copy(first)
+            request.request_id = request.external_req_id = self._new_id()
+            request.cache_salt, request.lora_request = request.request_id, lora
+            yield request
 
     def _new_id(self) -> str:
-        return f"{PREFIX}-{next(self._serials)}"
+        return f"{_PREFIX}-{next(self._serials)}"
 
     def _is_taken(self, prompts: Prompts, name: str) -> bool:
         if name not in self._takes:
@@ -110,8 +147,8 @@ class FrontEnd:
 
     def _processed(self, prompts: Prompts, lora: LoRARequest | None) -> Any:
         name, prompt = self._new_id(), self._prompt(prompts)
-        params = PoolingParams(task=prompts.task) if prompts.task else _sampling(prompts)
-        return self._processor.process_inputs(
+        params = _parameters(prompts)
+        return self._engine.input_processor.process_inputs(
             name, prompt, params, supported_tasks=self._tasks, lora_request=lora
         )
 
@@ -127,7 +164,9 @@ class FrontEnd:
         return self._media.with_encoder_input(text, self._new_id())
 
 
-def _sampling(prompts: Prompts) -> SamplingParams:
+def _parameters(prompts: Prompts) -> SamplingParams | PoolingParams:
+    if prompts.task:
+        return PoolingParams(task=prompts.task)
     options = copy.deepcopy(prompts.options)
     if schema := options.get("structured_outputs"):
         options["structured_outputs"] = StructuredOutputsParams(json=schema)

@@ -7,7 +7,7 @@ from typing import Any
 from pytest_memprofile._engines.vllm.workload import options
 
 FILLER = 0  # the token that a dry run answers with, so that n-gram drafts find it in the prompt
-LEAK_ROUNDS, LEAK_BATCH = 8, 3
+LEAK_ROUNDS = 8
 _SHORT = 16
 # A prompt of more steps than this begins near its end, as it would after a hit in the prefix cache.
 _MOST_CHUNKS = 2
@@ -36,6 +36,7 @@ class Limits:
     logprobs: int = 0
     draft_tokens: int = 0
     adapters: int = 0
+    cached_adapters: int = 0
     pooling_tasks: tuple[str, ...] = ()  # a model that has none generates
     media: tuple[Media, ...] = ()
     takes_embeddings: bool = False
@@ -57,13 +58,15 @@ class Prompts:
     adapters: int = 0
     as_embeddings: bool = False
     is_late: bool = False  # it arrives after the others' first step
+    is_aborted: bool = False  # after its own first step
+    adapters_on_disk: bool = False  # else they are made up in the workers
 
 
 @dataclass(frozen=True)
 class Plan:
     name: str
     prompts: tuple[Prompts, ...]
-    aborts: bool = False  # after one step
+    through_front_end: bool = False  # which reads the answers too; else it only checks the requests
 
 
 def plans(limits: Limits) -> Iterator[Plan]:
@@ -80,7 +83,11 @@ def plans(limits: Limits) -> Iterator[Plan]:
         prompts = Prompts(media.prompts, media.tokens * media.per_prompt, media=media, task=task)
         most = "the largest" if media.size == "largest" else "the most"
         yield Plan(f"{most} {media.modality} inputs", (prompts,))
-    yield Plan("aborts", (replace(_most(limits), count=min(limits.sequences, 4), task=task),), True)
+    few = replace(_most(limits), count=min(limits.sequences, 4), task=task)
+    if count := limits.cached_adapters:
+        loaded = replace(few, count=count, answer=1, adapters=count, adapters_on_disk=True)
+        yield Plan("adapters from files", (loaded,))
+    yield Plan("aborts", (replace(few, is_aborted=True),))
     if not limits.pooling_tasks:
         yield from _request_options(limits)
 
@@ -91,20 +98,23 @@ def first_plan(limits: Limits) -> Plan:
     return Plan("hello", (Prompts(1, tokens, task=next(iter(limits.pooling_tasks), None)),))
 
 
-def leak_round(limits: Limits, number: int) -> Plan:
-    """No two requests of any round have the same tokens, seed or schema, and few one length."""
-    prompts = []
-    for serial in range(number * LEAK_BATCH, (number + 1) * LEAK_BATCH):
-        tokens = 1 + (_SHORT + serial) % min(_room(limits), limits.step_tokens)
-        if limits.pooling_tasks:
-            prompts.append(Prompts(1, tokens, task=limits.pooling_tasks[0]))
-        else:
-            distinct = options.distinct(serial, with_schema=serial % LEAK_BATCH == 0)
-            prompts.append(Prompts(1, tokens, options=distinct))
+def leak_round(limits: Limits, number: int, *, scores: bool = True) -> Plan:
+    """No two requests have the same tokens, seed or schema, and few one length.
+
+    The last fills the step, and is aborted. `scores` has it ask for its prompt's logprobs.
+    """
+    task, serial = next(iter(limits.pooling_tasks), None), 2 * number
+    longest = min(_room(limits), limits.step_tokens)
+    first, second = (Prompts(1, 1 + (_SHORT + serial + n) % longest, task=task) for n in range(2))
+    last = Prompts(1, longest, _answer(limits), task=task, is_aborted=True)
+    if task is None:
+        first = replace(first, options=options.distinct(serial) | options.structured(serial + 1))
+        second = replace(second, options=options.distinct(serial + 1) | {"n": 2})
+        last = replace(last, options={"prompt_logprobs": limits.logprobs} if scores else {})
     if limits.media:
         one = replace(min(limits.media, key=lambda each: each.tokens), per_prompt=1, prompts=1)
-        prompts[-1] = replace(prompts[-1], tokens=one.tokens, media=one)
-    return Plan("distinct requests", tuple(prompts))
+        first, second = (replace(each, tokens=one.tokens, media=one) for each in (first, second))
+    return Plan("distinct requests", (first, second, last), through_front_end=True)
 
 
 def _generation(limits: Limits) -> Iterator[Plan]:
@@ -215,7 +225,7 @@ def as_code(plan: Plan) -> str:
         lines.append(f"llm.encode(prompts, pooling_task={first.task!r}{more})")
     else:
         lines.append(f"llm.generate(prompts, params{more})")
-    if plan.aborts:
+    if first.is_aborted:
         lines[-1] += "  # and abort them after one step"
     return "\n".join(lines)
 

@@ -56,16 +56,10 @@ class WorkerSide:
         self._close()
 
     def fill_adapter_slots(self) -> None:
-        from pytest_memprofile._engines.vllm.workload.requests import adapter
+        from pytest_memprofile._engines.vllm.workload.adapters import fill_slots  # imports vLLM
 
-        manager, config = (
-            self._worker.model_runner.lora_manager,
-            self._worker.vllm_config.lora_config,
-        )
         with self._recorder.charged():
-            manager.remove_all_adapters()
-            for number in range(config.max_loras):
-                manager.add_dummy_lora(adapter(number), config.max_lora_rank)
+            fill_slots(self._worker)
 
     def begin_scenario(self) -> None:
         self._steps.trace(True)
