@@ -13,7 +13,7 @@ ONLY_STARTED = {
     "8b-lora": (
         "Qwen/Qwen3-8B",
         4,
-        {"enforce_eager": True, "enable_lora": True, "max_loras": 8, "max_lora_rank": 128},
+        {"enforce_eager": True, "enable_lora": True, "max_loras": 32, "max_lora_rank": 64},
     ),
     **ENGINES,
 }

@@ -217,8 +217,10 @@ def _atomic(operation: Any) -> Callable[..., None]:
     def update(pointer: Pointer, value: Any, mask: Any = True, **_hints: Any) -> None:
         memory, (index, mask) = pointer.memory, _alike(pointer.index, mask)
         values = np.broadcast_to(np.asarray(value).astype(memory.dtype), index.shape)[mask]
-        _state.overwritten.append((memory, index[mask], memory[index[mask]]))
-        operation.at(memory, index[mask], values)
+        cells, at = np.unique(index[mask], return_inverse=True)
+        updated = memory[cells]  # `at` would copy all of memory
+        operation.at(updated, at, values)
+        _store(Pointer(memory, cells), updated)
 
     return update
 
@@ -250,6 +252,7 @@ _LANGUAGE = SimpleNamespace(
     arange=functools.cache(lambda start, end: np.arange(start, end, dtype=np.int64)),
     full=_full,
     zeros=lambda shape, dtype: _full(shape, 0, dtype),
+    zeros_like=lambda value: value * 0,
     minimum=_of_two(min, np.minimum),
     maximum=_of_two(max, np.maximum),
     cdiv=lambda dividend, divisor: _quotient(dividend + divisor - 1, divisor),

@@ -16,6 +16,8 @@ from pytest_memprofile._probe.layers import summarise
 
 # What every processor takes, or scales up to the least that its model does.
 _SMALL = {"width": 64, "height": 64, "num_frames": 2, "length": 16_000}
+_ANSWER_AND_TEXT = 2  # tokens
+_LEAST_SHRINKING = 0.99
 _MOST_ITEMS = 256  # in one step; each costs the host a millisecond for every layer of the encoder
 
 
@@ -24,7 +26,8 @@ class MediaInputs:
         self._config, self._processor = config, renderer.mm_processor
         self._inputs: dict[tuple[str, str], dict[str, Any]] = {}  # one item's, by modality and size
         self.sizes: tuple[Media, ...] = ()
-        self._code = ""  # of the last dummy item
+        self._code = ""  # these two are of the last dummy item
+        self._sides: dict[str, int] = {}
         if self._processor is None:
             return
         budget = MultiModalBudget(config, MULTIMODAL_REGISTRY)
@@ -69,23 +72,23 @@ class MediaInputs:
         return {"type": "enc_dec", "encoder_prompt": encoder, "decoder_prompt": decoder}
 
     def _add(self, modality: str, size: str, budget: Any) -> None:
-        one = self._dummy(modality, size)
-        place, context = (
-            one["mm_placeholders"][modality][0],
-            self._config.model_config.max_model_len,
-        )
-        one["prompt_token_ids"] = tokens = one["prompt_token_ids"][
-            : place.offset + place.length + 1
-        ]
-        is_in_prompt = not self._config.model_config.is_encoder_decoder
-        if is_in_prompt and len(tokens) >= context:
-            raise ValueError(f"its {len(tokens):,} tokens pass max_model_len, so it is refused")
+        sides = {name: _SMALL[name] for name in _dimensions(modality)} if size == "smallest" else {}
+        one, model = self._dummy(modality, sides), self._config.model_config
+        room = model.max_model_len - _ANSWER_AND_TEXT
+        # A model's largest item may be more than this engine's context takes.
+        while not model.is_encoder_decoder and (length := len(one["prompt_token_ids"])) > room:
+            scale = min((room / length) ** (1 / max(len(self._sides), 1)), _LEAST_SHRINKING)
+            sides = {name: int(side * scale) for name, side in self._sides.items()}
+            if min(sides.values(), default=0) < 2:
+                raise ValueError(f"its {length:,} tokens pass max_model_len, so it is refused")
+            one = self._dummy(modality, sides)
+        place, tokens = one["mm_placeholders"][modality][0], one["prompt_token_ids"]
         if any(each.modality == modality and each.tokens == len(tokens) for each in self.sizes):
             return  # they all have one size
         embeddings = place.get_num_embeds
         embeddings = embeddings() if callable(embeddings) else embeddings
         items = min(max(budget.get_encoder_budget() // embeddings, 1), _MOST_ITEMS)
-        per_prompt = max(min(items, budget.mm_limits[modality], (context - 1) // len(tokens)), 1)
+        per_prompt = max(min(items, budget.mm_limits[modality], room // len(tokens)), 1)
         # One prompt more, so that the encoder runs again with its cache full.
         prompts = min(-(-items // per_prompt), self._config.scheduler_config.max_num_seqs)
         self._inputs[modality, size] = one
@@ -95,28 +98,42 @@ class MediaInputs:
 
     def _note_item(self, make: Any, args: Any, kwargs: Any) -> Any:
         data = make(*args, **kwargs)
-        self._code = next((_as_code(items[0]) for items in data.values() if len(items)), "...")
+        item = next((items[0] for items in data.values() if len(items)), None)
+        self._code, self._sides = _as_code(item), _sides_of(item)
         return data
 
-    def _dummy(self, modality: str, size: str) -> dict[str, Any]:
+    def _dummy(self, modality: str, sides: dict[str, int]) -> dict[str, Any]:
         """vLLM's own function for this has moved, and takes the sizes from the config in each."""
         model = self._config.model_config
         multimodal, counts = model.multimodal_config, {modality: 1}
         given = multimodal.limit_per_prompt
-        if size == "smallest":
-            small = {"count": 1, **{name: _SMALL[name] for name in _dimensions(modality)}}
-            options = type(multimodal)(limit_per_prompt={modality: small}).limit_per_prompt
+        if sides:
+            smaller = type(multimodal)(limit_per_prompt={modality: {"count": 1, **sides}})
             multimodal.limit_per_prompt = copy.copy(given)
-            multimodal.limit_per_prompt.update(options)
+            multimodal.limit_per_prompt.update(smaller.limit_per_prompt)
         undo = around_method(self._processor.dummy_inputs, "get_dummy_mm_data", self._note_item)
         try:
             if hasattr(self._processor, "get_dummy_mm_inputs"):
-                return dict(self._processor.get_dummy_mm_inputs(counts))
-            registry = MULTIMODAL_REGISTRY
-            return dict(registry.get_dummy_mm_inputs(model, counts, processor=self._processor))
+                one = self._processor.get_dummy_mm_inputs(counts)
+            else:
+                registry = MULTIMODAL_REGISTRY
+                one = registry.get_dummy_mm_inputs(model, counts, processor=self._processor)
         finally:
             undo()
             multimodal.limit_per_prompt = given
+        place = one["mm_placeholders"][modality][0]  # all that follows it is padding
+        return {
+            **one,
+            "prompt_token_ids": one["prompt_token_ids"][: place.offset + place.length + 1],
+        }
+
+
+def _sides_of(item: Any) -> dict[str, int]:
+    item = item[0] if isinstance(item, tuple) else item
+    if isinstance(item, Image.Image):
+        return {"width": item.width, "height": item.height}
+    names = {1: ("length",), 4: ("num_frames", "height", "width")}.get(np.ndim(item), ())
+    return dict(zip(names, np.shape(item), strict=False))
 
 
 def _as_code(item: Any) -> str:
