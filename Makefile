@@ -25,7 +25,7 @@ DEMO_ASCEND := $(NEWEST)/pytest examples/ascend --memprofile --memprofile-dry-ru
 .PHONY: venv venv-ascend venv-ascend-newest demo demo-ascend demo-compare demo-dry-run test test-long \
 	test-vllm test-slow test-ascend test-ascend-newest test-ascend-short gate-kinds test-newest \
 	test-releases test-install test-gpu gallery soak bench bench-ascend bench-compare census replay \
-	truth lint lock
+	bench-limits truth lint lock
 
 venv: .venv/installed
 
@@ -132,6 +132,9 @@ bench-ascend: venv-ascend-newest
 
 bench-compare: venv-ascend-newest
 	$(NEWEST)/python -m benchmarks.pull_request.cost $(ARGS)
+
+bench-limits: venv-ascend-newest
+	$(OUTSIDE_GATE) $(NEWEST)/python -m benchmarks.limits_cost $(ARGS)
 
 truth: venv
 	$(UV) pip install --quiet --python .venv --target .tools/planner --group planner

@@ -74,7 +74,11 @@ def _import_engine() -> None:
 
 def main() -> int:
     def run(test: str) -> list[float]:
-        flags = "--memprofile-dry-run", "--memprofile-device=virtual:910b3x2"
+        flags = (
+            "--memprofile-dry-run",
+            "--memprofile-no-limits",
+            "--memprofile-device=virtual:910b3x2",
+        )
         caches = dict.fromkeys(("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR"), cache)
         return result_of(sys.executable, f"{__file__}::{test}", *flags, **caches)
 

@@ -45,7 +45,7 @@ def device_of(test: str) -> str:
 def pytest_on(device: str, args: argparse.Namespace) -> AbstractContextManager[Run]:
     flags = [
         *("-p", "census.one_case", "-p", "no:cacheprovider", "--tb=short"),
-        "--memprofile" if args.again else "--memprofile-update",
+        "--memprofile" if args.again else "--memprofile-accept=the release has it",
         *("--memprofile-dry-run", "--memprofile-one-rank", "--memprofile-memory-only"),
         *(f"--memprofile-device={device}", f"--memprofile-models={args.models}"),
         f"--memprofile-baselines={args.results / 'baselines'}",

@@ -16,7 +16,12 @@ RESULT_VARIABLE = "BENCHMARK_RESULT"
 
 _GATED = "--memprofile-report-only", "-o", "memprofile_missing_baseline=warn"
 _CUDA = sys.executable, "--memprofile-device=virtual:cuda:16GiB"
-_ASCEND = ASCEND_PYTHON, "--memprofile-device=virtual:910b3", "--memprofile-dry-run"
+_ASCEND = (
+    ASCEND_PYTHON,
+    "--memprofile-device=virtual:910b3",
+    "--memprofile-dry-run",
+    "--memprofile-no-limits",
+)
 _CASES = (
     ("GPT-2's first 100 passes, CUDA driver", "test_gpt2[first]", _CUDA, 1.08),
     ("GPT-2's next 100 passes, CUDA driver", "test_gpt2[later]", _CUDA, 1.08),

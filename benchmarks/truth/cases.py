@@ -51,4 +51,4 @@ def question_of(case: Case) -> Question:
         device = dataclasses.replace(device, total_bytes=round(case["total_gib"] * GiB))
     is_warm = "cache_of" in case or "warm compile cache" in case.get("note", "").lower()
     command = f"./{case['config']}", *flags_of(case)
-    return Question(command, device, suggest=False, warm_cache=is_warm)
+    return Question(command, device, suggest=False, warm_cache=is_warm, limits=False)

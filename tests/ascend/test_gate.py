@@ -228,7 +228,7 @@ def test_a_float32_copy_kept_in_rms_norms_compiled_extension_branch_fails(projec
             memprofile.vllm({full_size.folder_of("Qwen/Qwen3-0.6B")!r}, enforce_eager=True)
     """
     project.write("test_engine.py", source)
-    flags = ("test_engine.py", "--memprofile-dry-run")
+    flags = ("test_engine.py", "--memprofile-dry-run", "--memprofile-no-limits")
     assert project.update(*flags, device="virtual:910b3").status == 0
 
     layernorm = copy / "ops/layernorm.py"
@@ -270,7 +270,7 @@ def test_a_dry_run_agrees_with_a_real_one(project):
     project.write("test_engine.py", PRELUDE + source)
     real, dry = (
         project.check(*flags, device=SMALL_CARD).instance("test_vl")
-        for flags in ([], ["--memprofile-dry-run"])
+        for flags in ([], ["--memprofile-dry-run", "--memprofile-no-limits"])
     )
     assert dry["device_info"]["mode"] == "dry_run"
     for figure in ("weights_bytes", "activation_bytes", "kv_cache_bytes"):
@@ -346,7 +346,7 @@ def test_an_edit_to_the_compiler_is_measured_on_a_warm_cache_and_by_the_tests_ow
     """
     project.write("test_engine.py", source)
     project.write("pytest.ini", "[pytest]\npythonpath = checkout\n")
-    flags = ("test_engine.py", "--memprofile-dry-run")
+    flags = ("test_engine.py", "--memprofile-dry-run", "--memprofile-no-limits")
     options = {"device": "virtual:910b3", "env": {"VLLM_CACHE_ROOT": str(project.path / "cache")}}
     check_out(project.path / "checkout")
     assert project.update(*flags, **options).status == 0
@@ -370,7 +370,9 @@ def test_an_operator_that_the_extension_lacks_and_other_pins_are_named(project):
     project.write(".github/vllm-release-tag.commit", "v0.1.0")
     new = "{}\ntorch.ops._C_ascend.brand_new()"
     check_out(project.path, Edit("worker/worker.py", "self.model_runner.load_model()", new))
-    run = project.check("test_engine.py", "--memprofile-dry-run", device="virtual:910b3")
+    run = project.check(
+        "test_engine.py", "--memprofile-dry-run", "--memprofile-no-limits", device="virtual:910b3"
+    )
     assert "has no operator brand_new" in run.verdict("test_it", "measurement")["message"]
     assert "mismatch: this checkout of vllm-ascend pins vLLM 0.1.0" in run.output
 
@@ -394,7 +396,7 @@ def test_modelscope_as_the_hub_downloads_no_weights(project):
     """
     project.write("test_hub.py", source)
     project.write("models/org/model/notes.txt", "")
-    flags = ("--memprofile-dry-run", "--memprofile-models=models")
+    flags = ("--memprofile-dry-run", "--memprofile-no-limits", "--memprofile-models=models")
     assert project.check(*flags, device="virtual:910b3").status == 0
 
 

@@ -25,7 +25,7 @@ ENGINES = {
         "max_model_len": 8192,
     },
 }
-FLAGS = ("test_engine.py", "--memprofile-dry-run")
+FLAGS = ("test_engine.py", "--memprofile-dry-run", "--memprofile-no-limits")
 RUNNER, ROPE = "worker/v2/model_runner.py", "ops/rotary_embedding.py"
 BUFFER = "self.scratch = torch.empty(2048, 2048, dtype=torch.float32, device=self.device)"
 CLONE = "query = query.clone(memory_format=torch.contiguous_format)"
