@@ -1,6 +1,7 @@
 """The peak of each kind of step, over one scenario of the gate's workload."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 
 from pytest_memprofile._data.places import OTHER, Place, Sizes
@@ -10,7 +11,7 @@ from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._meters.protocol import Account, Block
 from pytest_memprofile._probe.holders import Roots
 from pytest_memprofile._probe.places import PlaceLog
-from pytest_memprofile._probe.retention import group_blocks, held_only_by
+from pytest_memprofile._probe.retention import find_near, group_blocks, held_only_by
 from pytest_memprofile._probe.tracing import Tracing
 from pytest_memprofile._processes import link
 
@@ -77,9 +78,12 @@ class StepLog:
     def kept(self, idle_bytes: int) -> Sizes:
         """What it holds now beyond what start-up left, whoever's requests made it."""
         blocks = self._since_start_up()
-        the_tests = sum(block.size for block in blocks if block in self._the_tests)
         own = [block for block in blocks if block not in self._the_tests]
-        return self._whole(own, self._account.usage().requested - the_tests - idle_bytes)
+        if os.getpid() in link.local_gate:  # a global here is paid for by whichever test is first
+            near = find_near(own, self._roots())
+            own = [block for block in own if block.address in near]
+        others = sum(block.size for block in blocks) - sum(block.size for block in own)
+        return self._whole(own, self._account.usage().requested - others - idle_bytes)
 
     def describe_kept(self) -> None:
         self._places.describe(self._roots())

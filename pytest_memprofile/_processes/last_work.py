@@ -18,6 +18,7 @@ from pytest_memprofile._patching import Function, wrapping
 
 MOST_SECONDS = 1800.0
 
+_READY_SECONDS = 45.0  # a test may be ending an engine because it hangs
 _PREFIX = "last-work"
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGKILL)
 _YES, _NO = b"y", b"n"
@@ -124,12 +125,13 @@ def _ask_group(offers: list[_Offer]) -> None:
     with contextlib.ExitStack() as stack:
         lines = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in offers]
         for line, each in zip(lines, offers, strict=True):
-            line.settimeout(MOST_SECONDS)
+            line.settimeout(_READY_SECONDS)
             with _address(each.name) as address:
                 line.connect(address)
         answers = [line.recv(1) for line in lines]
         all_ready = answers.count(_YES) == offers[0].group_size
         for line in lines:
+            line.settimeout(MOST_SECONDS)
             line.sendall(_YES if all_ready else _NO)
         for line in lines:
             line.recv(1)  # it hangs up when it is done

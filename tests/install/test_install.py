@@ -119,7 +119,7 @@ def passes_and_fails(folder, suite, device, *flags):
     gate = ("env/bin/pytest", "test_it.py", "--memprofile", f"--memprofile-device={device}", *flags)
 
     run(folder, "env/bin/memprofile", "doctor", f"--device={device}")
-    run(folder, *gate, "--update-baselines")
+    run(folder, *gate, "--memprofile-accept=the release has it")
     run(folder, *gate, "--memprofile-html=report.html")
     leaking = run(folder, *gate, "--memprofile-json=report.json", check=False, LEAK="1")
     assert leaking.returncode == 1

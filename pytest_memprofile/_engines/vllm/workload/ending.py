@@ -18,6 +18,7 @@ from pytest_memprofile._processes import last_work, link
 _CORE = "vllm.v1.engine.core"
 _LAST_WORK = "_memprofile_last_work"
 _SETTLING_SECONDS = 30  # replicas make some dozens of empty steps after the last request
+_BUSY_SECONDS = 2  # for a busy core to end its step, and say why it gets no workload
 
 
 @wrapping(_CORE, "EngineCore._initialize_kv_caches")
@@ -81,7 +82,7 @@ class _InOwnProcess:
             self._obstacle = self._obstacle or "its replicas were not all idle as it was ended"
         if hasattr(self._core, "step_fn"):
             self._core.input_queue.put_nowait((self, None))
-            self._done.wait(None if all_ready else _SETTLING_SECONDS)
+            self._done.wait(None if all_ready else _BUSY_SECONDS)
 
     def run(self, core: Any) -> None:
         from pytest_memprofile._engines.vllm.workload.core import take_to_limits

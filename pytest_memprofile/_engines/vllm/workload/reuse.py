@@ -6,7 +6,7 @@ import re
 import sys
 import types
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ _ENGINES = ("vllm", "vllm_ascend")
 _PLAIN = (bool, int, float)
 
 
-def key(of_core: str, profile: Profile, kept_bytes: int, worker: Any) -> str:
+def key(of_core: str, profile: Profile, held: Iterable[int], worker: Any) -> str:
     """An engine is like another if it was configured alike, started alike, and holds as much."""
     phases = [(p.name, p.peak_bytes, p.end_bytes) for p in profile.phases if p.name != "requests"]
     hooks = sum(
@@ -38,7 +38,7 @@ def key(of_core: str, profile: Profile, kept_bytes: int, worker: Any) -> str:
         for module in worker.get_model().modules()
     )
     environment = sorted(item for item in os.environ.items() if not _INCIDENTAL.fullmatch(item[0]))
-    alike = phases, kept_bytes // ALIKE_BYTES, hooks, environment, sys.path
+    alike = phases, [size // ALIKE_BYTES for size in held], hooks, environment, sys.path
     return fingerprint((), of_core, profile.device, profile.rank, repr(alike))
 
 

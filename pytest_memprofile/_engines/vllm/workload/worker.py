@@ -44,8 +44,10 @@ class WorkerSide:
 
     def can_reuse(self, of_core: str) -> bool:
         kept = sum(self._steps.kept(self._recorder.idle_bytes()).values())
-        profile = self._recorder.ask("peek").profile
-        self._shared = reuse.Shared(reuse.key(of_core, profile, kept, self._worker))
+        account, profile = self._recorder.account, self._recorder.ask("peek").profile
+        used = self._recorder.meter.device_used_bytes(account.device.index)
+        held = kept, used - account.usage().on_device  # its neighbours' decides what is refused
+        self._shared = reuse.Shared(reuse.key(of_core, profile, held, self._worker))
         self._reusable = self._shared.load()
         return self._reusable is not None
 
