@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from pytest_memprofile._checks.case import Case, Evidence
 from pytest_memprofile._data.matching import NEGLIGIBLE, match, unchanged_as_stored
-from pytest_memprofile._data.places import VIA, Change, Kind, Place, Sizes
+from pytest_memprofile._data.places import VIA, Change, Kind, Place, Sizes, beyond_the_largest
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.sections import LARGEST_BLOCK, Sections, places_in
 from pytest_memprofile._data.sizes import format_change, format_size
 
-_RISES_SHOWN, _FALLS_SHOWN = 6, 3
 _COST_NOTHING = ("net", "now at peak", "now off peak")
-_REST = "in smaller places, or with no line"
+_REST = "in places too small to name, or with no line"
+_WHERE_LISTED = "the JSON and HTML reports list them all"
 _WHY_NO_LINE = "allocations under 256 KiB have none; on CUDA and NPU, nor do those of late calls"
 
 
@@ -30,7 +30,7 @@ def changes_in(case: Case, figure: str) -> tuple[Change, ...]:
 def changes_between(
     case: Case, before: Sizes, after: Sizes, difference: int, places: Mapping[str, Place]
 ) -> tuple[Change, ...]:
-    """Largest first, in the direction of the difference. They add up to it."""
+    """All of them, largest first, in the direction of the difference. They add up to it."""
     stored: Sections = (case.baseline.places if case.baseline else None) or {}
     largest = (case.figures.places or {}).get(LARGEST_BLOCK, {})
     changes = []
@@ -49,11 +49,9 @@ def changes_between(
     changes = [change for change in changes if not 0 < -change.change_bytes <= unnamed]
     sign = -1 if difference < 0 else 1
     changes.sort(key=lambda c: (sign * c.change_bytes < 0, -abs(c.change_bytes), c.name))
-    shown = [change for change in changes if sign * change.change_bytes > 0][:_RISES_SHOWN]
-    shown += [change for change in changes if sign * change.change_bytes < 0][:_FALLS_SHOWN]
-    rest = difference - sum(change.change_bytes for change in shown)
+    rest = difference - sum(change.change_bytes for change in changes)
     why = _WHY_NO_LINE if 0 < difference < 2 * rest else None
-    return (*shown, Change(_REST, "net", rest, detail=why)) if rest else tuple(shown)
+    return (*changes, Change(_REST, "net", rest, detail=why)) if rest else tuple(changes)
 
 
 def _kind(name: str, size: int, is_there: bool, stored: Sections, block: int | None) -> Kind:
@@ -88,12 +86,24 @@ def _change(
 
 
 def change_lines(changes: Sequence[Change], profile: Profile) -> Evidence:
-    width = max((len(change.kind) for change in changes), default=0)
-    for change in changes:
+    """The largest, then a count of the others. The lines add up as the changes do."""
+    others = beyond_the_largest(changes)
+    left_out = set(others)
+    shown = [change for change in changes if change not in left_out]
+    width = max((len(change.kind) for change in shown), default=0)
+
+    def lines(change: Change) -> Evidence:
         where = change.line or change.name
         yield format_change(change.change_bytes), f"{change.kind:<{width}}  {where}"
         for detail in _details(change, profile):
             yield "", f"{'':<{width}}  {detail}"
+
+    yield from (line for change in shown if change.kind != "net" for line in lines(change))
+    for verb, sign in (("rose", 1), ("fell", -1)):
+        if sizes := [change.change_bytes for change in others if sign * change.change_bytes > 0]:
+            count = f"{len(sizes):,} more {'places' if len(sizes) > 1 else 'place'}"
+            yield format_change(sum(sizes)), f"in {count} that {verb}; {_WHERE_LISTED}"
+    yield from (line for change in shown if change.kind == "net" for line in lines(change))
 
 
 def _details(change: Change, profile: Profile) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Where memory was allocated, and how the bytes of a place changed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,6 +19,7 @@ Sizes = dict[str, int]  # bytes, by the name of a place
 Kind = Literal[
     "new", "grown", "alive for longer", "now at peak", "now off peak", "shrunk", "gone", "net"
 ]
+_SHOWN, _SHOWN_OPPOSED = 6, 3
 
 
 @dataclass(frozen=True)
@@ -51,3 +53,12 @@ class Change:
     change_bytes: int
     line: Line | None = None  # the one to look at
     detail: str | None = None
+
+
+def beyond_the_largest(changes: Sequence[Change]) -> list[Change]:
+    """Those that a message only counts. It names more of the kind that moved the figure."""
+    has_fallen = sum(change.change_bytes for change in changes) < 0
+    places = [change for change in changes if change.kind != "net"]
+    along = [change for change in places if (change.change_bytes < 0) == has_fallen]
+    opposed = [change for change in places if (change.change_bytes < 0) != has_fallen]
+    return along[_SHOWN:] + opposed[_SHOWN_OPPOSED:]

@@ -70,6 +70,30 @@ def test_a_new_buffer_is_found_among_places_that_the_baseline_groups(size):
     assert f"costs the room of {size // TOKEN:,} KV tokens" in found["peak"].message
 
 
+def test_a_failure_counts_all_the_places_that_changed_and_the_reports_list_them():
+    new = {f"runner.py: init: self.new{n} = empty": 8 * MiB for n in range(12)}
+    gone = {f"old.py: init: self.old{n} = ones": 2 * MiB for n in range(4)}
+    profile = placed(buffers=new)
+    found = failures(profile, stored(placed(buffers=gone)))["peak"]
+    assert [change.name for change in found.changes] == [*sorted(new), *gone]
+    assert (found.message.count(" new "), found.message.count(" gone ")) == (6, 3)
+    test = report(replace(record("t.py::t", profile), verdicts=(found,)))
+    for text in (failure_text([found]), render(test, "markdown")):
+        assert "+48 MiB   in 6 more places that rose" in text
+        assert "-2 MiB    in 1 more place that fell" in text
+    assert len(json.loads(render(test, "json"))["tests"][0]["verdicts"][0]["changes"]) == 16
+    table = render(test, "html").partition("All places that changed")[2].partition("</table>")[0]
+    assert all(name in table for name in new | gone)
+
+
+def test_a_failure_that_names_every_place_counts_no_more():
+    profile = with_buffer(16 * MiB)
+    found = failures(profile)["peak"]
+    page = render(report(replace(record("t.py::t", profile), verdicts=(found,))), "html")
+    assert "more place" not in found.message
+    assert "All places that changed" not in page
+
+
 @pytest.mark.parametrize(
     ("sizes", "expected"),
     [

@@ -1,11 +1,12 @@
 """All that was measured of one instance: its figures, its charts and the tensors that it kept."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_memprofile._data.figures import Figures
+from pytest_memprofile._data.places import Change, beyond_the_largest
 from pytest_memprofile._data.profile import Profile, Retained, Stack
 from pytest_memprofile._data.sections import IN_ORDER, highest_in_start_up, sections_of, whole_peak
-from pytest_memprofile._data.sizes import format_size
+from pytest_memprofile._data.sizes import format_change, format_size
 from pytest_memprofile._data.steps import sections_of_workload
 from pytest_memprofile._reports.digest import (
     LEVEL_NAMES,
@@ -47,6 +48,23 @@ def instance_section(profile: Profile, baseline: Figures | None, findings: list[
         ),
         _folded("Checks", ("check", "result", "why"), list(map(_check_row, findings))),
     )
+
+
+def all_changes(changes: Sequence[Change]) -> Html | None:
+    """For a verdict whose message names only the largest."""
+    if not beyond_the_largest(changes):
+        return None
+    rows: list[list[Content]] = [
+        [
+            tag("b", "", format_change(change.change_bytes)),
+            change.kind,
+            tag("code", "", str(change.line or change.name), title=change.name),
+            change.detail,
+        ]
+        for change in changes
+        if change.kind != "net"
+    ]
+    return _folded("All places that changed", ("size", "change", "where", "what"), rows)
 
 
 def _about(profile: Profile) -> Iterator[str]:

@@ -19,7 +19,7 @@ from pytest_memprofile._reports.digest import (
     plural,
 )
 from pytest_memprofile._reports.html.devices import device_bars
-from pytest_memprofile._reports.html.instance import instance_section
+from pytest_memprofile._reports.html.instance import all_changes, instance_section
 from pytest_memprofile._reports.html.markup import Content, Html, preformatted, tag
 from pytest_memprofile._reports.protected import protected
 
@@ -120,6 +120,7 @@ def _finding(finding: Finding) -> Html:
         tag("p", "about", " · ".join(filter(None, about))),
         tag("p", "headline", headline),
         preformatted(line.removeprefix("  ") for line in evidence) if evidence else None,
+        all_changes(finding.verdict.changes),
     )
 
 
