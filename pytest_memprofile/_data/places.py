@@ -12,6 +12,7 @@ VIA = " via "  # between a caller's name and that of the helper that allocated f
 OTHER = "other"
 ADOPTED = "what the module held when the watch began"
 OUTSIDE_TORCH = "memory outside torch"
+IDLE = "idle memory that the allocator has reserved"
 GRAPHS = "captured graphs"
 
 Sizes = dict[str, int]  # bytes, by the name of a place

@@ -223,7 +223,7 @@ class Workload:
     left_out: dict[str, str] = field(default_factory=dict)  # what could not be exercised, and why
     kept: Sizes | None = None  # at its end, beyond what start-up kept
     outside_torch_bytes: int = 0  # that it added
-    asleep_bytes: int | None = None  # what a sleep after it left on the device
+    asleep: Sizes | None = None  # what a sleep after it left on the device
     idle_kv_blocks: int | None = None  # in use with no request in the engine
     idle_kv_blocks_after: str = (
         ""  # the first scenario that left any; empty for the tests' requests

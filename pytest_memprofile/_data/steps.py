@@ -49,8 +49,8 @@ def sections_of_workload(profile: Profile) -> Sections | None:
     sections = {step_name(scenario, step): step.places for scenario, step in steps}
     if workload.kept is not None:
         sections[KEPT] = added(workload.kept, {OUTSIDE_TORCH: workload.outside_torch_bytes})
-    if workload.asleep_bytes is not None:
-        sections[ASLEEP] = {OTHER: workload.asleep_bytes}
+    if workload.asleep is not None:
+        sections[ASLEEP] = workload.asleep
     if profile.phase("profile_run"):
         highest = max(sum(step.places.values()) for _, step in steps)
         sections[UNPROFILED] = {OTHER: max(highest - profile.activation_bytes, 0)}

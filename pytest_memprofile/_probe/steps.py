@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import traceback
 from collections.abc import Callable, Iterator
 
 from pytest_memprofile._data.places import OTHER, Place, Sizes
@@ -9,6 +10,7 @@ from pytest_memprofile._data.profile import Step, StepKind
 from pytest_memprofile._data.sections import added
 from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._meters.protocol import Account, Block
+from pytest_memprofile._meters.sites import site_among
 from pytest_memprofile._probe.holders import Roots
 from pytest_memprofile._probe.places import PlaceLog
 from pytest_memprofile._probe.retention import find_near, group_blocks, held_only_by
@@ -49,11 +51,14 @@ class StepLog:
         if self._open:
             self._take_peak()
         self._open.append(kind)
-        more = 0
+        more = None
         try:
             yield
         except Exception as error:
-            more = refused(error)
+            if size := refused(error):
+                frames = traceback.extract_tb(error.__traceback__)[::-1]
+                site = site_among((each.filename, each.lineno or 0, each.name) for each in frames)
+                more = Block(0, size, self._account.device.index, 0, site and site.line, site=site)
             raise
         finally:
             self._take_peak(more)
@@ -95,10 +100,10 @@ class StepLog:
         named = self._places.total(blocks)
         return added(named, {OTHER: total - sum(named.values())})
 
-    def _take_peak(self, refused: int = 0) -> None:
+    def _take_peak(self, refused: Block | None = None) -> None:
         kind = self._open[-1]
         peak, blocks = self._account.take_peak(), self._account.take_peak_blocks()
-        if refused:
-            peak = max(peak, self._account.reader()() + refused)
+        if refused and (asked := self._account.reader()() + refused.size) > peak:
+            peak, blocks = asked, [*(b for b in self._account.blocks() if b.site), refused]
         if kind not in self._highest or peak > self._highest[kind][0]:
             self._highest[kind] = peak, blocks

@@ -67,8 +67,8 @@ def test_what_the_limits_leave_behind_is_held_too(changes):
 
 
 def test_a_sleep_after_use_is_held_to_its_remainder():
-    before = stored(at_limits(workload=workload(asleep_bytes=GiB)))
-    same, more = (at_limits(workload=workload(asleep_bytes=n * GiB)) for n in (1, 2))
+    before = stored(at_limits(workload=workload(asleep={"other": GiB})))
+    same, more = (at_limits(workload=workload(asleep={"other": n * GiB})) for n in (1, 2))
     assert [verdict("step_peak", p, before).status for p in (same, more)] == ["pass", "fail"]
 
 

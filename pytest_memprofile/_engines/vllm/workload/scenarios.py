@@ -207,10 +207,12 @@ def as_code(plan: Plan) -> str:
     """For an engine named `llm`."""
     lines = ["prompts, params = [], []"]
     for each in plan.prompts:
-        lines += [f"for _ in range({each.count}):", f"    prompts.append({_prompt_code(each)})"]
+        body = [f"prompts.append({_prompt_code(each)})"]
         if each.task is None:
             given = {"max_tokens": each.answer, "ignore_eos": True, **each.options}
-            lines.append(f"    params.append(SamplingParams({options.as_code(given)}))")
+            body.append(f"params.append(SamplingParams({options.as_code(given)}))")
+        loop = [f"for _ in range({each.count}):", *(f"    {line}" for line in body)]
+        lines += loop if each.count > 1 else body
     first, more = plan.prompts[0], ""
     if first.adapters:
         lines.insert(0, f"adapters = [...]  # {first.adapters} LoRARequests of the highest rank")

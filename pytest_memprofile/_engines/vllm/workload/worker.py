@@ -1,12 +1,14 @@
 """A worker's part in the workload: it measures the steps that the engine core sends it."""
 
 import contextlib
+import gc
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from pytest_memprofile._data.places import IDLE, OTHER
 from pytest_memprofile._data.profile import Scenario, StepKind, Workload
 from pytest_memprofile._data.sizes import parse_size
 from pytest_memprofile._engines.vllm import releases
@@ -70,6 +72,8 @@ class WorkerSide:
 
     def end_scenario(self, scenario: Scenario) -> None:
         self._is_stepping = False
+        if scenario.raised:  # a future may hold the error in a cycle, with its frames' tensors
+            gc.collect()
         steps = self._steps.end_scenario(self._recorder.mapped_kv_cache())
         raised, self._refusals[:] = next(iter(self._refusals), scenario.raised), []
         measured = replace(scenario, steps=steps, raised=raised)
@@ -99,7 +103,9 @@ class WorkerSide:
         before, own = used(), recorder.account.usage().on_device
         result = self.run(None, method, args, kwargs)
         left = max(own - (before - used()), 0)
-        self._update(asleep_bytes=max(left, self._workload.asleep_bytes or 0))
+        usage = recorder.account.usage()
+        idle = min(max((usage.reserved or 0) - usage.allocated - usage.idle_in_pools, 0), left)
+        self._update(asleep={IDLE: idle, OTHER: left - idle})
         return result
 
     def finish(self, of_core: Workload) -> None:
@@ -113,7 +119,7 @@ class WorkerSide:
             scenarios=own.scenarios,
             kept=own.kept,
             outside_torch_bytes=own.outside_torch_bytes,
-            asleep_bytes=own.asleep_bytes,
+            asleep=own.asleep,
             requests=requests,
             places=own.places,
         )
