@@ -191,17 +191,9 @@ AT_LIMITS = (
     ),
     Bug(
         None,
-        "the MLP clones its input",
+        "the MLP's activation clones its input",
         "test_hello[0.6b]",
-        (
-            Edit(
-                "model_executor/models/qwen3.py",
-                "gate_up, _ = self.gate_up_proj(x)",
-                "copy = x.clone()\n{}",
-                package="vllm",
-            ),
-        ),
-        project="vllm",
+        (Edit("ops/activation.py", "out = torch_npu.npu_swiglu(x)", "x = x.clone()\n{}"),),
     ),
     Bug(
         15920,

@@ -101,6 +101,7 @@ REQUEST_BUGS = (
                 package="vllm",
             ),
         ),
+        limit="it keeps less than the 16 KiB a request that `request_leak` allows",
         project="vllm",
     ),
     Bug(

@@ -18,7 +18,7 @@ from pytest_memprofile._checks.changes import change_lines, changes_between, cha
 from pytest_memprofile._checks.evidence import context_changes, kept_lines
 from pytest_memprofile._checks.limits import fault_of, step_allowance, tolerance
 from pytest_memprofile._data.profile import Scenario, Step, Workload
-from pytest_memprofile._data.sizes import format_change, format_size
+from pytest_memprofile._data.sizes import MiB, format_change, format_size
 from pytest_memprofile._data.steps import (
     ASLEEP,
     KEPT,
@@ -31,6 +31,7 @@ from pytest_memprofile._data.steps import (
 )
 
 _OTHERS_SHOWN = 3
+_ALIKE = 32 * MiB  # of steps this close, the simplest request is shown
 _SUBJECTS = {
     KEPT: "what the engine keeps after its limits",
     ASLEEP: "what a sleep after its limits leaves on the device",
@@ -156,7 +157,9 @@ def worst_request(case: Case, workload: Workload) -> Finding:
     if not steps:
         return _left_out(workload)
     budget = profile.budget_bytes if profile.stated_kv_cache_bytes is None else None
-    failures = [*_past_budget(case, steps, budget), *_less_profiled(case, steps)]
+    smaller = list(_less_profiled(case, steps))
+    cause = [("cause", each.message.partition("\n")[0]) for each in smaller]
+    failures = [*_past_budget(case, steps, budget, cause), *smaller]
     if failures:
         return replace(failures[0], hidden=tuple(failures[1:]))
     if budget is None:
@@ -169,32 +172,43 @@ def worst_request(case: Case, workload: Workload) -> Finding:
 
 
 def _past_budget(
-    case: Case, steps: list[tuple[Scenario, Step]], budget: int | None
+    case: Case, steps: list[tuple[Scenario, Step]], budget: int | None, cause: Evidence
 ) -> Iterator[Finding]:
     """The worst of each kind of step, so that a known fault of one does not excuse another."""
-    profile, seen = case.profile, set()
+    profile = case.profile
     limit = profile.device_info.total_bytes if budget is None else budget
     allowed = limit + case.tolerance.of(limit)
-    for scenario, step in sorted(steps, key=lambda each: -(each[1].peak_bytes >> 20)):
-        held, subject = held_at(profile, step), _subject(step)
-        ran_out = scenario.out_of_memory and step is max(scenario.steps, key=lambda s: s.peak_bytes)
-        if subject in seen or not (held > allowed or ran_out):
-            continue
-        seen.add(subject)
+    by_subject: dict[str, list[tuple[Scenario, Step]]] = {}
+    for scenario, step in steps:
+        if held_at(profile, step) > allowed or _ran_out(scenario, step):
+            by_subject.setdefault(_subject(step), []).append((scenario, step))
+    highest = {name: max(step.peak_bytes for _, step in own) for name, own in by_subject.items()}
+    for subject in sorted(highest, key=lambda name: -highest[name]):
+        # Scenarios come simplest first.
+        scenario, step = next(
+            each for each in by_subject[subject] if each[1].peak_bytes > highest[subject] - _ALIKE
+        )
+        held, ran_out = held_at(profile, step), _ran_out(scenario, step)
         over = f"{format_size(held - limit)} past its {'device' if budget is None else 'budget'}"
         headline = f"{step_name(scenario, step)} takes {profile.name} {over}"
         if ran_out:
             least = f", at least {over}" if held > limit else ""
             headline = f"{step_name(scenario, step)} runs {profile.name} out of memory{least}"
         evidence = [
+            *cause,
             *_account(case, step, held, limit),
             *kept_lines("at peak", step.largest),
             *([("raised", scenario.raised or "")] if ran_out else []),
             *_request_lines(scenario),
             ("fix", "bound that memory, or have the profile run reach it"),
         ]
-        fault = fault_of(case, "worst_request", max(held - limit, 0), step.largest[:1], subject)
+        excess = max(held + highest[subject] - step.peak_bytes - limit, 0)
+        fault = fault_of(case, "worst_request", excess, step.largest[:1], subject)
         yield Finding("fail", message(headline, evidence), held, allowed, fault=fault)
+
+
+def _ran_out(scenario: Scenario, step: Step) -> bool:
+    return scenario.out_of_memory and step is max(scenario.steps, key=lambda s: s.peak_bytes)
 
 
 def _subject(step: Step) -> str:

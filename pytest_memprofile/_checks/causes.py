@@ -11,7 +11,10 @@ def symptoms(
 ) -> dict[str, str]:
     """For each check that fails only as a result of another's failure, that other check."""
     failed = {check: finding for check, finding in findings.items() if finding.status == "fail"}
-    return _of_steps(failed) | _of_peak(failed, now, stored)
+    sized = (
+        {"worst_request": "undercharge"} if {"undercharge", "worst_request"} <= {*failed} else {}
+    )
+    return sized | _of_steps(failed) | _of_peak(failed, now, stored)
 
 
 def _of_steps(failed: Mapping[str, Finding]) -> dict[str, str]:

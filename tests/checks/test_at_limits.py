@@ -211,3 +211,10 @@ def test_a_report_says_how_far_engines_were_taken_and_which_were_not():
         ("only the tests' own requests were sent; --memprofile-limits sends the largest", 1),
         ("taken to 8,192 of 8,192 tokens in a step", 1),
     ]
+
+
+def test_a_budget_that_is_passed_because_of_a_smaller_profile_run_says_so():
+    before = stored(at_limits(workload=workload(prefill=GiB)))
+    failure = verdict("worst_request", smaller_profile_run(workload=workload(prefill=GiB)), before)
+    assert "1 GiB past its budget" in failure.headline
+    assert "cause     the profile run takes 256 MiB less" in failure.message
