@@ -52,6 +52,7 @@ def recorded_from_shards(project, shards, env=None):
     return project.baselines()
 
 
+@pytest.mark.slow
 def test_a_small_suite(project):
     suite(project, modules=2, each=3)
     plain = project.update(env=REGRESS)

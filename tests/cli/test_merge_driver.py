@@ -95,6 +95,7 @@ SUITE = """
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_merged_baselines_pass_the_gate_on_the_merged_code_and_hide_nothing(clone):
     a, b = (f"self.{name} = torch.zeros(8 * MiB)" for name in "ab")
     clone.commit("main", {"test_it.py": SUITE, **model()}, record=True)

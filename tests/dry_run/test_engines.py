@@ -34,7 +34,7 @@ def vision_blocks(run):
 
 
 def test_the_7b_model_under_autograd_keeps_what_it_kept_on_an_npu(example):
-    run = example("80GiB", "--with-bugs")
+    run = example("80GiB", "--with-bugs", "--memprofile-no-limits")
     assert run.status == 1
     assert "autograd is recording" in run.verdict(EXAMPLE, "layer_growth")["message"]
     assert 1.2 * GiB <= vision_blocks(run)["growth_bytes_per_layer"] <= 1.35 * GiB
@@ -58,7 +58,8 @@ def test_the_healthy_7b_model_passes(example):
 def test_a_dry_run_agrees_with_one_that_computes(project):
     write_suite(project, SMALL_MODELS)
     computed, dry = (
-        project.check(*flags, device="virtual:4GiB") for flags in ([], ["--memprofile-dry-run"])
+        project.check(*flags, "--memprofile-no-limits", device="virtual:4GiB")
+        for flags in ([], ["--memprofile-dry-run"])
     )
     assert (computed.status, dry.status) == (0, 0)
     for test in ("test_smollm", "test_qwen2_5_vl", "test_experts"):

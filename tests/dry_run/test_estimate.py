@@ -158,6 +158,13 @@ def test_json_alone_is_printed_from_a_config_alone(tmp_path):
     per_token = 2 * 2 * KV_WIDTH * LAYERS
     assert answer["kv_cache_tokens"] == answer["kv_cache_bytes"] // per_token // 128 * 128
     assert "GPU worker" in answer["worker"]
+    assert answer["requests_at_once"] == {
+        str(length): (answer["kv_cache_tokens"] - 128) // length for length in (1024, 4096)
+    }
+    worst = answer["worst_request"]
+    assert (worst["survives"], answer["not_exercised"]) == (True, {})
+    assert worst["spare_bytes"] + worst["over_budget_bytes"] == pytest.approx(20 * GiB, rel=0.02)
+    assert "llm.generate(" in worst["code"]
     assert [entry.name for entry in folder.iterdir()] == ["config.json"]
 
 

@@ -58,7 +58,7 @@ def test_the_gate(project):
 
 def test_a_dry_run(project):
     write_suite(project, "def test_it(memprofile, qwen3): memprofile.vllm(qwen3, **SMALL)")
-    run = project.check("--memprofile-dry-run", device="virtual:h100")
+    run = project.check("--memprofile-dry-run", "--memprofile-no-limits", device="virtual:h100")
     assert run.status == 0
     assert run.instance("test_it")["kv_cache_bytes"] > 30 * 2**30
 

@@ -58,6 +58,7 @@ def test_a_fault_of_the_base_is_shown_and_fails_only_when_it_grows(clone):
     assert "it has grown by 16 MiB" in result.out
 
 
+@pytest.mark.slow
 def test_only_the_tests_that_a_change_can_reach_run(clone):
     """The second test's code is loaded in a child process alone."""
     other = TESTS.replace("test_model", "test_other").replace(

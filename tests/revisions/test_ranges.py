@@ -11,6 +11,7 @@ pytestmark = pytest.mark.long
 BROKEN = "raise ImportError('a broken commit')"
 
 
+@pytest.mark.slow
 def test_bisect_steps_over_a_broken_commit_and_history_names_the_step(clone, tmp_path):
     good = clone.commit("good")
     clone.commit("words", {"README.md": "words"})

@@ -16,6 +16,7 @@ from pytest_memprofile._probe.layers import summarise
 
 # What every processor takes, or scales up to the least that its model does.
 _SMALL = {"width": 64, "height": 64, "num_frames": 2, "length": 16_000}
+_SIDES = {"smallest": _SMALL, "ordinary": {**_SMALL, "width": 448, "height": 448}}
 _ANSWER_AND_TEXT = 2  # tokens
 _LEAST_SHRINKING = 0.99
 _MOST_ITEMS = 256  # in one step; each costs the host a millisecond for every layer of the encoder
@@ -32,7 +33,7 @@ class MediaInputs:
             return
         budget = MultiModalBudget(config, MULTIMODAL_REGISTRY)
         for modality, size in itertools.product(
-            sorted(budget.mm_max_toks_per_item), ("largest", "smallest")
+            sorted(budget.mm_max_toks_per_item), ("largest", "smallest", "ordinary")
         ):
             try:
                 self._add(modality, size, budget)
@@ -72,7 +73,7 @@ class MediaInputs:
         return {"type": "enc_dec", "encoder_prompt": encoder, "decoder_prompt": decoder}
 
     def _add(self, modality: str, size: str, budget: Any) -> None:
-        sides = {name: _SMALL[name] for name in _dimensions(modality)} if size == "smallest" else {}
+        sides = {name: _SIDES[size][name] for name in _dimensions(modality) if size in _SIDES}
         one, model = self._dummy(modality, sides), self._config.model_config
         room = model.max_model_len - _ANSWER_AND_TEXT
         # A model's largest item may be more than this engine's context takes.

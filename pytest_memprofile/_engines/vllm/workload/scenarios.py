@@ -19,7 +19,7 @@ class Media:
     """Items of one modality and size, as many as one step's encoder takes."""
 
     modality: str
-    size: str  # "largest" or "smallest"
+    size: str  # "largest", "smallest", or "ordinary" for the requests that show leaks
     tokens: int  # of one item
     per_prompt: int
     prompts: int
@@ -79,7 +79,7 @@ def plans(limits: Limits) -> Iterator[Plan]:
     if limits.adapters:
         spread = replace(_most(limits), adapters=limits.adapters, task=task)
         yield Plan("every LoRA slot", (spread, replace(_longest(limits), adapters=1, task=task)))
-    for media in limits.media:
+    for media in (each for each in limits.media if each.size != "ordinary"):
         prompts = Prompts(media.prompts, media.tokens * media.per_prompt, media=media, task=task)
         most = "the largest" if media.size == "largest" else "the most"
         yield Plan(f"{most} {media.modality} inputs", (prompts,))
@@ -112,7 +112,8 @@ def leak_round(limits: Limits, number: int, *, scores: bool = True) -> Plan:
         second = replace(second, options=options.distinct(serial + 1) | {"n": 2})
         last = replace(last, options={"prompt_logprobs": limits.logprobs} if scores else {})
     if limits.media:
-        one = replace(min(limits.media, key=lambda each: each.tokens), per_prompt=1, prompts=1)
+        one = min(limits.media, key=lambda each: (each.size != "ordinary", each.tokens))
+        one = replace(one, per_prompt=1, prompts=1)
         first, second = (replace(each, tokens=one.tokens, media=one) for each in (first, second))
     return Plan("distinct requests", (first, second, last), through_front_end=True)
 
