@@ -17,7 +17,9 @@ from pytest_memprofile._checks.case import (
 from pytest_memprofile._checks.changes import change_lines, changes_between, changes_in
 from pytest_memprofile._checks.evidence import context_changes, kept_lines
 from pytest_memprofile._checks.limits import fault_of, step_allowance, tolerance
+from pytest_memprofile._data.places import Change, Sizes
 from pytest_memprofile._data.profile import Scenario, Step, Workload
+from pytest_memprofile._data.sections import Sections
 from pytest_memprofile._data.sizes import MiB, format_change, format_size
 from pytest_memprofile._data.steps import (
     ASLEEP,
@@ -83,7 +85,7 @@ def step_peak(case: Case, workload: Workload) -> Finding:
     return Finding("pass", text, highest)
 
 
-def _stored_size(stored: dict[str, dict[str, int]], name: str) -> int | None:
+def _stored_size(stored: Sections, name: str) -> int | None:
     """A change of scheduling may bring a new kind of step, which is held to its scenario's peak."""
     alike = [name] if name in stored else [n for n in stored if scenario_of(n) == scenario_of(name)]
     return max((sum(stored[each].values()) for each in alike), default=None)
@@ -104,13 +106,16 @@ def _moved(case: Case, workload: Workload, name: str, rises: dict[str, int]) -> 
         size - sum(before.values()),
         workload.places,
     )
+    if name not in _SUBJECTS:
+        changes = tuple(_of_a_peak(change, before) for change in changes)
     others = sorted(
         (n for n in rises if n != name and rises[n] * rise > 0), key=lambda n: -abs(rises[n])
     )
     also = [f"{other} {format_change(rises[other])}" for other in others[:_OTHERS_SHOWN]]
     also += [f"{len(others) - _OTHERS_SHOWN} more"] if len(others) > _OTHERS_SHOWN else []
     evidence = [
-        *change_lines(changes, case.profile),
+        # The KV cache was sized before any of this, so it costs no token.
+        *change_lines(changes, replace(case.profile, kv_cache_tokens=None)),
         *([("also", "; ".join(also))] if also else []),
     ]
     evidence += context_changes(case)
@@ -126,9 +131,14 @@ def _moved(case: Case, workload: Workload, name: str, rises: dict[str, int]) -> 
     return Finding("fail", text, size, allowed, needs_baseline=True, changes=changes)
 
 
-def _lost(
-    stored: dict[str, dict[str, int]], now: dict[str, dict[str, int]], workload: Workload
-) -> Finding | None:
+def _of_a_peak(change: Change, before: Sizes) -> Change:
+    """A known line that enters or leaves a step's peak may allocate just as it did."""
+    if change.kind == "grown" and change.name not in before:
+        return replace(change, kind="now at peak")
+    return replace(change, kind="now off peak") if change.kind == "gone" else change
+
+
+def _lost(stored: Sections, now: Sections, workload: Workload) -> Finding | None:
     measured = set(map(scenario_of, now))
     lost = [name for name in dict.fromkeys(map(scenario_of, stored)) if name not in measured]
     if not lost:
