@@ -49,10 +49,7 @@ class _Growth:
 def request_leak(case: Case) -> Finding:
     every_series = (*own_series(case.profile), *_at_limits(case.profile))
     findings = [
-        _judge(case, series, growth)
-        for series in every_series
-        for growth in _growths(series.log)
-        if growth.held or not series.is_workload  # its batches are enough to show a trend
+        _judge(case, series, growth) for series in every_series for growth in _growths(series.log)
     ]
     findings += _unbounded_caches(case)
     if failures := [finding for finding in findings if finding.status == "fail"]:

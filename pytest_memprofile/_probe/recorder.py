@@ -371,7 +371,7 @@ class Recorder:
                 if self._requests:
                     self._requests.queue()
 
-    def _new_log(self, host: HostShare, **options: int) -> RequestLog:
+    def _new_log(self, host: HostShare, **options: Any) -> RequestLog:
         device = OnDevice(self.meter, self.account, self._tracing)
         return RequestLog(host, Holders(self.roots, self.caches), device, **options)
 
@@ -423,7 +423,7 @@ class Recorder:
             before = set(self.account.blocks())
             steps = StepLog(self.account, self._tracing, self._last_of_startup, self.roots)
             try:
-                yield steps, self._new_log(HostShare(self.meter))
+                yield steps, self._new_log(HostShare(self.meter), in_rounds=True)
             finally:
                 steps.trace(False)
                 self._made_by_workload = set(self.account.blocks()) - before

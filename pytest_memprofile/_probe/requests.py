@@ -51,7 +51,10 @@ class RequestLog:
         device: OnDevice | None = None,
         *,
         first_look: int = _FIRST_LOOK,
+        in_rounds: bool = False,
     ) -> None:
+        """`in_rounds` promises enough batches for a trend, so that none is looked into."""
+        self._in_rounds = in_rounds
         self._host, self._holders, self._device = host, holders, device
         self._first_look = first_look
         self._read = device.account.reader() if device else int
@@ -180,7 +183,8 @@ class RequestLog:
         return {block.address for block in blocks}
 
     def _expect(self, together: int, *, done: int) -> None:
-        if together > 1 and self._count + together >= _FIRST_LOOK and not self._container_sizes:
+        is_batch = together > 1 and not self._in_rounds
+        if is_batch and self._count + together >= _FIRST_LOOK and not self._container_sizes:
             holders = self._holders
             self._container_sizes = ContainerSizes(
                 holders.roots(), holders.caches(), self._count + done

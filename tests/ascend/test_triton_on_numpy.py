@@ -1,5 +1,7 @@
 """Kernels that run on NumPy give what Triton defines, and one that cannot leaves no trace."""
 
+import numpy as np
+import psutil
 import pytest
 
 pytestmark = pytest.mark.ascend
@@ -52,3 +54,16 @@ def test_a_kernel_that_needs_more_is_undone_and_left_to_the_interpreter():
     target = torch.arange(4).flip(0)
     assert not run(sorts, 1, target=target)
     assert target.tolist() == [3, 2, 1, 0]
+
+
+@triton.jit
+def fills(target, value, BLOCK: tl.constexpr):
+    tl.store(target + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), value)
+
+
+def test_zeros_written_over_untouched_memory_cost_the_host_nothing():
+    block, programs = 2**17, 256  # 256 MiB
+    target = torch.from_numpy(np.zeros(block * programs, np.int64))
+    before = psutil.Process().memory_info().rss
+    assert run(fills, programs, target=target, value=0, BLOCK=block)
+    assert psutil.Process().memory_info().rss - before < target.nbytes // 4

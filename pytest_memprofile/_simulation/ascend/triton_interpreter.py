@@ -1,8 +1,7 @@
 """Runs a Triton kernel in Triton's interpreter, directly on device memory.
 
 A kernel allocates nothing, so a dry run leaves out any that works on activations. Those that track
-an engine's requests read only integers and small tensors. So do those that clear or copy KV cache
-blocks, which they reach by address, and so they are known by name.
+an engine's requests read only integers and small tensors.
 """
 
 import functools
@@ -50,7 +49,9 @@ def _is_left_out(kernel: Any, tensors: Iterator[Any]) -> bool:
     if not stream.results_are_read():
         return True
     has_activations = any(t.dtype.is_floating_point and is_large(t) for t in tensors)
-    return DRY_RUN and (has_activations or "kv_blocks" in kernel.fn.__name__)
+    return DRY_RUN and bool(
+        has_activations or triton_on_numpy.MOVES_CACHE.search(kernel.fn.__name__)
+    )
 
 
 def _as_scalar(value: Any) -> Any:

@@ -196,7 +196,7 @@ class _Run:
     def _distinct_requests(self, front_end: FrontEnd, limits: Limits) -> None:
         parts, log = self._probe.parts, None
         if not isinstance(self._probe, WorkerProbe):  # else the worker's log has the scheduler too
-            log = RequestLog(HostShare(), Holders(parts.roots, parts.caches))
+            log = RequestLog(HostShare(), Holders(parts.roots, parts.caches), in_rounds=True)
         unbounded = [each for each in parts.grammar_compilers() if each.cache_limit_bytes < 0]
         before = sum(each.get_cache_size_bytes() for each in unbounded)
         for number in range(LEAK_ROUNDS):
