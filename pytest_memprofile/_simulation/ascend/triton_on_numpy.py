@@ -21,7 +21,7 @@ import torch
 import triton.language as tl
 from triton.runtime.jit import JITFunction
 
-# What clears or copies KV blocks and Mamba's states reaches them by address, so it is known by name.
+# What clears or copies KV blocks and Mamba's states reaches them by address, so its name must tell.
 MOVES_CACHE = re.compile(r"kv_blocks|precopy|memcpy|copy_runs|^_copy_\w*state")
 
 _FIRST_ADDRESS, _ADDRESS_SPACE = 64, 2**57
