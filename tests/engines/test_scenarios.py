@@ -72,3 +72,10 @@ def test_the_code_in_a_failure_sends_the_planned_requests():
             for _ in range(each.count)
         ]
         assert [(len(prompt["prompt_token_ids"]), params) for prompt, params in sent] == planned
+
+
+def test_the_rounds_that_show_leaks_have_new_lengths_and_one_total():
+    limits = Limits(step_tokens=2048, sequences=16, context=4096, kv_cache_tokens=4096)
+    rounds = [scenarios.leak_round(limits, n).prompts for n in range(scenarios.LEAK_ROUNDS)]
+    assert len({sum(p.tokens * p.options.get("n", 1) for p in each) for each in rounds}) == 1
+    assert len({prompts.tokens for each in rounds for prompts in each[:2]}) == 2 * len(rounds)

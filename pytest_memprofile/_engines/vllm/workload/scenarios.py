@@ -105,7 +105,9 @@ def leak_round(limits: Limits, number: int, *, scores: bool = True) -> Plan:
     """
     task, serial = next(iter(limits.pooling_tasks), None), 2 * number
     longest = min(_room(limits), limits.step_tokens)
-    first, second = (Prompts(1, 1 + (_SHORT + serial + n) % longest, task=task) for n in range(2))
+    # Each round has as many tokens, or a buffer that lasts until the next step would seem to grow.
+    lengths = _SHORT + 1 + (number if task else 2 * number), _SHORT - number
+    first, second = (Prompts(1, min(tokens, longest), task=task) for tokens in lengths)
     last = Prompts(1, longest, _answer(limits), task=task, is_aborted=True)
     if task is None:
         first = replace(first, options=options.distinct(serial) | options.structured(serial + 1))
