@@ -44,8 +44,10 @@ def _of_workload(check: Callable[[Case, Workload], Finding]) -> Callable[[Case],
     @wraps(check)
     def checked(case: Case) -> Finding:
         workload = case.profile.workload
+        if case.profile.raised:
+            return not_measured("start-up did not finish")
         if workload is None:
-            why = "see --memprofile-limits" if case.profile.engine == "vllm" else "only vLLM is"
+            why = "see docs/limits.md" if case.profile.engine == "vllm" else "only vLLM is"
             return not_measured(f"the instance was not taken to its limits; {why}")
         if workload.state == "due":
             return not_measured("the engine is taken to its limits as it ends")

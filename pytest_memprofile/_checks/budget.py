@@ -142,6 +142,12 @@ def _account(profile: Profile, held: int, slack: int) -> Evidence:
         yield "driver", f"{format_size(profile.driver_bytes)} more, which only `peak` checks"
     if held > budget:
         yield "excess", f"{format_size(held - budget)} (slack {format_size(slack)})"
+    for name, size in profile.sizing.engine_figures.items() if profile.sizing else ():
+        if size < 0:
+            yield (
+                "cause",
+                f"the engine's figure for {name} is {format_size(size)}, so it took more KV cache",
+            )
     if profile.phases:
         highest = max(profile.phases, key=lambda phase: phase.peak_bytes)
         yield "when", PHASES[highest.name]

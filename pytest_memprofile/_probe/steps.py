@@ -80,12 +80,12 @@ class StepLog:
             steps.append(Step(kind, peak + outside_torch - the_tests, places, largest))
         return tuple(steps)
 
-    def kept(self, idle_bytes: int) -> Sizes:
+    def kept(self, idle_bytes: int, shared: Roots) -> Sizes:
         """What it holds now beyond what start-up left, whoever's requests made it."""
         blocks = self._since_start_up()
         own = [block for block in blocks if block not in self._the_tests]
         if os.getpid() in link.local_gate:  # a global here is paid for by whichever test is first
-            near = find_near(own, self._roots())
+            near = find_near(own, self._roots()).keys() - find_near(own, shared).keys()
             own = [block for block in own if block.address in near]
         others = sum(block.size for block in blocks) - sum(block.size for block in own)
         return self._whole(own, self._account.usage().requested - others - idle_bytes)

@@ -172,7 +172,7 @@ def _remarks(digest: Digest) -> str:
     code = [f"- {_code(each, _MAX_LINE)}" for each in digest.code]
     limits = [
         f"- {_code(text, _MAX_LINE)} ({plural(count, 'engine')})"
-        for text, count in protected(digest.profiles)
+        for text, count in protected(digest.tests)
     ]
     parts = [
         _folded("What was protected", _bounded(limits, _LIMITS, "line"), shown=True)

@@ -3,20 +3,28 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from pytest_memprofile._data.profile import Profile, Workload
+from pytest_memprofile._data.profile import Workload
+from pytest_memprofile._data.report import TestRecord
 from pytest_memprofile._data.steps import gaps_in
 
 
-def protected(profiles: Iterable[Profile]) -> list[tuple[str, int]]:
-    """Each statement once, with its number of engines. The gaps come first."""
+def protected(records: Iterable[TestRecord]) -> list[tuple[str, int]]:
+    """Each statement once, with its number of engines. The gaps come first, with a test's name."""
     engines = {
-        p.workload.engine_id if p.workload else id(p): p
-        for p in profiles
+        p.workload.engine_id if p.workload else id(p): (record.id, p)
+        for record in records
+        for p in record.instances
         if p.engine == "vllm" and p.rank == 0 and not p.raised
     }
-    gaps = Counter(line for p in engines.values() for line in gaps_of(p.workload))
-    reaches = Counter(filter(None, (reach_of(p.workload) for p in engines.values())))
-    return [*gaps.most_common(), *reaches.most_common()]
+    gaps: dict[str, list[str]] = {}
+    for test, profile in engines.values():
+        for gap in gaps_of(profile.workload):
+            gaps.setdefault(gap, []).append(f"{test}, {profile.name}")
+    named = [
+        (f"{who[0]}{' and others' * (len(who) > 1)}: {gap}", len(who)) for gap, who in gaps.items()
+    ]
+    reaches = Counter(filter(None, (reach_of(p.workload) for _, p in engines.values())))
+    return [*named, *reaches.most_common()]
 
 
 def reach_of(workload: Workload | None) -> str | None:
@@ -28,7 +36,7 @@ def reach_of(workload: Workload | None) -> str | None:
 
 def gaps_of(workload: Workload | None) -> Iterator[str]:
     if workload is None:
-        yield "only the tests' own requests were sent; --memprofile-limits sends the largest"
+        yield "not taken to its limits, so only the test's own requests are covered"
         return
     if workload.state == "due":
         yield "not exercised, every limit: the run ended before the engine did"

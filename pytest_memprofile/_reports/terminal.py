@@ -114,7 +114,7 @@ def _test_markup(record: TestRecord) -> Markup:
 
 
 def _protected(digest: Digest, limit: int) -> Iterator[Line]:
-    statements = protected(digest.profiles)
+    statements = protected(digest.tests)
     for text, count in statements[:limit]:
         yield f"limits: {text}{_times(count)}", {}
     yield from _rest(statements, limit, "line")

@@ -12,6 +12,7 @@ from pytest_memprofile._checks.limits import figures_to_store
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Phase, Requests, Sizing, Workload
+from pytest_memprofile._data.report import TestRecord
 from pytest_memprofile._data.sizes import GiB, KiB, MiB
 from pytest_memprofile._reports.protected import protected
 from tests.checks.profiles import ACTIVATION, CACHE, WEIGHTS, engine, phases, workload
@@ -34,6 +35,10 @@ def verdicts(check, profile, baseline=None):
 
 def verdict(*args):
     return verdicts(*args)[0]
+
+
+def said_of(*profiles):
+    return protected([TestRecord(id="t", outcome="passed", instances=profiles)])
 
 
 def accepting(profile):
@@ -80,7 +85,7 @@ def test_a_scenario_that_now_raises_fails_and_one_that_always_did_is_only_listed
         in verdict("step_peak", broken).message
     )
     assert verdict("step_peak", broken, stored(broken)).status == "pass"
-    assert ("not exercised, the most sequences: KeyError: 3", 1) in protected([broken])
+    assert ("t, engine: not exercised, the most sequences: KeyError: 3", 1) in said_of(broken)
 
 
 def test_an_engine_that_could_not_be_exercised_is_never_a_pass():
@@ -207,8 +212,8 @@ def test_changes_to_different_steps_merge_and_changes_to_one_do_not():
 
 
 def test_a_report_says_how_far_engines_were_taken_and_which_were_not():
-    assert protected([at_limits(), engine()]) == [
-        ("only the tests' own requests were sent; --memprofile-limits sends the largest", 1),
+    assert said_of(at_limits(), engine()) == [
+        ("t, engine: not taken to its limits, so only the test's own requests are covered", 1),
         ("taken to 8,192 of 8,192 tokens in a step", 1),
     ]
 
@@ -218,3 +223,10 @@ def test_a_budget_that_is_passed_because_of_a_smaller_profile_run_says_so():
     failure = verdict("worst_request", smaller_profile_run(workload=workload(prefill=GiB)), before)
     assert "1 GiB past its budget" in failure.headline
     assert "cause     the profile run takes 256 MiB less" in failure.message
+
+
+@pytest.mark.parametrize(("outside", "is_named"), [(-GiB, True), (GiB, False)])
+def test_a_negative_figure_of_the_engines_is_named_as_the_cause(outside, is_named):
+    sizing = Sizing(OWN, OWN, 0, 0, {"outside torch": outside})
+    failure = verdict("fraction", at_limits(sizing=sizing, peak_bytes=OWN + CACHE + GiB))
+    assert ("figure for outside torch is -1 GiB" in failure.message) == is_named

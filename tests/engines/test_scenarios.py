@@ -64,7 +64,10 @@ def test_the_code_in_a_failure_sends_the_planned_requests():
         calls = []
         llm = SimpleNamespace(generate=lambda *both, calls=calls: calls.append(both))
         names = {"llm": llm, "SamplingParams": dict, "StructuredOutputsParams": lambda json: json}
-        exec(scenarios.as_code(plan), names)
+        lines = scenarios.as_code(plan).splitlines()
+        imported = [line.split()[-1] for line in lines if line.startswith("from ")]
+        body = "\n".join(lines[len(imported) :])
+        exec(body, {name: names[name] for name in ("llm", *imported)})
         sent = zip(*calls[-1], strict=True)
         planned = [
             (each.tokens, {"max_tokens": each.answer, "ignore_eos": True, **each.options})

@@ -24,6 +24,7 @@ _RELOAD_TABLE = ("vllm.model_executor.model_loader.reload.layerwise", "LAYERWISE
 _COMPILED_MODEL = ("vllm.compilation.wrapper", "TorchCompileWithNoGuardsWrapper")
 _ASCEND_ROTARY = "vllm_ascend.ops.rotary_embedding"
 _ASCEND_V4_ROTARY = ("vllm_ascend.ops.rope_dsv4", "_ROPE_STATE")
+_ASCEND_MASKS = ("vllm_ascend.attention.attention_mask", "AttentionMaskBuilder")
 _ASCEND_GUARD = ("vllm_ascend.observability.runtime_guard.processor", "RuntimeGuardProcessor")
 
 Leftover = tuple[ModuleType | None, Any]  # a module and a global's name, or a hook's key
@@ -43,6 +44,12 @@ def of_process() -> dict[str, object]:
     found[".".join(_CACHED_METHOD)] = _cached_method()
     found["torch._dynamo.convert_frame._bytecode_hooks"] = _compiler_hooks()
     return {name: holder for name, holder in found.items() if holder is not None}
+
+
+def shared_by_engines() -> dict[str, object]:
+    """What one engine makes, and those after it in the same process use as their own."""
+    cells = getattr(_find(*_ASCEND_MASKS), "__closure__", None) or ()  # of its singleton decorator
+    return {"masks": [cell.cell_contents for cell in cells if type(cell.cell_contents) is dict]}
 
 
 def clear() -> None:

@@ -75,7 +75,7 @@ def _header(digest: Digest) -> Html:
         (tag("p", "muted", text) for text in (*digest.code, *digest.remarks)),
         (
             tag("p", "muted", f"Limits: {text} ({plural(count, 'engine')})")
-            for text, count in protected(digest.profiles)
+            for text, count in protected(digest.tests)
         ),
         _changed_lines(digest.report),
         (tag("p", f"finding {level}", text) for level, text in digest.obstacles),

@@ -137,11 +137,13 @@ def _what_fits(estimate: Estimate) -> Iterator[str]:
         each = " in each replica" * (estimate.settings["data_parallel_size"] > 1)
         requests = _requests(estimate.full_length_requests)
         yield f"Its KV cache holds {requests} of {length:,} tokens at once{each}."
-    if shorter := [f"{n:,} of {length:,}" for length, n in estimate.requests_at_once.items()]:
+    if shorter := [
+        f"{n:,} requests of {length:,} tokens" for length, n in estimate.requests_at_once.items()
+    ]:
         most = estimate.settings["max_num_seqs"]
         is_capped = max(estimate.requests_at_once.values()) > most
         capped = f", though max_num_seqs runs only {most:,}" if is_capped else ""
-        yield f"Of shorter ones it holds {', '.join(shorter)} tokens{capped}."
+        yield f"Or it holds {', or '.join(shorter)}{capped}."
     if estimate.suggestions:
         yield "It starts with any one of these, each confirmed by a run:"
         width = max(len(shlex.join(s.flags)) for s in estimate.suggestions)

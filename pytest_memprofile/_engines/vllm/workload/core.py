@@ -100,7 +100,10 @@ class _Run:
         core = self._core
         self._tell("begin")
         if core.is_sleeping():
-            core.wake_up()
+            try:
+                core.wake_up()
+            except Exception as error:
+                raise RuntimeError(f"it was left asleep, and cannot wake ({error})") from error
         core.abort_requests(list(self._scheduler.requests))  # nobody is left to read their answers
         self._step_until(lambda: False)
         self._free_blocks = self._pool.get_num_free_blocks()
@@ -125,6 +128,7 @@ class _Run:
             self._distinct_requests(front_end, limits)
             if self._core.vllm_config.model_config.enable_sleep_mode:
                 self._sleep(limits)
+            self._note_shortfalls(limits)
         finally:
             undo()
             self._result = replace(self._result, reach=tuple(self._reach(limits)))
@@ -256,6 +260,14 @@ class _Run:
             adapters=len({r.lora_request.lora_int_id for r in requests if r.lora_request}),
         )
         return step
+
+    def _note_shortfalls(self, limits: Limits) -> None:
+        if not (limits.is_chunked or limits.pooling_tasks):
+            why = "without chunked prefill, each prompt would take a step of its own"
+            self._left_out["many long contexts"] = why
+        if self._reached["sequences"] < limits.sequences:
+            why = "its KV cache or its encoder's budget admitted fewer at once"
+            self._left_out[f"all {limits.sequences:,} sequences"] = why
 
     def _reach(self, limits: Limits) -> Iterator[Reach]:
         for what, name, limit in (

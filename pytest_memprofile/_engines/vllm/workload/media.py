@@ -18,7 +18,7 @@ from pytest_memprofile._probe.layers import summarise
 _SMALL = {"width": 64, "height": 64, "num_frames": 2, "length": 16_000}
 _SIDES = {"smallest": _SMALL, "ordinary": {**_SMALL, "width": 448, "height": 448}}
 _ANSWER_AND_TEXT = 2  # tokens
-_LEAST_SHRINKING = 0.99
+_LEAST_SHRINKING, _MOST_SIZES_TRIED = 0.99, 16
 _MOST_ITEMS = 256  # in one step; each costs the host a millisecond for every layer of the encoder
 
 
@@ -75,12 +75,12 @@ class MediaInputs:
     def _add(self, modality: str, size: str, budget: Any) -> None:
         sides = {name: _SIDES[size][name] for name in _dimensions(modality) if size in _SIDES}
         one, model = self._dummy(modality, sides), self._config.model_config
-        room = model.max_model_len - _ANSWER_AND_TEXT
+        room, tries = model.max_model_len - _ANSWER_AND_TEXT, _MOST_SIZES_TRIED
         # A model's largest item may be more than this engine's context takes.
         while not model.is_encoder_decoder and (length := len(one["prompt_token_ids"])) > room:
             scale = min((room / length) ** (1 / max(len(self._sides), 1)), _LEAST_SHRINKING)
-            sides = {name: int(side * scale) for name, side in self._sides.items()}
-            if min(sides.values(), default=0) < 2:
+            sides = {name: max(int(side * scale), 2) for name, side in self._sides.items()}
+            if sides == self._sides or not (tries := tries - 1):
                 raise ValueError(f"its {length:,} tokens pass max_model_len, so it is refused")
             one = self._dummy(modality, sides)
         place, tokens = one["mm_placeholders"][modality][0], one["prompt_token_ids"]

@@ -9,6 +9,13 @@ from pytest_memprofile._engines.vllm.workload import options
 FILLER = 0  # the token that a dry run answers with, so that n-gram drafts find it in the prompt
 LEAK_ROUNDS = 8
 _SHORT = 16
+_IMPORTS = {
+    "SamplingParams(": "from vllm import SamplingParams",
+    "StructuredOutputsParams(": "from vllm.sampling_params import StructuredOutputsParams",
+    "Image.new(": "from PIL import Image",
+    "np.full(": "import numpy as np",
+    "torch.rand(": "import torch",
+}
 # A prompt of more steps than this begins near its end, as it would after a hit in the prefix cache.
 _MOST_CHUNKS = 2
 _MOST_CACHED_TOKENS = 2**21  # over all sequences at once; each million costs the host a second
@@ -232,7 +239,8 @@ def as_code(plan: Plan) -> str:
         lines.append(f"llm.generate(prompts, params{more})")
     if first.is_aborted:
         lines[-1] += "  # and abort them after one step"
-    return "\n".join(lines)
+    code = "\n".join(lines)
+    return "\n".join([*(line for name, line in _IMPORTS.items() if name in code), code])
 
 
 def _prompt_code(prompts: Prompts) -> str:
@@ -242,5 +250,7 @@ def _prompt_code(prompts: Prompts) -> str:
         data = f'"multi_modal_data": {{"{media.modality}": {items}}}'
         return f'{{"prompt": {media.placeholder!r} * {media.per_prompt}, {data}}}'
     if prompts.as_embeddings:
-        return f'{{"prompt_embeds": torch.rand({prompts.tokens}, hidden_size)}}'
+        return (
+            f'{{"prompt_embeds": torch.rand({prompts.tokens}, llm.model_config.get_hidden_size())}}'
+        )
     return f'{{"prompt_token_ids": [len(prompts)] + [{FILLER}] * {prompts.tokens - 1}}}'

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pytest_memprofile._data.places import IDLE, OTHER
+from pytest_memprofile._data.places import IDLE, OTHER, Sizes
 from pytest_memprofile._data.profile import Scenario, StepKind, Workload
 from pytest_memprofile._data.sizes import parse_size
-from pytest_memprofile._engines.vllm import releases
+from pytest_memprofile._engines.vllm import caches, releases
 from pytest_memprofile._engines.vllm.workload import reuse
 from pytest_memprofile._probe.interception import around_method
 from pytest_memprofile._probe.recorder import Recorder
@@ -45,7 +45,7 @@ class WorkerSide:
                 return method(*args, **kwargs)
 
     def can_reuse(self, of_core: str) -> bool:
-        kept = sum(self._steps.kept(self._recorder.idle_bytes()).values())
+        kept = sum(self._kept().values())
         account, profile = self._recorder.account, self._recorder.ask("peek").profile
         used = self._recorder.meter.device_used_bytes(account.device.index)
         held = kept, used - account.usage().on_device  # its neighbours' decides what is refused
@@ -82,7 +82,7 @@ class WorkerSide:
 
     def note_kept(self) -> None:
         recorder = self._recorder
-        kept = self._steps.kept(recorder.idle_bytes())
+        kept = self._kept()
         if max(kept.values(), default=0) > reuse.ALIKE_BYTES:
             self._steps.describe_kept()
         outside = recorder.mapped_bytes() - recorder.mapped_kv_cache() - self._outside_before
@@ -133,6 +133,9 @@ class WorkerSide:
     def _workload(self) -> Workload:
         assert self._recorder.facts.workload is not None
         return self._recorder.facts.workload
+
+    def _kept(self) -> Sizes:
+        return self._steps.kept(self._recorder.idle_bytes(), caches.shared_by_engines())
 
     def _update(self, **changes: Any) -> None:
         self._recorder.facts.workload = replace(self._workload, **changes)
