@@ -44,8 +44,9 @@ def test_markdown(name):
     text = render(hostile_report(name), "markdown")
     page = rendered_markdown(text)
     assert page.tags == rendered_markdown(render(HARMLESS, "markdown")).tags
-    # A row of differences, two headings and two rows of figures.
-    assert page.text.count(f"tests/test_x.py::test_a[{in_a_log(name)}]") == 5
+    # A row of differences, two headings and two rows of figures. A later part names one test only.
+    shown = page.text.partition("What was protected")[0]
+    assert shown.count(f"tests/test_x.py::test_a[{in_a_log(name)}]") == 5
     assert workflow_commands(text) == []
 
 
