@@ -3,6 +3,7 @@
 from pytest_memprofile._checks.case import (
     COUNTED_LESS,
     JUDGED_EARLIER,
+    UNFINISHED,
     Case,
     Evidence,
     Finding,
@@ -18,7 +19,6 @@ from pytest_memprofile._data.figures import THREADS, startup_peak_phase
 from pytest_memprofile._data.profile import PhaseName
 from pytest_memprofile._data.sizes import MiB, format_change, format_size
 
-_UNFINISHED = not_measured("start-up did not finish")
 # torch's CPU attention gives each thread a block of 256 × 512 scores in float32, and a few more.
 _SCRATCH_PER_THREAD = 2 * MiB
 
@@ -36,7 +36,7 @@ _PARTS: dict[str, tuple[str, str, PhaseName]] = {
 def peak(case: Case) -> Finding:
     profile = case.profile
     if profile.raised:
-        return _UNFINISHED
+        return UNFINISHED
     highest = startup_peak_phase(profile)
     peaks: dict[str, PhaseName] = {
         "startup_peak_bytes": highest.name if highest else "load",
@@ -103,7 +103,7 @@ def load_peak(case: Case) -> Finding:
     if case.figures.load_overshoot_bytes is None:
         return not_measured("the instance was not loaded under the gate")
     if case.profile.raised:
-        return _UNFINISHED
+        return UNFINISHED
     if not case.profile.first_test:
         return JUDGED_EARLIER
     evidence = [
@@ -118,7 +118,7 @@ def fragmentation(case: Case) -> Finding:
     if case.figures.fragmentation_bytes is None:
         return not_measured("the generic device has no caching allocator, so nothing fragments")
     if case.profile.raised:
-        return _UNFINISHED
+        return UNFINISHED
     evidence = [("fix", "reuse buffers of a few sizes, or turn on expandable_segments")]
     subject = "above what is allocated, the allocator reserves"
     return _ceiling(case, subject, "fragmentation_bytes", evidence)

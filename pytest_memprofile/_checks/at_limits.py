@@ -7,6 +7,7 @@ from functools import wraps
 from pytest_memprofile._checks.case import (
     JUDGED_EARLIER,
     NOT_YET_RECORDED,
+    UNFINISHED,
     Case,
     Evidence,
     Finding,
@@ -45,7 +46,7 @@ def _of_workload(check: Callable[[Case, Workload], Finding]) -> Callable[[Case],
     def checked(case: Case) -> Finding:
         workload = case.profile.workload
         if case.profile.raised:
-            return not_measured("start-up did not finish")
+            return UNFINISHED
         if workload is None:
             why = "see docs/limits.md" if case.profile.engine == "vllm" else "only vLLM is"
             return not_measured(f"the instance was not taken to its limits; {why}")
@@ -128,8 +129,7 @@ def _moved(case: Case, workload: Workload, name: str, rises: dict[str, int]) -> 
     if rise < 0:
         text = message(headline, evidence)
         return Finding("pass", text, size, allowed, True, changes=changes, gained=-rise)
-    scenario = next((s for s in workload.scenarios if s.name == scenario_of(name)), None)
-    text = message(headline, [*evidence, *(_request_lines(scenario) if scenario else ())])
+    text = message(headline, [*evidence, *_request_lines_of(workload, scenario_of(name))])
     return Finding("fail", text, size, allowed, needs_baseline=True, changes=changes)
 
 
@@ -154,7 +154,7 @@ def _lost(stored: Sections, now: Sections, workload: Workload) -> Finding | None
     )
     rest = [name for name in lost if name != first]
     evidence = [("also", ", ".join(rest))] if rest else []
-    evidence += (line for s in workload.scenarios if s.name == first for line in _request_lines(s))
+    evidence += _request_lines_of(workload, first)
     return Finding("fail", message(headline, evidence), needs_baseline=True)
 
 
@@ -269,6 +269,11 @@ def _request_lines(scenario: Scenario) -> Evidence:
         yield "" if number else "request", line
 
 
+def _request_lines_of(workload: Workload, name: str) -> Evidence:
+    """Empty where the name is no scenario's."""
+    return next((_request_lines(each) for each in workload.scenarios if each.name == name), ())
+
+
 @_of_workload
 def kv_leak(case: Case, workload: Workload) -> Finding:
     profile, blocks = case.profile, workload.idle_kv_blocks
@@ -285,7 +290,7 @@ def kv_leak(case: Case, workload: Workload) -> Finding:
     )
     evidence = [
         ("first", f"after {after or 'the requests that came before the limits'}"),
-        *(line for s in workload.scenarios if s.name == after for line in _request_lines(s)),
+        *_request_lines_of(workload, after),
         ("fix", "free a request's blocks however it ends: finished, aborted or preempted"),
     ]
     fault = fault_of(case, "kv_leak", size)

@@ -64,6 +64,7 @@ def no_baseline(headline: str, measured: int, evidence: Evidence = ()) -> Findin
     return Finding("fail", text, measured, needs_baseline=True, baseline_missing=True)
 
 
+UNFINISHED = not_measured("start-up did not finish")
 JUDGED_EARLIER = not_measured("start-up was judged with the first test that used this engine")
 NOT_YET_RECORDED = not_measured("its baseline is older than this check; an update records it")
 COUNTED_LESS = "the baseline is from a release that did not measure this; record it again"

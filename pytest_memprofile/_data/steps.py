@@ -9,6 +9,7 @@ from pytest_memprofile._data.sizes import MiB
 
 KEPT, ASLEEP = "kept afterwards", "left by a sleep"
 UNPROFILED = "beyond the profile run"  # what the worst step needs
+EVERY_LIMIT = "every limit"  # what is left out of a workload that could not begin
 
 _IN = " in "
 _PLACES_STORED = 10

@@ -26,7 +26,7 @@ from pytest_memprofile._data.profile import (
     Teardown,
     Workload,
 )
-from pytest_memprofile._data.sizes import KiB, MiB
+from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._meters import first_use, open_meter
 from pytest_memprofile._meters.proof import prove
@@ -42,11 +42,10 @@ from pytest_memprofile._probe.requests import OnDevice, RequestLog
 from pytest_memprofile._probe.retention import explain_blocks, group_blocks, held_only_by
 from pytest_memprofile._probe.steps import StepLog
 from pytest_memprofile._probe.tensors import describe_inputs, storages_in, storages_of
-from pytest_memprofile._probe.tracing import TracedCalls, Tracing
+from pytest_memprofile._probe.tracing import LARGE, TracedCalls, Tracing
 from pytest_memprofile._probe.versions import library_versions, package_folders
 from pytest_memprofile._processes import link
 
-_LARGE = 256 * KiB  # naming the line costs microseconds, which only so large an operator hides
 _AFTER_SIZING = ("graph_capture", "warm_up")  # what these keep is in no budget, so it is named
 _REPEATS_BEFORE_A_LOOK = 4
 
@@ -241,7 +240,7 @@ class Recorder:
 
         With `repeats`, it begins one more round of that work, over which memory should not grow.
         """
-        if self.closed or self.work_has_ended:
+        if self._is_over:
             yield
             return
         with self.charged():
@@ -267,7 +266,7 @@ class Recorder:
         if name in _AFTER_SIZING:
             self._interrupted_blocks = set(self.account.blocks())
         self._nested = OpenPhase(name, self.account, places=self._places)
-        self._tracing.want(self._nested, _LARGE)
+        self._tracing.want(self._nested, LARGE)
 
     def _end_nested(self, asleep_bytes: int, kv_cache_bytes: int | None) -> None:
         ended, self._nested = self._nested, None
@@ -310,6 +309,9 @@ class Recorder:
         usage = self.account.usage()
         return usage.outside_torch - usage.unmapped
 
+    def mapped_beside_kv_cache(self) -> int:
+        return self.mapped_bytes() - self.mapped_kv_cache()
+
     def add_kv_cache_outside_torch(self, size: int) -> None:
         """From now on the phases' bytes include it, as they would a cache in torch's allocator."""
         with self._lock:
@@ -327,7 +329,7 @@ class Recorder:
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any, *, arriving: int) -> Any:
         """Run some of the instance's work, with which `arriving` requests begin."""
-        if self.paused or self.closed or self.work_has_ended:
+        if self.paused or self._is_over:
             return function(*args, **kwargs)
         outer = self.enter()
         try:
@@ -348,7 +350,7 @@ class Recorder:
             if self._requests is not None:  # else a warm-up phase is calling
                 if self._traced_calls:
                     is_traced = self._traced_calls.includes(*call)
-                    self._tracing.want(self, _LARGE if is_traced else None)
+                    self._tracing.want(self, LARGE if is_traced else None)
                 if arriving:
                     self._requests.arrive(arriving)
 
@@ -360,7 +362,7 @@ class Recorder:
 
     def queue_request(self) -> None:
         """A request has been handed in, and will arrive later, perhaps with others."""
-        if self.paused or self.closed or self.work_has_ended:
+        if self.paused or self._is_over:
             return
         with self.measuring("could not measure a request"):
             if self._open is None:
@@ -370,6 +372,11 @@ class Recorder:
             with self._lock:
                 if self._requests:
                     self._requests.queue()
+
+    @property
+    def _is_over(self) -> bool:
+        """An engine that was dropped is closed though its work never ended."""
+        return self.closed or self.work_has_ended
 
     def _new_log(self, host: HostShare, **options: Any) -> RequestLog:
         device = OnDevice(self.meter, self.account, self._tracing)
@@ -480,7 +487,7 @@ class Recorder:
             )
             self.layers.begin(name)
             if name != "init" or self.spec.kind == "virtual":
-                self._tracing.want(self, 1 if name in ("init", "load") else _LARGE)
+                self._tracing.want(self, 1 if name in ("init", "load") else LARGE)
 
     def _end_phase(self) -> None:
         with self._lock:
@@ -521,9 +528,9 @@ class Recorder:
                 self._strays[index] = Stray(index, peak, phase, kept)
 
     def _pause(self, paused: bool) -> None:
-        if paused != self.paused and not (self.closed or self.work_has_ended):
+        if paused != self.paused and not self._is_over:
             self.paused = paused
-            self._tracing.want(self, None if paused else _LARGE)
+            self._tracing.want(self, None if paused else LARGE)
             if paused:
                 self.layers.untrack()
             else:
@@ -531,14 +538,13 @@ class Recorder:
 
     def _after_test(self, *, final: bool) -> None:
         is_starting = self._open and not self._requests
-        is_over = self.closed or self.work_has_ended
-        if not (is_over or self._test_has_returned or self._nested or is_starting):
+        if not (self._is_over or self._test_has_returned or self._nested or is_starting):
             self._note_places()
         if self._logs() and not self._test_has_returned:
             self._test_has_returned = True
             for log in self._logs():
                 log.after_test()
-            if self._open and not is_over:
+            if self._open and not self._is_over:
                 self.layers.end_passes()
                 self._open.explain_what_stayed(self.roots)
                 self._sample_device("requests")

@@ -8,16 +8,14 @@ from collections.abc import Callable, Iterator
 from pytest_memprofile._data.places import OTHER, Place, Sizes
 from pytest_memprofile._data.profile import Step, StepKind
 from pytest_memprofile._data.sections import added
-from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._meters.protocol import Account, Block
 from pytest_memprofile._meters.sites import site_among
 from pytest_memprofile._probe.holders import Roots
 from pytest_memprofile._probe.places import PlaceLog
 from pytest_memprofile._probe.retention import find_near, group_blocks, held_only_by
-from pytest_memprofile._probe.tracing import Tracing
+from pytest_memprofile._probe.tracing import LARGE, Tracing
 from pytest_memprofile._processes import link
 
-_LARGE = 256 * KiB
 _LARGEST_SHOWN = 4
 
 
@@ -38,7 +36,7 @@ class StepLog:
         return dict(self._places.known)
 
     def trace(self, wanted: bool) -> None:
-        self._tracing.want(self, _LARGE if wanted else None)
+        self._tracing.want(self, LARGE if wanted else None)
 
     def begin_scenario(self) -> None:
         self._highest, self._before = {}, set(self._account.blocks())

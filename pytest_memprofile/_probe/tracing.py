@@ -4,7 +4,10 @@ from typing import Any
 
 import torch
 
+from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._meters.protocol import Account
+
+LARGE = 256 * KiB  # naming the line costs microseconds, which only so large an operator hides
 
 _MOST_TRACED_CALLS = 32
 _TRACED_REPEATS = 2

@@ -14,7 +14,9 @@ import msgspec
 from pytest_memprofile._data.messages import (
     LIMITS_VARIABLE,
     PROBE_VARIABLE,
+    TAG_VARIABLE,
     Command,
+    InstanceTag,
     Reading,
     Source,
 )
@@ -37,6 +39,12 @@ def is_switched_on() -> bool:
 
 def limits_are_wanted() -> bool:
     return is_switched_on() and os.environ.get(LIMITS_VARIABLE) == "1"
+
+
+def fixtures_tag() -> InstanceTag | None:
+    """Of the engine that is starting. None if the test started it without the fixture."""
+    tag = os.environ.get(TAG_VARIABLE)
+    return msgspec.json.decode(tag, type=InstanceTag) if tag else None
 
 
 def connect(source: Source) -> OnChange:

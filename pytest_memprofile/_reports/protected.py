@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from pytest_memprofile._data.profile import Workload
 from pytest_memprofile._data.report import TestRecord
-from pytest_memprofile._data.steps import gaps_in
+from pytest_memprofile._data.steps import EVERY_LIMIT, gaps_in
 
 
 def protected(records: Iterable[TestRecord]) -> list[tuple[str, int]]:
@@ -39,5 +39,5 @@ def gaps_of(workload: Workload | None) -> Iterator[str]:
         yield "not taken to its limits, so only the test's own requests are covered"
         return
     if workload.state == "due":
-        yield "not exercised, every limit: the run ended before the engine did"
+        yield f"not exercised, {EVERY_LIMIT}: the run ended before the engine did"
     yield from (f"not exercised, {what}: {why}" for what, why in gaps_in(workload).items())

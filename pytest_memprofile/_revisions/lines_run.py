@@ -67,11 +67,12 @@ def changed_lines(
     files: Sequence[ChangedFile], report: Report, used: Used, seen: SeenByTest
 ) -> ChangedLines:
     gaps: list[LineGap] = []
+    gated = _gated(report)
     for file in files:
         # Of a test that left no word of its files, nothing is known.
         users = [
             seen.get(test, {}).get(file.path, Seen())
-            for test in _gated(report)
+            for test in gated
             if file.path in used.get(test, [file.path]) or file.path in seen.get(test, {})
         ]
         gaps += _gaps(file, users)

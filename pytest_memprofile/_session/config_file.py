@@ -30,11 +30,12 @@ class Given(NamedTuple):
 
 
 def read_keys(config: pytest.Config, flags: argparse.Namespace) -> dict[str, Given]:
-    _refuse_own_table(config.rootpath / "pyproject.toml")
     keys = {}
-    if file := config.inipath:
-        _refuse_own_table(file)
-        keys = {key: Given(value, f"{file}: {key}") for key, value in _section(file).items()}
+    for file in dict.fromkeys(filter(None, (config.rootpath / "pyproject.toml", config.inipath))):
+        text = file.read_text(encoding="utf-8-sig", errors="replace") if file.is_file() else ""
+        _refuse_own_table(file, text)
+        if file == config.inipath:
+            keys = {key: Given(it, f"{file}: {key}") for key, it in _section(file, text).items()}
     for override in getattr(flags, "override_ini", None) or ():
         key, _, value = override.partition("=")
         keys[key] = Given(value, f"-o {key}")
@@ -45,21 +46,17 @@ def read_keys(config: pytest.Config, flags: argparse.Namespace) -> dict[str, Giv
     return {key: given for key, given in ours.items() if given.value != ""}
 
 
-def _text(file: Path) -> str:
-    return file.read_text(encoding="utf-8-sig", errors="replace") if file.is_file() else ""
-
-
-def _refuse_own_table(file: Path) -> None:
-    if table := _OWN_TABLE.search(_text(file)):
+def _refuse_own_table(file: Path, text: str) -> None:
+    if table := _OWN_TABLE.search(text):
         raise pytest.UsageError(
             f"{file}: {table[0]} is not read; move its keys to pytest's own section, such as "
             "[tool.pytest.ini_options] or [pytest], and name them like memprofile_device"
         )
 
 
-def _section(file: Path) -> dict[str, Any]:
+def _section(file: Path, text: str) -> dict[str, Any]:
     """pytest has parsed this file already, so its syntax is sound."""
-    if "memprofile" not in (text := _text(file)).lower():
+    if "memprofile" not in text.lower():
         return {}
     if file.suffix == ".toml":
         return _toml_section(text)

@@ -12,8 +12,9 @@ from pytest_memprofile._data.figures import Figures
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import SERVING, Profile, Workload
 from pytest_memprofile._data.report import TestRecord, Verdict
+from pytest_memprofile._data.steps import EVERY_LIMIT
 
-_ENDED_FIRST = {"every limit": "the engine ended, or was dropped, before the gate could act"}
+_ENDED_FIRST = {EVERY_LIMIT: "the engine ended, or was dropped, before the gate could act"}
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import msgspec
 from torch import nn
 
-from pytest_memprofile._data.messages import TAG_VARIABLE, Command, InstanceTag, Reading
+from pytest_memprofile._data.messages import Command, InstanceTag, Reading
 from pytest_memprofile._data.names import short_model_name
 from pytest_memprofile._data.profile import Phase, PhaseName, Sizing, StepKind, Workload
 from pytest_memprofile._data.sizes import format_size
+from pytest_memprofile._data.steps import EVERY_LIMIT
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines.vllm import caches, compiled_layers, graph_lines, releases
 from pytest_memprofile._engines.vllm.first_snapshot import FirstSnapshot
@@ -50,11 +50,10 @@ class WorkerProbe:
         for name in releases.REQUIRED_METHODS:
             getattr(worker, name)
         config = worker.vllm_config
-        fixtures_tag = os.environ.get(TAG_VARIABLE)
-        if fixtures_tag:
-            tag = msgspec.json.decode(fixtures_tag, type=InstanceTag)
-        else:
-            tag = InstanceTag(str(config.instance_id), short_model_name(config.model_config.model))
+        fixtures_tag = link.fixtures_tag()
+        tag = fixtures_tag or InstanceTag(
+            str(config.instance_id), short_model_name(config.model_config.model)
+        )
 
         self._instance_id = str(config.instance_id)
         self.parts = Parts()
@@ -114,10 +113,10 @@ class WorkerProbe:
             if method in ("finish", "reuse"):
                 self._workload = None
 
-    def leave_workload_out(self, what: str, reason: str) -> None:
+    def leave_workload_out(self, reason: str) -> None:
         facts = self.recorder.facts
         if facts.workload:
-            facts.workload = replace(facts.workload, state="run", left_out={what: reason})
+            facts.workload = replace(facts.workload, state="run", left_out={EVERY_LIMIT: reason})
             self.recorder.on_change(True)
 
     def _intercept(self, worker: Any) -> None:
@@ -302,7 +301,7 @@ class WorkerProbe:
         try:
             with recorder.phase("kv_cache"):
                 with recorder.measuring("could not measure the KV cache"):
-                    beside = recorder.mapped_bytes() - recorder.mapped_kv_cache()
+                    beside = recorder.mapped_beside_kv_cache()
                 result = method(*args, **kwargs)
                 with recorder.measuring("could not measure the KV cache"):
                     mapped = max(recorder.mapped_bytes() - beside, 0)

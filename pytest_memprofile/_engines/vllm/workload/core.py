@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_memprofile._data.profile import Reach, Scenario, Workload
+from pytest_memprofile._data.steps import EVERY_LIMIT
 from pytest_memprofile._engines.vllm import serving
 from pytest_memprofile._engines.vllm.estimate.failures import is_out_of_memory
 from pytest_memprofile._engines.vllm.probe import WorkerProbe, probe_of_worker
@@ -22,7 +23,6 @@ from pytest_memprofile._probe.layers import summarise
 from pytest_memprofile._probe.requests import RequestLog
 from pytest_memprofile._simulation import refusals
 
-EVERYTHING = "every limit"
 _GRAMMAR_CACHE = "xgrammar's cache of compiled grammars"
 _MOST_EMPTY_STEPS = 8  # in a row; a queue of batches makes a few
 
@@ -50,7 +50,7 @@ def _obstacle(core: Any) -> str | None:
 
 
 def _give_up(worker: Any, reason: str) -> None:
-    probe_of_worker(worker).leave_workload_out(EVERYTHING, reason)
+    probe_of_worker(worker).leave_workload_out(reason)
 
 
 def _in_worker(worker: Any, method: str, *args: Any) -> Any:
@@ -93,7 +93,7 @@ class _Run:
             with contextlib.closing(self._front_end):
                 self._exercise(self._front_end)
         except Exception as error:
-            self._left_out["the rest" if self._reached else EVERYTHING] = summarise(error)
+            self._left_out["the rest" if self._reached else EVERY_LIMIT] = summarise(error)
         self._tell("finish", replace(self._result, seconds=time.monotonic() - began))
 
     def _make_idle(self) -> None:
@@ -104,8 +104,7 @@ class _Run:
                 core.wake_up()
             except Exception as error:
                 raise RuntimeError(f"it was left asleep, and cannot wake ({error})") from error
-        core.abort_requests(list(self._scheduler.requests))  # nobody is left to read their answers
-        self._step_until(lambda: False)
+        self._abort_all()  # nobody is left to read their answers
         self._free_blocks = self._pool.get_num_free_blocks()
         self._note_idle_blocks("")
         core.reset_prefix_cache()
@@ -123,7 +122,6 @@ class _Run:
             self._serve(scenarios.first_plan(limits))
             for plan in scenarios.plans(limits):
                 self._scenario(front_end.accepted(plan))
-            self._core.reset_encoder_cache()
             self._tell("note_kept")
             self._distinct_requests(front_end, limits)
             if self._core.vllm_config.model_config.enable_sleep_mode:
@@ -194,7 +192,10 @@ class _Run:
         if core.batch_queue:
             core.batch_queue.clear()
         core.deferred_step = None
-        core.abort_requests(list(self._scheduler.requests))
+        self._abort_all()
+
+    def _abort_all(self) -> None:
+        self._core.abort_requests(list(self._scheduler.requests))
         self._step_until(lambda: False)
 
     def _distinct_requests(self, front_end: FrontEnd, limits: Limits) -> None:

@@ -7,10 +7,7 @@ import time
 import weakref
 from typing import Any
 
-import msgspec
-
 from pytest_memprofile._compiler import fingerprint
-from pytest_memprofile._data.messages import TAG_VARIABLE, InstanceTag
 from pytest_memprofile._engines.vllm.releases import FIRST_ID
 from pytest_memprofile._patching import Function, wrapping
 from pytest_memprofile._processes import last_work, link
@@ -37,8 +34,8 @@ def _has_own_loop(core: Any) -> bool:
 
 class _InProcess:
     def __init__(self, core: Any) -> None:
-        tag = os.environ.get(TAG_VARIABLE)
-        name = msgspec.json.decode(tag, type=InstanceTag).engine_id if tag else str(id(core))
+        tag = link.fixtures_tag()
+        name = tag.engine_id if tag else str(id(core))
         self._core, self._key = weakref.ref(core), (os.getpid(), name)
         last_work.in_process[self._key] = self
 
@@ -84,11 +81,11 @@ class _InOwnProcess:
             self._core.input_queue.put_nowait((self, None))
             self._done.wait(None if all_ready else _BUSY_SECONDS)
 
-    def run(self, core: Any) -> None:
+    def run(self) -> None:
         from pytest_memprofile._engines.vllm.workload.core import take_to_limits
 
         try:
-            take_to_limits(core, self._obstacle)
+            take_to_limits(self._core, self._obstacle)
         finally:
             self._done.set()
 
@@ -98,7 +95,7 @@ class _InOwnProcess:
 
 @wrapping(_CORE, "EngineCoreProc._handle_client_request")
 def _handle_request(handle: Function, core: Any, kind: Any, request: Any) -> Any:
-    return kind.run(core) if isinstance(kind, _InOwnProcess) else handle(core, kind, request)
+    return kind.run() if isinstance(kind, _InOwnProcess) else handle(core, kind, request)
 
 
 def _before_it_ends(core: Any) -> None:

@@ -27,7 +27,6 @@ _INCIDENTAL = re.compile(
     r"|PYTEST_.*|MEMPROFILE_INSTANCE|.*_VISIBLE_DEVICES|.*_PORT|LD_LIBRARY_PATH|QT_.*|KMP_.*"
 )
 _ENGINES = ("vllm", "vllm_ascend")
-_PLAIN = (bool, int, float)
 
 
 def key(of_core: str, profile: Profile, held: Iterable[int], worker: Any) -> str:
@@ -96,7 +95,7 @@ def _patchable(owner: Any, module: str) -> Iterator[tuple[str, str]]:
             yield name, f"{value.__code__.co_filename}:{value.__code__.co_firstlineno}"
         elif kind.__module__ == "unittest.mock":
             yield name, f"a mock of process {os.getpid()} at {id(value)}"
-        elif kind in _PLAIN and name.lstrip("_").isupper() and value and kind is not bool:
+        elif kind in (int, float) and name.lstrip("_").isupper() and value:
             yield name, repr(value)
         elif issubclass(kind, type) and type(owner) is types.ModuleType:
             yield name, value.__module__

@@ -30,7 +30,7 @@ class WorkerSide:
         self._refusals: list[str] = []
         self._undo.enter_context(refusals.diverted(self._refusals))
         self._is_stepping = False
-        self._outside_before = recorder.mapped_bytes() - recorder.mapped_kv_cache()
+        self._outside_before = recorder.mapped_beside_kv_cache()
         self._shared: reuse.Shared | None = None
         self._reusable: Workload | None = None
         self._update(state="run", left_out={"the rest": "the engine ended during the workload"})
@@ -85,7 +85,7 @@ class WorkerSide:
         kept = self._kept()
         if max(kept.values(), default=0) > reuse.ALIKE_BYTES:
             self._steps.describe_kept()
-        outside = recorder.mapped_bytes() - recorder.mapped_kv_cache() - self._outside_before
+        outside = recorder.mapped_beside_kv_cache() - self._outside_before
         self._update(kept=kept, outside_torch_bytes=max(outside, 0), places=self._steps.places)
 
     def arrive(self, count: int) -> None:
