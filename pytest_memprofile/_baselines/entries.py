@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pytest_memprofile._baselines.file_format import SIZES, Key
+from pytest_memprofile._baselines.file_format import Key
 from pytest_memprofile._baselines.layout import split_id
-from pytest_memprofile._data.figures import Figures, figures_of
+from pytest_memprofile._data.figures import SIZES, Figures, figures_of
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import TestRecord, Verdict, late_verdicts

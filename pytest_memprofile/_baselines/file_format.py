@@ -1,6 +1,5 @@
 """One module's baselines as JSON."""
 
-import dataclasses
 import json
 import re
 from collections.abc import Iterator
@@ -8,16 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_memprofile._data.faults import Fault
-from pytest_memprofile._data.figures import Figures
+from pytest_memprofile._data.figures import SIZES, Figures
 from pytest_memprofile._data.places import OTHER, Sizes
 from pytest_memprofile._data.sizes import KiB, MiB, format_size, parse_size
+from pytest_memprofile._data.upgrade import without_retired_keys
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._stored_files import encode, read_document
 
 BASELINE_FORMAT = 3
 MAX_BYTES = 128 * MiB
 
-SIZES = tuple(field.name for field in dataclasses.fields(Figures) if field.name.endswith("_bytes"))
 _GROWTH, _CONTEXT = "growth_bytes_per_layer", "context"
 _TOKENS, _PLACES, _KNOWN = "kv_cache_tokens", "places", "known_faults"
 _LIMITS, _UNDERCHARGED = "limits", "undercharged"
@@ -78,7 +77,8 @@ def _figures(stored: object, where: tuple[str, ...]) -> Figures:
             faults = (_fault(key, fault, (*here, key)) for key, fault in _members(value, here))
             fields[name] = tuple(sorted(faults, key=lambda fault: fault.identity))
         elif name == _CONTEXT:
-            fields[name] = {key: _text(text, (*here, key)) for key, text in _members(value, here)}
+            context = {key: _text(text, (*here, key)) for key, text in _members(value, here)}
+            fields[name] = without_retired_keys(context)
         else:
             known = ", ".join(
                 (*SIZES, _TOKENS, _GROWTH, _PLACES, _UNDERCHARGED, _LIMITS, _KNOWN, _CONTEXT)

@@ -6,27 +6,21 @@ from typing import Any
 from pytest_memprofile._baselines.merging_cache import Cache, merge_cache
 from pytest_memprofile._baselines.merging_places import merge_places
 from pytest_memprofile._baselines.three_way import NOISE, Unknowable, pick, summed
-from pytest_memprofile._data.figures import COUNTING, MEAN, Figures
-from pytest_memprofile._data.places import OTHER
+from pytest_memprofile._data.figures import MEAN, Figures
 from pytest_memprofile._data.sections import (
     Sections,
     abridged,
-    added,
     growth_of,
     held_after,
-    kept_by,
-    peak_of,
     places_in,
     whole_peak,
 )
 
-_IN_FORMAT_1 = (
+_SUMS_OF_PLACES = (
     "weights_bytes",
     "startup_peak_bytes",
     "requests_peak_bytes",
     "load_overshoot_bytes",
-)
-_PARTS = (
     "buffers_bytes",
     "startup_activation_bytes",
     "sampler_warm_up_bytes",
@@ -39,7 +33,7 @@ _PEAK_FIGURES = {
     "sampler_warm_up": "sampler_warm_up_bytes",
     "requests": "requests_activation_bytes",
 }
-_SETTINGS = (COUNTING, "dtype", "max_")  # how the context's keys that scale other changes begin
+_SETTINGS = ("dtype", "max_")  # how the context's keys that scale other changes begin
 
 Versions = tuple[Figures, Figures, Figures]  # the base, ours and theirs
 
@@ -54,10 +48,8 @@ def merge_figures(base: Figures | None, ours: Figures, theirs: Figures) -> Figur
         return _with_context(theirs if _same(base, ours) else ours, base, ours, theirs)
     if not base.budget_bytes == ours.budget_bytes == theirs.budget_bytes:
         raise Unknowable("the budget changed, and both sides changed the figures")
-    if (ours.places is None) != (theirs.places is None) or (base.places and ours.places is None):
-        raise Unknowable("the sides were recorded in different formats")
-    if base.places is None and ours.places is not None:
-        base = _with_inferred_places(base, ours, theirs)
+    if base.places is None or ours.places is None or theirs.places is None:
+        raise Unknowable("both sides changed it, and one version has no places to tell how")
     versions = base, ours, theirs
     for key in sorted(ours.context.keys() | theirs.context.keys()):
         if key.startswith(_SETTINGS) and ours.context.get(key) != theirs.context.get(key):
@@ -81,7 +73,7 @@ def _with_context(figures: Figures, base: Figures | None, *sides: Figures) -> Fi
 
 def _summed(versions: Versions) -> Figures:
     base, ours, theirs = versions
-    sections = [_guessed_places(v, base) if v.places is None else v.places for v in versions]
+    sections = [version.places or {} for version in versions]
     steady = {
         phase
         for phase, name in _PEAK_FIGURES.items()
@@ -90,7 +82,7 @@ def _summed(versions: Versions) -> Figures:
     }
     places = merge_places(sections[0], sections[1], sections[2], steady)
     merged: dict[str, Any] = {
-        name: _figure(name, versions, sections, places) for name in (*_IN_FORMAT_1, *_PARTS)
+        name: _figure(name, versions, sections, places) for name in _SUMS_OF_PLACES
     }
     caches = (
         Cache(version.kv_cache_bytes, version.kv_cache_tokens, _profiled(own))
@@ -102,7 +94,7 @@ def _summed(versions: Versions) -> Figures:
         "kv_cache_tokens": cache.tokens,
         "sleep_left_bytes": _sleep_left(versions, sections, places),
         "growth_bytes_per_layer": _growth(versions, sections, places),
-        "places": None if ours.places is None else abridged(places),
+        "places": abridged(places),
         "limits": _limits(versions),
         "context": {},
     }
@@ -181,51 +173,3 @@ def _growth(
             if size is not None and size != merged.get(phase, {}).get(path):
                 merged.setdefault(phase, {})[name] = size
     return merged
-
-
-def _guessed_places(figures: Figures, base: Figures) -> Sections:
-    """For an entry of format 1. What moved both peaks alike, weights aside, is a buffer."""
-
-    def above_weights(of: Figures) -> list[int]:
-        peaks = of.startup_peak_bytes, of.requests_peak_bytes
-        return [0 if peak is None else peak - of.weights_bytes for peak in peaks]
-
-    (start_up, requests), before = above_weights(figures), above_weights(base)
-    buffers = start_up - before[0] if start_up - before[0] == requests - before[1] else 0
-    totals = {
-        kept_by("load"): figures.weights_bytes + buffers,
-        peak_of("load"): figures.load_overshoot_bytes or 0,
-        peak_of("profile_run"): start_up - buffers,
-        peak_of("requests"): requests - buffers,
-    }
-    if buffers:
-        totals |= {kept_by("load"): figures.weights_bytes, kept_by("init"): buffers}
-    return {section: added({OTHER: size}) for section, size in totals.items()}
-
-
-def _with_inferred_places(base: Figures, ours: Figures, theirs: Figures) -> Figures:
-    """For a base of format 1 that both sides recorded again: the places that give its figures."""
-    sides = ours.places or {}, theirs.places or {}
-    common: Sections = {
-        section: added(
-            {
-                name: min(size, sides[1][section].get(name, 0), key=lambda n: (abs(n), n))
-                for name, size in sides[0][section].items()
-            }
-        )
-        for section in sides[0].keys() & sides[1].keys()
-    }
-    stored = {name: size for name in _IN_FORMAT_1 if (size := getattr(base, name)) is not None}
-    fitting = [
-        places
-        for places in (common, *sides)
-        if all(abs(_total(places, name) - size) <= NOISE for name, size in stored.items())
-    ]
-    if common not in fitting and len(fitting) != 1:
-        raise Unknowable("the common ancestor has no places that say what each side changed")
-    parts: dict[str, Any] = {
-        name: _total(fitting[0], name)
-        for name in _PARTS
-        if getattr(ours, name) is not None and getattr(theirs, name) is not None
-    }
-    return replace(base, places=fitting[0], **parts)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pytest_memprofile._checks.against_baseline import fragmentation, kv_floor, load_peak, peak
 from pytest_memprofile._checks.at_limits import kv_leak, step_peak, worst_request
 from pytest_memprofile._checks.budget import fraction, neighbour, profile_covers_run
-from pytest_memprofile._checks.case import Case, Finding, not_measured
+from pytest_memprofile._checks.case import NOT_YET_RECORDED, Case, Finding, not_measured
 from pytest_memprofile._checks.causes import symptoms
 from pytest_memprofile._checks.known_faults import excused, gone
 from pytest_memprofile._checks.layer_growth import layer_growth
@@ -114,6 +114,9 @@ def _findings(
         yield "measurement", Finding("error", error), None
     if profile.errors and not profile.phases:
         return  # its figures are zeros that nobody measured
+    if baseline and baseline.not_yet_recorded and not recording:
+        lacking = ", ".join(baseline.not_yet_recorded)
+        yield "baseline", not_measured(f"{lacking}: {NOT_YET_RECORDED.message}"), None
     figures = figures_of(profile)
     stored = figures if recording else baseline
     findings: dict[str, Finding] = {}

@@ -1,8 +1,8 @@
 """`peak`, `kv_floor`, `load_peak` and `fragmentation`: figures against their stored values."""
 
 from pytest_memprofile._checks.case import (
-    COUNTED_LESS,
     JUDGED_EARLIER,
+    NOT_YET_RECORDED,
     UNFINISHED,
     Case,
     Evidence,
@@ -44,7 +44,7 @@ def peak(case: Case) -> Finding:
     }
     aside = ", KV cache aside," if profile.kv_cache_bytes else ""
     held = {name: (f"the peak {PHASES[phase]}{aside} is", phase) for name, phase in peaks.items()}
-    if case.baseline and case.by_place:
+    if case.baseline:
         stored = (name for name in _PARTS if getattr(case.baseline, name) is not None)
         held |= {name: _PARTS[name][1:] for name in stored}
     findings = {
@@ -62,7 +62,7 @@ def peak(case: Case) -> Finding:
         moved = abs(sum(c.change_bytes * (1 if c.kind == "net" else 2) for c in found.changes))
         moved = moved if name in peaks else moved * 3 // 4
         is_failure, is_warning = found.status == "fail", found.status == "warn"
-        has_baseline = not found.baseline_missing
+        has_baseline = found.allowed is not None
         return is_failure, is_warning, has_baseline, moved, name in peaks, found.measured
 
     return findings[max(findings, key=severity)]
@@ -78,23 +78,18 @@ def _hold_peak(case: Case, figure: str, subject: str, phase: PhaseName) -> Findi
         evidence = [*_change(case, "weights", "weights_bytes"), *evidence]
     found = _ceiling(case, subject, figure, evidence)
     is_work = phase not in ("init", "load") and figure != "requests_kept_bytes"
-    doubt = _doubt(case, phase, found, is_work=is_work) if found.status == "fail" else None
+    doubt = _doubt(case, found) if is_work and found.status == "fail" else None
     return only_a_warning(found, doubt) if doubt else found
 
 
-def _doubt(case: Case, phase: PhaseName, finding: Finding, *, is_work: bool) -> str | None:
+def _doubt(case: Case, finding: Finding) -> str | None:
     """Why a higher peak may not be the code's doing."""
-    profile = case.profile
-    if case.baseline_counted_less and profile.indirect_work and phase == "requests":
-        return COUNTED_LESS
     if case.baseline is None or finding.measured is None or finding.allowed is None:
         return None
     excess = finding.measured - finding.allowed
-    if case.baseline_counted_less and excess <= profile.unregistered_bytes:
-        return COUNTED_LESS
     before, now = (figures.context.get(THREADS, "") for figures in (case.baseline, case.figures))
     more_threads = int(now) - int(before) if before.isdecimal() and now.isdecimal() else 0
-    if is_work and excess <= more_threads * _SCRATCH_PER_THREAD:
+    if excess <= more_threads * _SCRATCH_PER_THREAD:
         return "CPU kernels take scratch space for each thread; fix torch.set_num_threads to tell"
     return None
 
@@ -181,7 +176,8 @@ def _ceiling(case: Case, subject: str, figure: str, evidence: Evidence) -> Findi
     measured = getattr(case.figures, figure)
     headline = f"{subject} {format_size(measured)}"
     if case.baseline is None or (stored := getattr(case.baseline, figure)) is None:
-        return no_baseline(headline, measured)
+        is_too_old = case.is_not_yet_recorded(figure)
+        return NOT_YET_RECORDED if is_too_old else no_baseline(headline, measured)
     slack = allowance(figure, case.baseline, case.profile, case.policy)
     allowed, rise = stored + slack, measured - stored
     against = _against(stored, allowed, "allowed")

@@ -1,14 +1,12 @@
 """`fraction`, `neighbour` and `profile_covers_run`: an engine against its own budget."""
 
 from pytest_memprofile._checks.case import (
-    COUNTED_LESS,
     JUDGED_EARLIER,
     Case,
     Evidence,
     Finding,
     message,
     not_measured,
-    only_a_warning,
 )
 from pytest_memprofile._checks.evidence import PHASES, context_changes, made_of, sizing_lines
 from pytest_memprofile._checks.limits import fault_of
@@ -57,8 +55,7 @@ def fraction(case: Case) -> Finding:
             f"budget: the KV cache has taken {format_size(lost)} that the baseline left for them"
         )
         text = message(headline, [*context_changes(case), *_account(profile, held, slack)])
-        finding = Finding("fail", text, total, allowed, needs_baseline=True)
-        return only_a_warning(finding, COUNTED_LESS) if case.baseline_counted_less else finding
+        return Finding("fail", text, total, allowed, needs_baseline=True)
     if held > allowed:
         cause, fix = _UNBUDGETED[max(profile.phases, key=lambda phase: phase.peak_bytes).name]
         evidence = [*_account(profile, held, slack), ("fix", fix)]
@@ -115,10 +112,8 @@ def _stated_kv_cache(case: Case, stated: int) -> Finding:
     if made is None or taken <= limit:
         return Finding("pass", text, cache, allowed)
     headline = f"making the KV cache took {format_size(taken)}, for a stated {format_size(stated)}"
-    finding = Finding(
-        "fail", message(headline, made_of(case.profile, made)), taken, limit, fault=fault
-    )
-    return only_a_warning(finding, COUNTED_LESS) if case.baseline_counted_less else finding
+    text = message(headline, made_of(case.profile, made))
+    return Finding("fail", text, taken, limit, fault=fault)
 
 
 def _account(profile: Profile, held: int, slack: int) -> Evidence:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from pytest_memprofile._data.faults import Fault
-from pytest_memprofile._data.figures import COUNTING, Figures
+from pytest_memprofile._data.figures import Figures
 from pytest_memprofile._data.places import Change
 from pytest_memprofile._data.policy import Policy, Tolerance
 from pytest_memprofile._data.profile import Profile
@@ -23,14 +23,11 @@ class Case:
 
     @property
     def by_place(self) -> bool:
-        """Whether the run and its baseline both have places, as those of format 1 do not."""
+        """Whether the run and its baseline both have places to compare."""
         return bool(self.baseline and None not in (self.baseline.places, self.figures.places))
 
-    @property
-    def baseline_counted_less(self) -> bool:
-        """Whether the baseline is from a release that left out some of what is measured now."""
-        stored = self.baseline
-        return bool(stored and COUNTING in self.figures.context and COUNTING not in stored.context)
+    def is_not_yet_recorded(self, figure: str) -> bool:
+        return self.baseline is not None and figure in self.baseline.not_yet_recorded
 
 
 @dataclass(frozen=True)
@@ -67,4 +64,3 @@ def no_baseline(headline: str, measured: int, evidence: Evidence = ()) -> Findin
 UNFINISHED = not_measured("start-up did not finish")
 JUDGED_EARLIER = not_measured("start-up was judged with the first test that used this engine")
 NOT_YET_RECORDED = not_measured("its baseline is older than this check; an update records it")
-COUNTED_LESS = "the baseline is from a release that did not measure this; record it again"

@@ -3,19 +3,19 @@
 from dataclasses import replace
 
 from pytest_memprofile._checks.case import (
-    COUNTED_LESS,
     JUDGED_EARLIER,
+    NOT_YET_RECORDED,
     Case,
     Evidence,
     Finding,
     message,
     no_baseline,
     not_measured,
-    only_a_warning,
 )
 from pytest_memprofile._checks.changes import change_lines, changes_between
 from pytest_memprofile._checks.evidence import CYCLE, PHASES, context_changes, kept_lines, sparkline
 from pytest_memprofile._checks.limits import fault_of
+from pytest_memprofile._data.figures import MEAN
 from pytest_memprofile._data.places import Change
 from pytest_memprofile._data.profile import GARBAGE, Stack
 from pytest_memprofile._data.sections import growth_of
@@ -67,27 +67,16 @@ def _judge(case: Case, stack: Stack) -> Finding:
     before = stored.growth(stack.phase, stack.path) if stored else None
     headline = f"{stack.path} keeps {format_size(growth)} more after every layer"
     typical = _hold(case, stack, headline, growth, before)
-    was_unseen = case.profile.indirect_work or (stack.compiled and before is None)
-    if typical.needs_baseline and case.baseline_counted_less and was_unseen:
-        return only_a_warning(typical, COUNTED_LESS)
+    if typical.needs_baseline and case.is_not_yet_recorded(growth_of(stack.path, stack.phase)):
+        return NOT_YET_RECORDED
     if typical.status == "fail" or (growth := stack.mean_growth_bytes_per_layer or 0) == 0:
         return typical
     before = stored.mean_growth(stack.phase, stack.path) if stored else None
     headline = f"{stack.path} keeps {format_size(growth)} more per layer, on average"
     whole = _hold(case, stack, headline, growth, before)
-    if whole.status == "pass":
-        return typical
-    excess = (growth - (before or 0)) * stack.layers
-    if whole.needs_baseline and case.baseline_counted_less and not _peak_rose(case, stack, excess):
-        return only_a_warning(whole, COUNTED_LESS)
-    return whole
-
-
-def _peak_rose(case: Case, stack: Stack, excess: int) -> bool:
-    """A baseline with no mean still has a peak, which new growth would have raised."""
-    name = "requests_peak_bytes" if stack.phase == "requests" else "startup_peak_bytes"
-    now, before = getattr(case.figures, name) or 0, getattr(case.baseline, name) or 0
-    return 2 * (now - case.profile.unregistered_bytes - before) > excess
+    mean = growth_of(stack.path + MEAN, stack.phase)
+    is_unheld = whole.needs_baseline and case.is_not_yet_recorded(mean)
+    return typical if whole.status == "pass" or is_unheld else whole
 
 
 def _hold(case: Case, stack: Stack, headline: str, growth: int, stored: int | None) -> Finding:

@@ -33,8 +33,6 @@ DEFAULTS = {
     "sleep": (Tolerance(4 * MiB, 0.05), Tolerance(150 * MiB, 0.05)),
     "stray_device": (Tolerance(), Tolerance()),
 }
-# What `peak`, `kv_floor` and `load_peak` allow an entry of format 1. The share is of weights too.
-_FORMAT_1 = (Tolerance(1 * MiB, 0.02), Tolerance(64 * MiB, 0.02))
 
 # For each stored figure: the check that holds it, and the figure that a share is of.
 _HELD_BY = {
@@ -71,8 +69,6 @@ def allowance(figure: str, stored: Figures, profile: Profile, policy: Policy) ->
         reference = (stored.budget_bytes or cache) - cache
     if check in policy.tolerances or check in ("fragmentation", "sleep"):
         return tolerance(check, profile, policy).of(reference)
-    if stored.places is None or profile.places is None:
-        return _FORMAT_1[profile.device_info.mode == "hardware"].of(reference)
     # Weights are the same in every run, so they bring no noise.
     if check == "load_peak":
         reference = stored.load_overshoot_bytes or 0

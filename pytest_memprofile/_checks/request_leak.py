@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_memprofile._checks.case import (
-    COUNTED_LESS,
     Case,
     Finding,
     message,
@@ -30,7 +29,6 @@ class _Series:
     who: str
     unit: str
     allowances: int = 1
-    is_new: bool = False  # the first release did not look here
     is_workload: bool = False
 
 
@@ -42,7 +40,6 @@ class _Growth:
     size: int
     held: Sequence[int] = ()
     kept: Sequence[Retained] = ()
-    is_new: bool = False
     doubt: str | None = None
 
 
@@ -71,13 +68,13 @@ def own_series(profile: Profile) -> Iterator[_Series]:
         yield _Series(requests, profile.name, "request")
     for role, log in requests.processes.items() if requests else ():
         if log.count >= MIN_REQUEST_SAMPLES:
-            yield _Series(log, f"{profile.name}'s {role}", "request", is_new=True)
+            yield _Series(log, f"{profile.name}'s {role}", "request")
     for phase in profile.phases:
         if phase.repeats and phase.repeats.count >= MIN_REPEATS:
             # Each request in between has its own allowance.
             between = requests.count // phase.repeats.count if requests else 0
             unit = phase.name.replace("_", " ")
-            yield _Series(phase.repeats, profile.name, unit, 1 + between, is_new=True)
+            yield _Series(phase.repeats, profile.name, unit, 1 + between)
 
 
 def _at_limits(profile: Profile) -> Iterator[_Series]:
@@ -102,23 +99,22 @@ def _growths(log: Requests) -> Iterator[_Growth]:
         return growth if confirmed is None else min(growth, confirmed)
 
     if len(log.served) >= _MIN_BATCHES:
-        few = len(log.served) < MIN_REQUEST_SAMPLES
         held, kept = log.device_bytes, log.kept_on_device
-        yield _Growth("device memory", growth_of(held, log.outlived_on_device), held, kept, few)
+        yield _Growth("device memory", growth_of(held, log.outlived_on_device), held, kept)
         held, kept = log.host_bytes, log.kept_on_host
-        in_batches = few and log.count >= MIN_REQUEST_SAMPLES
+        in_batches = len(log.served) < MIN_REQUEST_SAMPLES <= log.count
         doubt = "so few batches may still be warming up; send more" if in_batches else None
         doubt = None if any(group.holder for group in kept) else doubt
-        yield _Growth("host memory", growth_of(held, log.outlived_on_host), held, kept, few, doubt)
+        yield _Growth("host memory", growth_of(held, log.outlived_on_host), held, kept, doubt)
         if held := log.outside_torch_bytes:
             confirmed = log.confirmed_outside_torch
             doubt = "it may be another process's; make more requests" if confirmed is None else None
             memory = "device memory outside torch"
-            yield _Growth(memory, growth_of(held, confirmed), held, is_new=True, doubt=doubt)
+            yield _Growth(memory, growth_of(held, confirmed), held, doubt=doubt)
     for memory, batch in (("device", log.batch_on_device), ("host", log.batch_on_host)):
         if batch is not None:
             size = sum(group.total_bytes for group in batch)
-            yield _Growth(f"{memory} memory", size, kept=batch, is_new=True)
+            yield _Growth(f"{memory} memory", size, kept=batch)
 
 
 def _judge(case: Case, series: _Series, growth: _Growth) -> Finding:
@@ -162,6 +158,4 @@ def _judge(case: Case, series: _Series, growth: _Growth) -> Finding:
     if growth.memory == "host memory":  # a heap grows in steps, so the same leak's rate varies
         fault = replace(fault, tolerance_bytes=max(fault.tolerance_bytes, size // 10))
     finding = Finding("fail", message(headline, evidence), size, allowed, fault=fault)
-    if case.baseline_counted_less and (series.is_new or growth.is_new):
-        return only_a_warning(finding, COUNTED_LESS)
     return only_a_warning(finding, growth.doubt) if growth.doubt else finding

@@ -1,6 +1,6 @@
 """The figures of a profile that a baseline stores."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 
 from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.places import Sizes
@@ -9,7 +9,6 @@ from pytest_memprofile._data.sections import Sections, places_in, sections_of
 from pytest_memprofile._data.steps import sections_of_workload
 
 # Keys of `context` that the gate itself reads.
-COUNTING = "counting"  # absent from the first release's entries, which counted less
 SHARED = "shared"  # the fixture that started a shared instance, and which of its instances this is
 THREADS = "threads"  # torch's, where CPU kernels stand in for the device's
 
@@ -45,6 +44,8 @@ class Figures:
     limits: Sections | None = None  # the workload's steps, each by place
     known_faults: tuple[Fault, ...] = ()
     context: dict[str, str] = field(default_factory=dict)
+    # What the run measured and the entry is too old to have. The upgrade sets it; no file has it.
+    not_yet_recorded: tuple[str, ...] = field(default=(), compare=False)
 
     def growth(self, phase: str, path: str) -> int | None:
         return self.growth_bytes_per_layer.get(phase, {}).get(path)
@@ -65,6 +66,9 @@ class Figures:
             growth_bytes_per_layer=growth,
             context={},
         )
+
+
+SIZES = tuple(each.name for each in fields(Figures) if each.name.endswith("_bytes"))
 
 
 def peak_less_kv_cache(profile: Profile, phase: Phase) -> int:

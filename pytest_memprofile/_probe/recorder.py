@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from pytest_memprofile._collector import collector_paused
-from pytest_memprofile._data.figures import COUNTING, THREADS
+from pytest_memprofile._data.figures import THREADS
 from pytest_memprofile._data.messages import Command, InstanceTag, Reading
 from pytest_memprofile._data.profile import (
     SERVING,
@@ -88,7 +88,7 @@ class Recorder:
         self.layers = layers.LayerLog(self.account, self._tracing, fail)
 
         self.facts = EngineFacts()
-        self.context: dict[str, str] = {COUNTING: "2"}
+        self.context: dict[str, str] = {}
         self._code: dict[str, str] = {}
         self.on_change: Callable[[bool], None] = lambda urgent: None
         self.roots: Callable[[], Roots] = lambda: self.layers.models

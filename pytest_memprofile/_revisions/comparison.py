@@ -21,6 +21,7 @@ from pytest_memprofile._data.report import (
     Verdict,
     late_verdicts,
 )
+from pytest_memprofile._data.upgrade import upgraded
 from pytest_memprofile._revisions.renames import (
     former_instances,
     former_tests,
@@ -184,7 +185,7 @@ def _judged(record: TestRecord, before: TestRecord | None, faults: _BaseFaults) 
         for profile in (before.instances if before else ())
         if profile.device in devices or not devices
     }
-    baselines = {p.key: expected[p.key] for p in record.instances if p.key in expected}
+    baselines = upgraded(expected, record.instances)
     shared = {p.key: _sizes_only(faults.shared_with(p, policy)) for p in record.instances}
     found = list(judge(record.instances, baselines, policy, also_known=shared))
     if has_run(record):

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from pytest_memprofile._data.figures import COUNTING, SHARED, Figures
+from pytest_memprofile._data.figures import SHARED, Figures
 from pytest_memprofile._data.names import number_in, numbered
 from pytest_memprofile._data.profile import name_and_rank
+from pytest_memprofile._data.upgrade import are_numbered_in_run
 from pytest_memprofile._session.sharing import Use
 
 
@@ -21,10 +22,8 @@ def named(uses: Sequence[Use], stored: Mapping[str, Figures], *, recording: bool
         chosen: list[str] = []
         for _ in group:
             chosen.append(numbered(stem, {*taken, *chosen}))
-        # The first release numbered within the run, and its entries keep those names.
         in_run, candidates = [use.ranks[0].name for use in group], [name for _, name in known]
-        is_old = all(COUNTING not in entries[name].context for name in candidates)
-        if is_old and not recording and sorted(in_run) == sorted(candidates):
+        if not recording and are_numbered_in_run({n: entries[n] for n in candidates}, in_run):
             chosen = in_run
         elif len(candidates) == len(group):
             chosen = candidates

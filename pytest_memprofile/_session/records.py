@@ -17,11 +17,11 @@ from pytest_memprofile._checks.unmeasured import (
     with_unmeasured,
 )
 from pytest_memprofile._data.faults import Fault
-from pytest_memprofile._data.figures import COUNTING, SHARED, Figures
-from pytest_memprofile._data.names import number_in
+from pytest_memprofile._data.figures import SHARED, Figures
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import MODE_NAMES, Profile, name_and_rank, without_requests
 from pytest_memprofile._data.report import TestRecord, Verdict
+from pytest_memprofile._data.upgrade import is_format_1, may_lack_entry, upgraded
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._session.collection import Collection
@@ -70,13 +70,15 @@ class Records:
             own = {
                 p.key: expected[p.device, p.key] for p in use.ranks if (p.device, p.key) in expected
             }
-            ranks = [self._whole(rank, use, own.get(rank.key), blank) for rank in use.ranks]
+            ranks = [_whole(rank, use, blank) for rank in use.ranks]
+            own = upgraded(own, ranks)
             use_policy, held_to = policy, own
-            if not own and use.history.shared and not any(p.phase("requests") for p in ranks):
-                held_to = _of_other_tests(use, entries)
-                if _is_in_old_entries(use, entries):  # those have it under its first test alone
+            if not own and use.history.shared:
+                if not any(p.phase("requests") for p in ranks):
+                    held_to = upgraded(_of_other_tests(use, entries), ranks)
+                others = ((key.instance, figures) for key, figures in entries.items())
+                if may_lack_entry(ranks, use.history.stem or ranks[0].name, others):
                     use_policy = replace(policy, missing_baseline="warn")
-                    ranks = ranks if recording else list(use.ranks)
             first = _is_start_up_due(use, blank, held_to, counts=counts)
             ranks = [_as_first(rank, first) for rank in ranks]
             known = _known_of_shared(use, entries)
@@ -183,7 +185,7 @@ class Records:
             if not profile.raised
         ]
         policy, recording = replace(policy, missing_baseline="warn"), self._settings.update
-        found = judge(ranks, baselines, policy, recording=recording)
+        found = judge(ranks, upgraded(baselines, ranks), policy, recording=recording)
         module = split_id(use.history.last_test)[0]
         yield from self._with_remedies([verdict for verdict in found if verdict.fails], module)
 
@@ -200,21 +202,6 @@ class Records:
             return label in self._devices
         is_real = label.endswith(f"({MODE_NAMES['hardware']})")
         return is_real and ("ascend" in label.lower()) == (self._spec.kind == "npu")
-
-    def _whole(
-        self, profile: Profile, use: Use, stored: Figures | None, blank: TestRecord
-    ) -> Profile:
-        # The first release counted a shared fixture's requests with the test that came first.
-        is_old = stored is not None and COUNTING not in stored.context and not self._settings.update
-        was_first = stored is not None and _lacks_requests(profile, stored)
-        for set_up in use.set_up:
-            if set_up.rank == profile.rank and (not is_old or was_first):
-                profile = with_set_up(profile, set_up, as_requests=is_old)
-        if use.history.identity:
-            profile = replace(profile, context={**profile.context, SHARED: use.history.identity})
-        if not blank.body_passed:  # its traceback holds on to memory
-            profile = replace(profile, teardown=None, requests=None)
-        return profile
 
     def _with_remedies(self, verdicts: Sequence[Verdict], target: str) -> tuple[Verdict, ...]:
         blocking = sorted({v.check for v in verdicts if v.fails and not v.needs_baseline})
@@ -237,13 +224,23 @@ def run_error(check: str, text: str) -> Verdict:
     return Verdict(check=check, instance="", status="error", message=text)
 
 
+def _whole(profile: Profile, use: Use, blank: TestRecord) -> Profile:
+    for set_up in use.set_up:
+        if set_up.rank == profile.rank:
+            profile = with_set_up(profile, set_up)
+    if use.history.identity:
+        profile = replace(profile, context={**profile.context, SHARED: use.history.identity})
+    if not blank.body_passed:  # its traceback holds on to memory
+        profile = replace(profile, teardown=None, requests=None)
+    return profile
+
+
 def _is_start_up_due(
     use: Use, blank: TestRecord, baselines: Mapping[str, Figures], *, counts: bool
 ) -> bool:
     """Once is enough, unless this test holds it to other limits or other figures."""
     judged = use.history.judged
-    stored = (figures for figures in baselines.values() if COUNTING in figures.context)
-    figures = [replace(each.start_up(), fragmentation_bytes=None) for each in stored]
+    figures = [replace(each.start_up(), fragmentation_bytes=None) for each in baselines.values()]
     terms = replace(blank.policy, marked=False), figures
     # A second attempt must not pass just because the first one has judged the start-up.
     others = [judged[test] for test in judged if test != blank.id]
@@ -251,12 +248,6 @@ def _is_start_up_due(
     if due and counts and blank.body_passed:
         judged[blank.id] = terms
     return due
-
-
-def _lacks_requests(profile: Profile, stored: Figures) -> bool:
-    paths = {stack.path for stack in profile.stacks if stack.phase == "requests"}
-    no_peak = stored.requests_peak_bytes is not None and profile.phase("requests") is None
-    return no_peak or not stored.growth_bytes_per_layer.get("requests", {}).keys() <= paths
 
 
 def _as_first(profile: Profile, first: bool) -> Profile:
@@ -273,7 +264,7 @@ def _of_other_tests(use: Use, entries: Entries) -> dict[str, Figures]:
     for profile in use.ranks:
         for key, figures in sorted(entries.items()):
             name, rank = name_and_rank(key.instance)
-            if COUNTING in figures.context and use.history.identity:
+            if use.history.identity and not is_format_1(figures):
                 same = figures.context.get(SHARED) == use.history.identity
             else:  # a default name may be another instance's, in a run of other tests
                 same = use.history.stem is None and name == profile.name
@@ -305,11 +296,3 @@ def _known_at_close(
     own = entries.get(Key(split_id(test_id)[1], profile.device, profile.key), Figures())
     faults = (*_known_of_shared(use, entries).get(profile.key, ()), *own.known_faults)
     return tuple({fault.identity: fault for fault in faults}.values())
-
-
-def _is_in_old_entries(use: Use, entries: Entries) -> bool:
-    stem = use.history.stem or use.ranks[0].name
-    return any(
-        COUNTING not in figures.context and number_in(name_and_rank(key.instance)[0], stem)
-        for key, figures in entries.items()
-    )

@@ -122,7 +122,7 @@ def _only_closed(reading: Reading, history: History) -> bool:
     return history.shared and reading.closed and not used
 
 
-def with_set_up(profile: Profile, set_up: Profile, *, as_requests: bool) -> Profile:
+def with_set_up(profile: Profile, set_up: Profile) -> Profile:
     """Add the requests that a shared fixture made. They are warm-up, being no one test's."""
     profile = replace(
         profile,
@@ -133,15 +133,8 @@ def with_set_up(profile: Profile, set_up: Profile, *, as_requests: bool) -> Prof
     if work is None:
         return profile
     start_up = without_requests(profile).phases
-    if as_requests:
-        phases = (*start_up, work if own is None or work.peak_bytes > own.peak_bytes else own)
-    else:
-        phases = (*start_up, replace(work, name="warm_up"), *([own] if own else []))
-    added = [
-        stack if as_requests else replace(stack, phase="warm_up")
-        for stack in set_up.stacks
-        if stack.phase == "requests"
-    ]
+    phases = (*start_up, replace(work, name="warm_up"), *([own] if own else []))
+    added = [replace(s, phase="warm_up") for s in set_up.stacks if s.phase == "requests"]
     stacks = {(stack.phase, stack.path): stack for stack in profile.stacks}
     for stack in added:
         known = stacks.setdefault((stack.phase, stack.path), stack)

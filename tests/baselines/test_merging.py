@@ -47,13 +47,12 @@ def engine(*, load=None, init=None, lazy=None, temporary=None, budget=4 * GiB, b
         kv_cache_bytes=cache,
         kv_cache_tokens=cache // PER_TOKEN,
         places=abridged(sections),
-        context={"counting": "2"},
     )
 
 
 def format_1(figures):
     absent = {f"{name}_bytes": None for name in PARTS}
-    return replace(figures, **absent, places=None, kv_cache_tokens=None, context={})
+    return replace(figures, **absent, places=None, kv_cache_tokens=None)
 
 
 BASE = engine()
@@ -109,8 +108,8 @@ ADDS = engine(init={"a": 8})
         (BASE, ADDS, replace(BASE, requests_peak_bytes=None), "removed requests_peak_bytes"),
         (BASE, engine(init={"a": 2048}), engine(init={"b": 2048}), "no room"),
         (BASE, ADDS, replace(engine(load={"b": 1}), context={"dtype": "x"}), "values of"),
-        (BASE, ADDS, format_1(engine(load={"b": 4})), "different formats"),
-        (format_1(BASE), engine(init={"a": 8, "b": 2}), engine(init={"a": 8, "c": 4}), "ancestor"),
+        (BASE, ADDS, format_1(engine(load={"b": 4})), "no places"),
+        (format_1(BASE), ADDS, engine(init={"b": 4}), "no places"),
         (BASE, engine(load={"other": 8}), engine(load={"other": 8, "b": 2}), "one change or two"),
         (BASE, engine(load={"other": 8}), engine(load={"other": 4}), "one change or two"),
         (BASE, *(replace(BASE, kv_cache_bytes=n * GiB) for n in (1, 2)), "KV cache"),
@@ -129,12 +128,10 @@ def test_entries_are_added_and_removed():
     assert clean(BASE, None, BASE) is clean(BASE, None, None) is None
 
 
-@pytest.mark.parametrize("phase", ["load", "init"])
-def test_entries_of_format_1(phase):
-    ours, theirs, truth = (engine(**{phase: p}) for p in ({"a": 8}, {"b": 4}, {"a": 8, "b": 4}))
-    assert clean(*map(format_1, (BASE, ours, theirs))) == format_1(truth)
-    assert clean(format_1(BASE), ours, theirs) == truth
-    assert clean(format_1(BASE), BASE, theirs) == theirs
+def test_an_entry_of_format_1_takes_the_change_of_one_side():
+    old = format_1(BASE)
+    assert clean(old, old, format_1(ADDS)) == format_1(ADDS)
+    assert clean(old, old, ADDS) == clean(old, ADDS, ADDS) == ADDS
 
 
 def test_a_cache_of_a_set_size_stays_and_a_new_rate_is_followed():

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_memprofile._baselines import BaselineStore
-from pytest_memprofile._baselines.file_format import SIZES, Key, read_entries, render_entries
+from pytest_memprofile._baselines.file_format import Key, read_entries, render_entries
 from pytest_memprofile._cli.inputs import read_all
-from pytest_memprofile._data.figures import Figures
+from pytest_memprofile._data.figures import SIZES, Figures
 from pytest_memprofile._reports import write_report
 from tests.baselines.files import snapshot
 from tests.reports.samples import NPU, VIRTUAL, encoder, record, report

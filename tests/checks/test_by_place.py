@@ -225,10 +225,10 @@ def test_a_few_bytes_may_cost_the_cache_one_block():
         assert ("kv_floor" in failures(fewer)) == fails
 
 
-def test_an_entry_of_format_1_is_judged_as_it_was_until_it_is_recorded_again():
+def test_an_entry_of_format_1_has_todays_tolerance_and_an_update_replaces_it():
     old = figures_of(replace(placed(), places=None, kv_cache_tokens=None))
-    assert failures(with_buffer(148 * MiB), old) == {}
-    assert "peak" in failures(with_buffer(GiB), old)
+    assert failures(placed(), old) == {}
+    assert failures(with_buffer(2 * MiB), old).keys() == {"peak", "kv_floor"}
     assert (
         figures_to_store(old, figures_of(placed()), placed(), Policy()).places
         == stored(placed()).places

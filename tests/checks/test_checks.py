@@ -49,9 +49,9 @@ EDGES = {
     "profile_covers_run": tuple({"phases": phases(requests=n * MiB)} for n in (320, 330)),
     "request_leak": (leaking(16 * KiB), leaking(17 * KiB)),
     "fraction": tuple({"peak_bytes": BUDGET + n * MiB} for n in (320, 330)),
-    "peak": tuple({"phases": phases(profile_run=n * MiB)} for n in (320, 330)),
-    "kv_floor": tuple({"kv_cache_bytes": CACHE - n * MiB} for n in (320, 330)),
-    "load_peak": tuple({"phases": phases(load=n * MiB)} for n in (280, 290)),
+    "peak": tuple({"phases": phases(profile_run=n)} for n in (MiB, MiB + 1)),
+    "kv_floor": tuple({"kv_cache_bytes": CACHE - n} for n in (MiB, MiB + 1)),
+    "load_peak": tuple({"phases": phases(load=n)} for n in (MiB, MiB + 1)),
     "fragmentation": tuple({"fragmentation_bytes": GiB + n * MiB} for n in (150, 151)),
     "teardown": tuple({"teardown": Teardown(n * MiB)} for n in (710, 720)),
     "sleep": tuple({"sleep": Sleep(1, WEIGHTS + CACHE - n * MiB)} for n in (710, 720)),
@@ -86,7 +86,7 @@ def test_can_be_tuned_and_turned_off_by_name(check):
 
 def test_with_nothing_to_judge_every_check_says_why():
     empty = dict.fromkeys(("budget_bytes", "kv_cache_bytes", "sizing"))
-    judged = verdicts(engine(phases=(), stacks=(), **empty)).values()
+    judged = verdicts(engine(phases=(), stacks=(), **empty), None).values()
     assert {(verdict.status, bool(verdict.message)) for verdict in judged} == {
         ("not_measured", True)
     }
@@ -161,15 +161,6 @@ def test_what_a_sleeping_engine_keeps_is_held_to_its_baseline():
     assert (more.status, more.needs_baseline) == ("fail", True)
     assert "still holds 421 MiB, up by 21 MiB" in more.message
     assert statuses(asleep(900), replace(baseline, sleep_left_bytes=None))["sleep"] == "pass"
-
-
-def test_compiled_growth_only_warns_against_a_baseline_that_could_not_see_it():
-    profile = engine(context={"counting": "2"}, **growing(MiB, compiled=True))
-    first_release = figures_of(engine(stacks=(), context={}))
-    assert statuses(profile, first_release)["layer_growth"] == "warn"
-    assert (
-        statuses(profile, replace(first_release, context=profile.context))["layer_growth"] == "fail"
-    )
 
 
 def test_compiled_layers_are_not_measured():

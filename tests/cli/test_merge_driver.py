@@ -53,8 +53,14 @@ def clone(tmp_path, monkeypatch, command):
 
 
 def stored(**weights):
-    tests = {test: {"d": {"m": {"weights_bytes": f"{n} MiB"}}} for test, n in weights.items()}
-    return json.dumps({"format": 1, "tests": tests}, indent=2)
+    """All but an entry's first MiB is a place of its own, so that two changes add up."""
+
+    def entry(n):
+        places = {"first": MiB, **({f"up to {n}": (n - 1) * MiB} if n > 1 else {})}
+        return {"weights_bytes": f"{n} MiB", "places": {"kept by load": places}}
+
+    tests = {test: {"d": {"m": entry(n)}} for test, n in weights.items()}
+    return json.dumps({"format": 2, "tests": tests}, indent=2)
 
 
 def weights(clone):
@@ -115,15 +121,15 @@ def test_merged_baselines_pass_the_gate_on_the_merged_code_and_hide_nothing(clon
 
 def test_entries_merge_in_a_rebase_and_in_a_file_that_both_sides_added(clone):
     clone.commit("main", {})
-    clone.commit("a", {FILE: stored(one=1, both=2)})
-    clone.commit("b", {FILE: stored(two=3, both=2)})
+    clone.commit("a", {FILE: stored(one=1, both=1)})
+    clone.commit("b", {FILE: stored(two=3, both=1)})
     assert clone.merge("a", "b").returncode == 0
-    assert weights(clone) == {"one": 1, "both": 2, "two": 3}
+    assert weights(clone) == {"one": 1, "both": 1, "two": 3}
 
     clone.commit("c", {FILE: stored(both=10)}, start="a")
     clone.commit("d", {FILE: stored(one=1, both=6)}, start="a")
     clone.git("rebase", "c")
-    assert weights(clone) == {"both": 14}
+    assert weights(clone) == {"both": 15}
 
 
 def test_a_conflict_names_the_entry_and_the_remedy(clone):
@@ -141,7 +147,7 @@ def test_a_conflict_names_the_entry_and_the_remedy(clone):
 
 def test_an_unreadable_side_is_a_conflict_and_another_tools_file_merges_as_text(clone):
     other, lines = "baselines/accuracy.json", "[\n{},\n0,\n0,\n{}\n]\n"
-    newer = stored(a=2).replace('"format": 1', '"format": 99')
+    newer = stored(a=2).replace('"format": 2', '"format": 99')
     clone.commit("main", {FILE: stored(a=1), other: lines.format(0, 0)})
     clone.commit("a", {FILE: stored(a=5), other: lines.format(1, 0)})
     clone.commit("b", {FILE: newer, other: lines.format(0, 2)})

@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from pytest_memprofile._checks import judge
-from pytest_memprofile._data.figures import COUNTING, figures_of
+from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.policy import Policy
+from pytest_memprofile._data.upgrade import upgraded
 from pytest_memprofile._processes import link
 from tests.gallery.toys import Encoder, KiB, MiB, after_each, block_of
 
@@ -24,11 +25,11 @@ def verdict(check, profile, baseline=None):
     return next(v for v in judge([profile], baselines, Policy()) if v.check == check)
 
 
-def as_released(profile, **changes):
-    """The baseline that the first release would have stored."""
+def as_released(profile, now=None):
+    """The entry that the first release would have stored, as a later run reads it."""
     stacks = tuple(replace(stack, mean_growth_bytes_per_layer=None) for stack in profile.stacks)
-    context = {name: value for name, value in profile.context.items() if name != COUNTING}
-    return replace(figures_of(replace(profile, stacks=stacks, context=context)), **changes)
+    entry = figures_of(replace(profile, stacks=stacks, places=None))
+    return upgraded({profile.key: entry}, [now or profile])[profile.key]
 
 
 class Retaining(nn.Linear):
@@ -67,10 +68,10 @@ def test_growth_in_some_layers_fails_and_names_them(watch, at_fault, cache):
     faulty = one_pass(watch, [cache + MiB * (n in at_fault) for n in range(24)])
     assert verdict("layer_growth", healthy, figures_of(healthy)).status == "pass"
     assert verdict("layer_growth", faulty, figures_of(faulty)).status == "pass"
-    for baseline in (figures_of(healthy), as_released(healthy)):
-        found = verdict("layer_growth", faulty, baseline)
-        assert found.status == "fail"
-        assert f"each: {', '.join(f'layers.{n}' for n in at_fault)}\n" in found.message
+    found = verdict("layer_growth", faulty, figures_of(healthy))
+    assert found.status == "fail"
+    assert f"each: {', '.join(f'layers.{n}' for n in at_fault)}\n" in found.message
+    assert verdict("peak", faulty, as_released(healthy, faulty)).status == "fail"
 
 
 def test_growth_that_spreads_to_all_layers_fails(watch):
@@ -78,9 +79,10 @@ def test_growth_that_spreads_to_all_layers_fails(watch):
     assert verdict("layer_growth", one_pass(watch, [MiB] * 24), baseline).status == "fail"
 
 
-def test_a_released_baseline_of_uneven_layers_only_warns(watch):
+def test_the_mean_of_uneven_layers_is_not_yet_recorded_in_format_1(watch):
     profile = one_pass(watch, [MiB, 64 * KiB, 64 * KiB] * 8)
-    assert verdict("layer_growth", profile, as_released(profile)).status == "warn"
+    assert verdict("layer_growth", profile, as_released(profile)).status == "pass"
+    assert "layers (mean)" in verdict("baseline", profile, as_released(profile)).message
 
 
 @pytest.mark.parametrize("size", [0, 256 * KiB])
@@ -137,7 +139,9 @@ def test_watch_counts_all_that_the_module_holds(watch, form):
     assert 4 * MiB <= profile.weights_bytes < 4 * MiB + 64 * KiB
     without = figures_of(watch(nn.Identity(), print))
     assert verdict("peak", profile, without).status == "fail"
-    assert verdict("peak", profile, as_released(profile, requests_peak_bytes=0)).status == "warn"
+    registered = replace(without, weights_bytes=profile.weights_bytes - profile.unregistered_bytes)
+    (old,) = upgraded({profile.key: replace(registered, places=None)}, [profile]).values()
+    assert verdict("peak", profile, old).status == "pass"
 
 
 class Lru(collections.OrderedDict):

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_memprofile._baselines.file_format import SIZES
 from pytest_memprofile._checks import judge
 from pytest_memprofile._checks.unmeasured import with_unmeasured
 from pytest_memprofile._cli import main
-from pytest_memprofile._data.figures import figures_of
+from pytest_memprofile._data.figures import SIZES, figures_of
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Sleep, Stack
 from tests.checks.profiles import CACHE, WEIGHTS, engine
@@ -150,5 +149,5 @@ def test_more_threads_than_the_baselines_explain_only_their_own_scratch_space():
             v.status for v in judge([profile], {"engine": baseline}, Policy()) if v.check == "peak"
         )
 
-    assert [status(340 * 2**20, n) for n in ("1", "16")] == ["fail", "warn"]
+    assert [status(20 * 2**20, n) for n in ("1", "16")] == ["fail", "warn"]
     assert status(2**30, "16") == "fail"

@@ -1,0 +1,121 @@
+"""Reads the entries of earlier formats as today's. No check knows which release wrote an entry.
+
+Format 2 only lacks some figures. Format 1 also measured some differently, and only the run can say
+what such a figure left out, so an entry is upgraded beside its instance's profile. Files keep the
+entry as it was until an update replaces it.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from pytest_memprofile._data.figures import (
+    SIZES,
+    Figures,
+    figures_of,
+    peak_less_kv_cache,
+    startup_peak_phase,
+)
+from pytest_memprofile._data.names import number_in
+from pytest_memprofile._data.profile import Profile, name_and_rank
+from pytest_memprofile._data.sections import growth_of
+from pytest_memprofile._data.sizes import MiB
+
+
+def is_format_1(entry: Figures) -> bool:
+    """By the entry, since an update of one test leaves the others of its file as they are."""
+    return entry.places is None
+
+
+def without_retired_keys(context: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in context.items() if key != "counting"}
+
+
+def upgraded(entries: Mapping[str, Figures], profiles: Iterable[Profile]) -> dict[str, Figures]:
+    """The entries of these profiles, by `Profile.key`."""
+    found: dict[str, Figures] = {}
+    # Data-parallel replicas share an entry, so one that got requests must have the last word.
+    for profile in sorted(profiles, key=lambda p: p.phase("requests") is not None):
+        if profile.key in entries:
+            found[profile.key] = _upgraded(entries[profile.key], profile)
+    return found
+
+
+def _upgraded(entry: Figures, profile: Profile) -> Figures:
+    now = figures_of(profile)
+    if not is_format_1(entry) or is_format_1(now):
+        is_lacking = entry.sampler_warm_up_bytes is None and now.sampler_warm_up_bytes is not None
+        return replace(entry, not_yet_recorded=("sampler_warm_up_bytes",) if is_lacking else ())
+    for step in (_with_unregistered, _without_unseen_requests, _with_set_up_apart):
+        entry = step(entry, profile)
+    lacking = [
+        name
+        for name in (*SIZES, "kv_cache_tokens")
+        if getattr(entry, name) is None and getattr(now, name) is not None
+    ]
+    lacking += ["unregistered_bytes"] if profile.unregistered_bytes else []
+    lacking += (
+        growth_of(path, phase)
+        for phase, stacks in now.growth_bytes_per_layer.items()
+        for path in stacks
+        if entry.growth(phase, path) is None
+    )
+    return replace(entry, not_yet_recorded=tuple(lacking))
+
+
+def _with_unregistered(entry: Figures, profile: Profile) -> Figures:
+    """Of a watched module, format 1 counted only the parameters and buffers."""
+    more, peak = profile.unregistered_bytes, entry.requests_peak_bytes
+    return replace(
+        entry,
+        weights_bytes=entry.weights_bytes + more,
+        requests_peak_bytes=None if peak is None else peak + more,
+    )
+
+
+def _without_unseen_requests(entry: Figures, profile: Profile) -> Figures:
+    """Format 1 saw a generator or a coroutine being made, and nothing of its work."""
+    activation = (entry.requests_peak_bytes or 0) - (entry.startup_peak_bytes or 0)
+    is_unseen = profile.indirect_work and activation < MiB
+    return replace(entry, requests_peak_bytes=None) if is_unseen else entry
+
+
+def _with_set_up_apart(entry: Figures, profile: Profile) -> Figures:
+    """Format 1 counted a shared fixture's requests with its first test's. They are warm-up now."""
+    warm_ups = [phase for phase in profile.phases if phase.name == "warm_up"]
+    set_up = warm_ups[1:] if profile.engine == "vllm" else warm_ups  # vLLM has one of its own
+    if not set_up:
+        return entry
+    own, peak = profile.phase("requests"), entry.requests_peak_bytes
+    # The stored peak is the fixture's if the test's own requests come nowhere near it.
+    idle = entry.weights_bytes
+    is_fixtures = peak is not None and (
+        own is None or 2 * (peak_less_kv_cache(profile, own) - idle) < peak - idle
+    )
+    start_up = entry.startup_peak_bytes
+    if startup_peak_phase(profile) in set_up:
+        start_up = max(start_up or 0, peak or 0) if is_fixtures else None
+    ran = {(stack.phase, stack.path) for stack in profile.stacks}
+    growth = {phase: dict(stacks) for phase, stacks in entry.growth_bytes_per_layer.items()}
+    for path in list(growth.get("requests", ())):
+        if ("warm_up", path) in ran and ("requests", path) not in ran:
+            growth.setdefault("warm_up", {})[path] = growth["requests"].pop(path)
+    return replace(
+        entry,
+        startup_peak_bytes=start_up,
+        requests_peak_bytes=peak if own else None,
+        growth_bytes_per_layer=growth,
+    )
+
+
+def are_numbered_in_run(entries: Mapping[str, Figures], names: Iterable[str]) -> bool:
+    """Format 1 numbered default names within the run, as `names` are, and not within the test."""
+    return sorted(entries) == sorted(names) and all(map(is_format_1, entries.values()))
+
+
+def may_lack_entry(
+    ranks: Iterable[Profile], stem: str, others: Iterable[tuple[str, Figures]]
+) -> bool:
+    """Format 1 stored a shared instance only with its first test, and with those that called it."""
+    return all(p.indirect_work or not p.phase("requests") for p in ranks) and any(
+        is_format_1(entry) and number_in(name_and_rank(key)[0], stem) for key, entry in others
+    )
