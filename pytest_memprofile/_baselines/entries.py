@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pytest_memprofile._baselines.file_format import Key
 from pytest_memprofile._baselines.layout import split_id
-from pytest_memprofile._data.figures import SIZES, Figures, figures_of
+from pytest_memprofile._data.figures import COUNTS, HELD_AS_SUMS, SIZES, TABLES, Figures, figures_of
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import TestRecord, Verdict, late_verdicts
@@ -69,8 +69,9 @@ def _differences(old: Figures, new: Figures) -> Iterator[str]:
         elif change := after[name] - before[name]:
             was, now = format_size(before[name]), format_size(after[name])
             yield f"{name} {was} → {now} ({format_change(change)})"
-    if old.kv_cache_tokens != new.kv_cache_tokens:
-        yield f"kv_cache_tokens {old.kv_cache_tokens or 'unset'} → {new.kv_cache_tokens or 'unset'}"
+    for name in COUNTS:
+        if getattr(old, name) != getattr(new, name):
+            yield f"{name} {getattr(old, name) or 'unset'} → {getattr(new, name) or 'unset'}"
     if (old.places is None) != (new.places is None):
         yield "places dropped" if new.places is None else "places (new)"
     yield from _fault_changes(old, new)
@@ -95,8 +96,12 @@ def _sizes(figures: Figures) -> dict[str, int]:
         for name in SIZES
         if (size := getattr(figures, name)) is not None
     }
-    if figures.undercharged is not None:
-        sizes["undercharged"] = sum(figures.undercharged.values())
+    for name in TABLES:
+        if (table := getattr(figures, name)) is not None and name in HELD_AS_SUMS:
+            sizes[name] = sum(table.values())
+        elif table:
+            sizes |= {f"{name} of {key}": size for key, size in table.items()}
+    sizes |= {f"call of {name}": sum(places.values()) for name, places in figures.calls.items()}
     sizes |= {name: sum(places.values()) for name, places in (figures.limits or {}).items()}
     for phase, stacks in sorted(figures.growth_bytes_per_layer.items()):
         sizes |= {f"growth of {stack} in {phase}": size for stack, size in sorted(stacks.items())}

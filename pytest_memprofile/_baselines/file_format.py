@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_memprofile._data.faults import Fault
-from pytest_memprofile._data.figures import SIZES, Figures
+from pytest_memprofile._data.figures import COUNTS, SIZES, TABLES, Figures
 from pytest_memprofile._data.places import OTHER, Sizes
 from pytest_memprofile._data.sizes import KiB, MiB, format_size, parse_size
 from pytest_memprofile._data.upgrade import without_retired_keys
@@ -18,8 +18,8 @@ BASELINE_FORMAT = 3
 MAX_BYTES = 128 * MiB
 
 _GROWTH, _CONTEXT = "growth_bytes_per_layer", "context"
-_TOKENS, _PLACES, _KNOWN = "kv_cache_tokens", "places", "known_faults"
-_LIMITS, _UNDERCHARGED = "limits", "undercharged"
+_PLACES, _KNOWN = "places", "known_faults"
+_SECTIONS = (_PLACES, "calls", "limits")
 
 
 class Key(NamedTuple):
@@ -63,12 +63,12 @@ def _figures(stored: object, where: tuple[str, ...]) -> Figures:
                 }
                 for phase, stacks in _members(value, here)
             }
-        elif name == _TOKENS:
+        elif name in COUNTS:
             if value is not None:
                 fields[name] = _count(value, here)
-        elif name == _UNDERCHARGED:
+        elif name in TABLES:
             fields[name] = _places(value, here)
-        elif name in (_PLACES, _LIMITS):
+        elif name in _SECTIONS:
             fields[name] = {
                 section: _places(places, (*here, section))
                 for section, places in _members(value, here)
@@ -80,9 +80,7 @@ def _figures(stored: object, where: tuple[str, ...]) -> Figures:
             context = {key: _text(text, (*here, key)) for key, text in _members(value, here)}
             fields[name] = without_retired_keys(context)
         else:
-            known = ", ".join(
-                (*SIZES, _TOKENS, _GROWTH, _PLACES, _UNDERCHARGED, _LIMITS, _KNOWN, _CONTEXT)
-            )
+            known = ", ".join((*SIZES, *COUNTS, _GROWTH, *TABLES, *_SECTIONS, _KNOWN, _CONTEXT))
             raise _invalid(here, f"unknown figure; use {known}")
     if "weights_bytes" not in fields:
         raise _invalid(where, "weights_bytes is missing; restore it, or delete the whole entry")
@@ -114,7 +112,7 @@ def _count(value: object, where: tuple[str, ...]) -> int:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if not re.fullmatch(r"[0-9]{1,20}", text := str(value).strip()):
-        raise _invalid(where, f"{value!r} is not a number of tokens; write one like 131072")
+        raise _invalid(where, f"{value!r} is not a whole number; write one like 131072")
     return int(text)
 
 
@@ -160,17 +158,17 @@ def _stored(figures: Figures) -> dict[str, object]:
     stored: dict[str, object] = {
         name: exact_size(size) for name in SIZES if (size := getattr(figures, name)) is not None
     }
-    if figures.kv_cache_tokens is not None:
-        stored[_TOKENS] = figures.kv_cache_tokens
+    stored |= {name: count for name in COUNTS if (count := getattr(figures, name)) is not None}
     if figures.growth_bytes_per_layer:
         stored[_GROWTH] = {
             phase: {stack: exact_size(size) for stack, size in sorted(stacks.items())}
             for phase, stacks in sorted(figures.growth_bytes_per_layer.items())
         }
-    if figures.undercharged is not None:
-        stored[_UNDERCHARGED] = _stored_places(figures.undercharged)
-    for name, sections in ((_PLACES, figures.places), (_LIMITS, figures.limits)):
-        if sections is not None:
+    for name in TABLES:
+        if (table := getattr(figures, name)) is not None:
+            stored[name] = _stored_places(table)
+    for name in _SECTIONS:
+        if (sections := getattr(figures, name)) != getattr(Figures(), name):
             stored[name] = {key: _stored_places(sizes) for key, sizes in sorted(sections.items())}
     if figures.known_faults:
         stored[_KNOWN] = {

@@ -6,7 +6,7 @@ from typing import Any
 from pytest_memprofile._baselines.merging_cache import Cache, merge_cache
 from pytest_memprofile._baselines.merging_places import merge_places
 from pytest_memprofile._baselines.three_way import NOISE, Unknowable, pick, summed
-from pytest_memprofile._data.figures import MEAN, Figures
+from pytest_memprofile._data.figures import HELD_AS_SUMS, MEAN, TABLES, Figures
 from pytest_memprofile._data.sections import (
     Sections,
     abridged,
@@ -95,7 +95,11 @@ def _summed(versions: Versions) -> Figures:
         "sleep_left_bytes": _sleep_left(versions, sections, places),
         "growth_bytes_per_layer": _growth(versions, sections, places),
         "places": abridged(places),
-        "limits": _limits(versions),
+        **{
+            name: _key_by_key(name, versions)
+            for name in ("limits", "calls", *TABLES)
+            if name not in HELD_AS_SUMS
+        },
         "context": {},
     }
     for name in (field.name for field in fields(Figures) if field.name not in merged):
@@ -103,11 +107,11 @@ def _summed(versions: Versions) -> Figures:
     return Figures(**merged)
 
 
-def _limits(versions: Versions) -> Sections | None:
-    """Two changes to one step's peak need not add up, so each may have changed on one side only."""
-    base, ours, theirs = (version.limits for version in versions)
+def _key_by_key(field: str, versions: Versions) -> Any:
+    """Two changes to one peak need not add up, so each may have changed on one side only."""
+    base, ours, theirs = (getattr(version, field) for version in versions)
     if base is None or ours is None or theirs is None:
-        return pick(base, ours, theirs, "limits")
+        return pick(base, ours, theirs, field)
     merged = {
         name: pick(base.get(name), ours.get(name), theirs.get(name), name)
         for name in sorted(ours.keys() | theirs.keys())

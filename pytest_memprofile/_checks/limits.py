@@ -1,13 +1,14 @@
 """Default tolerances. docs/checks.md gives the reason for each."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 from pytest_memprofile._checks.case import Case
 from pytest_memprofile._data.faults import Fault
-from pytest_memprofile._data.figures import MEAN, Figures
+from pytest_memprofile._data.figures import HELD_AS_SUMS, MEAN, TABLES, Figures
+from pytest_memprofile._data.places import Sizes
 from pytest_memprofile._data.policy import Policy, Tolerance
 from pytest_memprofile._data.profile import Profile, Retained
 from pytest_memprofile._data.sections import Sections, abridged, added
@@ -31,6 +32,8 @@ DEFAULTS = {
     "request_leak": (Tolerance(16 * KiB), Tolerance(16 * KiB)),
     "teardown": (Tolerance(8 * MiB, 0.05), Tolerance(150 * MiB, 0.05)),
     "sleep": (Tolerance(4 * MiB, 0.05), Tolerance(150 * MiB, 0.05)),
+    "headroom": (Tolerance(150 * MiB), Tolerance(150 * MiB, 0.02)),
+    "out_of_memory": (Tolerance(1 * MiB), Tolerance(64 * MiB, 0.02)),
     "stray_device": (Tolerance(), Tolerance()),
 }
 
@@ -49,6 +52,7 @@ _HELD_BY = {
     "kv_cache_bytes": ("kv_floor", "budget_bytes"),
     "fragmentation_bytes": ("fragmentation", "fragmentation_bytes"),
     "sleep_left_bytes": ("sleep", "sleep_left_bytes"),
+    "refused_bytes": ("out_of_memory", "refused_bytes"),
 }
 
 
@@ -67,7 +71,9 @@ def allowance(figure: str, stored: Figures, profile: Profile, policy: Policy) ->
     if check == "kv_floor":
         cache = stored.kv_cache_bytes or 0
         reference = (stored.budget_bytes or cache) - cache
-    if check in policy.tolerances or check in ("fragmentation", "sleep"):
+    if check == "out_of_memory" and not reference:
+        return 0  # a first refusal is news, however small
+    if check in policy.tolerances or check in ("fragmentation", "sleep", "out_of_memory"):
         return tolerance(check, profile, policy).of(reference)
     # Weights are the same in every run, so they bring no noise.
     if check == "load_peak":
@@ -82,6 +88,21 @@ def allowance(figure: str, stored: Figures, profile: Profile, policy: Policy) ->
 
 def step_allowance(section: str, stored: int, profile: Profile, policy: Policy) -> int:
     return tolerance("sleep" if section == ASLEEP else "step_peak", profile, policy).of(stored)
+
+
+def table_allowance(table: str, stored: int, profile: Profile, policy: Policy) -> int:
+    check = TABLES[table]
+    if check != "teardown":
+        return tolerance(check, profile, policy).of(stored)
+    if check in policy.tolerances:
+        return policy.tolerances[check].of(profile.weights_bytes)
+    return tolerance("peak", profile, Policy()).of(stored)  # its own is for the first recording
+
+
+def call_allowance(stored: int, profile: Profile, policy: Policy) -> int:
+    """A share that the user has set for `peak` includes the weights."""
+    weights = profile.weights_bytes if "peak" in policy.tolerances else 0
+    return tolerance("peak", profile, policy).of(stored + weights)
 
 
 def fault_of(
@@ -120,6 +141,7 @@ def figures_to_store(
         measured = replace(measured, places=abridged(measured.places))
     if measured.limits is not None:
         measured = replace(measured, limits=abridged_steps(measured.limits))
+    measured = replace(measured, calls=abridged_steps(measured.calls))
     if stored is None or (stored.places is None) != (measured.places is None):
         return measured
 
@@ -152,11 +174,16 @@ def figures_to_store(
         }
         for phase, stacks in measured.growth_bytes_per_layer.items()
     }
+    changes["request_count"] = measured.request_count
     changes["limits"] = _steady_steps(stored.limits, measured.limits, profile, policy)
-    before, now = (sum((each.undercharged or {}).values()) for each in (stored, measured))
-    is_steady = abs(now - before) <= tolerance("undercharge", profile, policy).of(before)
-    if not (is_steady and stored.undercharged and measured.undercharged):
-        changes["undercharged"] = measured.undercharged
+    changes["calls"] = _steady_sections(
+        stored.calls, measured.calls, lambda _, old: call_allowance(old, profile, policy)
+    )
+    for name in TABLES:
+        old, new = getattr(stored, name), getattr(measured, name)
+        changes[name] = (
+            new if None in (old, new) else _steady_table(name, old, new, profile, policy)
+        )
     updated = replace(stored, **changes)
     if updated == stored:
         return stored
@@ -170,10 +197,26 @@ def _steady_steps(
         return stored  # this run was not to measure them
     if stored is None or measured is None:
         return measured
+    return _steady_sections(
+        stored, measured, lambda section, old: step_allowance(section, old, profile, policy)
+    )
 
+
+def _steady_table(name: str, old: Sizes, new: Sizes, profile: Profile, policy: Policy) -> Sizes:
+    def is_steady(before: int, now: int) -> bool:
+        return abs(now - before) <= table_allowance(name, before, profile, policy)
+
+    if name in HELD_AS_SUMS:
+        return old if is_steady(sum(old.values()), sum(new.values())) else new
+    return {key: old[key] if key in old and is_steady(old[key], n) else n for key, n in new.items()}
+
+
+def _steady_sections(
+    stored: Sections, measured: Sections, allowed: Callable[[str, int], int]
+) -> Sections:
     def is_steady(section: str) -> bool:
         old, new = (sum(each[section].values()) for each in (stored, measured))
-        return abs(new - old) <= step_allowance(section, old, profile, policy)
+        return abs(new - old) <= allowed(section, old)
 
     return {
         n: stored[n] if n in stored and is_steady(n) else sizes for n, sizes in measured.items()

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, fields, replace
 
 from pytest_memprofile._data.faults import Fault
-from pytest_memprofile._data.places import Sizes
+from pytest_memprofile._data.places import OTHER, Sizes
 from pytest_memprofile._data.profile import SERVING, START_UP_PEAKS, Phase, Profile
-from pytest_memprofile._data.sections import Sections, places_in, sections_of
+from pytest_memprofile._data.sections import Sections, added, places_in, sections_of
 from pytest_memprofile._data.steps import sections_of_workload
 
 # Keys of `context` that the gate itself reads.
@@ -37,15 +37,22 @@ class Figures:
     kv_cache_tokens: int | None = None
     fragmentation_bytes: int | None = None
     sleep_left_bytes: int | None = None
+    refused_bytes: int | None = None  # the largest allocation that the device refused
+    request_count: int | None = None
     growth_bytes_per_layer: dict[str, dict[str, int]] = field(default_factory=dict)  # phase, path
     # None in an entry of format 1. They explain the figures, and alone make no difference.
     places: Sections | None = field(default=None, compare=False)
     undercharged: Sizes | None = None  # by how much each of the engine's own figures is too low
     limits: Sections | None = None  # the workload's steps, each by place
+    calls: Sections = field(default_factory=dict)  # each method's highest call, by place
+    left: Sizes | None = None  # what outlives it, by place
+    headroom: Sizes | None = None  # the device's least free memory, by phase
     known_faults: tuple[Fault, ...] = ()
     context: dict[str, str] = field(default_factory=dict)
     # What the run measured and the entry is too old to have. The upgrade sets it; no file has it.
     not_yet_recorded: tuple[str, ...] = field(default=(), compare=False)
+    # By figure: how much of a rise is work that the entry's own run did not do, or did not count.
+    explained: Sizes = field(default_factory=dict, compare=False)
 
     def growth(self, phase: str, path: str) -> int | None:
         return self.growth_bytes_per_layer.get(phase, {}).get(path)
@@ -63,12 +70,19 @@ class Figures:
             requests_kept_bytes=None,
             requests_peak_bytes=None,
             sleep_left_bytes=None,
+            request_count=None,
+            calls={},
+            headroom=self.headroom and {p: n for p, n in self.headroom.items() if p not in SERVING},
             growth_bytes_per_layer=growth,
             context={},
         )
 
 
 SIZES = tuple(each.name for each in fields(Figures) if each.name.endswith("_bytes"))
+COUNTS = ("kv_cache_tokens", "request_count")
+# The fields that are sizes by name, each with the check that holds it.
+TABLES = {"undercharged": "undercharge", "left": "teardown", "headroom": "headroom"}
+HELD_AS_SUMS = ("undercharged", "left")  # in the others, each size is a figure of its own
 
 
 def peak_less_kv_cache(profile: Profile, phase: Phase) -> int:
@@ -110,12 +124,26 @@ def figures_of(profile: Profile) -> Figures:
         kv_cache_tokens=profile.kv_cache_tokens,
         fragmentation_bytes=profile.fragmentation_bytes,
         sleep_left_bytes=profile.sleep.left_bytes if profile.sleep else None,
+        refused_bytes=_largest_refused(profile),
+        request_count=profile.requests.count if profile.requests else None,
+        calls={
+            call.name: added(call.places, {OTHER: call.peak_bytes - sum(call.places.values())})
+            for call in profile.calls
+        },
+        left=profile.teardown.places if profile.teardown else None,
+        headroom=profile.headroom or None,
         growth_bytes_per_layer=growth,
         undercharged=_undercharged(profile),
         limits=sections_of_workload(profile),
         context=profile.context,
     )
     return figures if profile.places is None else _with_parts(figures, profile)
+
+
+def _largest_refused(profile: Profile) -> int | None:
+    if profile.refusals is None:
+        return None
+    return max((refusal.size_bytes for refusal in profile.refusals), default=0)
 
 
 def _undercharged(profile: Profile) -> Sizes | None:

@@ -27,6 +27,8 @@ SERVING: tuple[PhaseName, ...] = ("requests", "sleep", "weight_update")  # the r
 START_UP_PEAKS: tuple[PhaseName, ...] = ("profile_run", "kv_cache", "graph_capture", "warm_up")
 # Prefill, decode and mixed are the model's forward pass, by what the step holds.
 StepKind = Literal["encoder", "prefill", "decode", "mixed", "sampler", "pooler", "draft", "sleep"]
+# The last two are no instances, but own what no instance does.
+EngineKind = Literal["vllm", "factory", "watch", "test", "child"]
 Shape = Literal["flat", "step", "steady", "sawtooth"]
 
 GARBAGE = "a reference cycle that waits for the garbage collector"  # as a holder
@@ -172,6 +174,38 @@ class Teardown:
     # The part of `left_bytes` that only the engine's own process-wide caches hold.
     known_bytes: int = 0
     known: tuple[Retained, ...] = ()
+    places: Sizes = field(default_factory=dict)  # with what is left outside torch
+
+
+@dataclass(frozen=True)
+class Call:
+    """The highest call of one method."""
+
+    name: str
+    peak_bytes: int  # above what the instance held as it began
+    stayed_bytes: int = 0  # the part of that which it kept, results aside
+    places: Sizes = field(default_factory=dict)  # of the rest
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """An allocation that the device had no room for."""
+
+    size_bytes: int
+    free_bytes: int
+    phase: PhaseName
+    line: str | None = None
+    held_bytes: int = 0  # by the instance itself
+    survived: bool = True  # the test went on to pass
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    """Who had the device when it was at its fullest, in one phase of the instance's."""
+
+    phase: PhaseName
+    own_bytes: int
+    others_bytes: int
 
 
 @dataclass(frozen=True)
@@ -243,7 +277,7 @@ class Profile:
     pid: int
     device: str
     device_info: Device
-    engine: Literal["vllm", "factory", "watch"]
+    engine: EngineKind
     observed: bool = False  # the test started it without the fixture
     first_test: bool = True  # start-up is judged with this test
     indirect_work: bool = False  # some ran in its sub-objects, generators, coroutines or threads
@@ -270,6 +304,13 @@ class Profile:
     concurrent_stacks: tuple[str, ...] = ()  # ran, but never without another thread's layers
     sizing: Sizing | None = None
     requests: Requests | None = None
+    calls: tuple[Call, ...] = ()
+    overlapping_calls: int = 1  # the most at once, where the meter cannot tell threads apart
+    refusals: tuple[Refusal, ...] | None = None  # None in a report of format 1 or 2
+    occupancy: tuple[Occupancy, ...] = ()
+    least_others_bytes: int | None = None  # of the device, whenever it looked
+    beside: Sizes = field(default_factory=dict)  # the most that each other owner in the test held
+    headroom: Sizes = field(default_factory=dict)  # by phase, where it shared the device with them
     sleep: Sleep | None = None
     teardown: Teardown | None = None
     workload: Workload | None = None  # None where the engine is not to be taken to its limits
@@ -286,6 +327,10 @@ class Profile:
     def key(self) -> str:
         """Names this instance and rank among those of its test."""
         return instance_key(self.name, self.rank)
+
+    @property
+    def is_instance(self) -> bool:
+        return self.engine not in ("test", "child")
 
     def kv_cache_in(self, phase: Phase) -> int:
         if phase.kv_cache_bytes is not None:
@@ -312,5 +357,8 @@ def without_requests(profile: Profile) -> Profile:
         phases=tuple(phase for phase in profile.phases if phase.name != "requests"),
         stacks=tuple(stack for stack in profile.stacks if stack.phase != "requests"),
         requests=None,
+        calls=(),
+        refusals=profile.refusals and tuple(r for r in profile.refusals if r.phase not in SERVING),
+        occupancy=tuple(each for each in profile.occupancy if each.phase not in SERVING),
         sleep=None,
     )

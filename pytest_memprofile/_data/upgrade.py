@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from pytest_memprofile._data.figures import (
     SIZES,
+    TABLES,
     Figures,
     figures_of,
     peak_less_kv_cache,
@@ -24,6 +25,11 @@ from pytest_memprofile._data.sizes import MiB
 def is_format_1(entry: Figures) -> bool:
     """By the entry, since an update of one test leaves the others of its file as they are."""
     return entry.places is None
+
+
+def is_older(entry: Figures) -> bool:
+    """Of format 1 or 2."""
+    return entry.refused_bytes is None
 
 
 def without_retired_keys(context: Mapping[str, str]) -> dict[str, str]:
@@ -42,16 +48,19 @@ def upgraded(entries: Mapping[str, Figures], profiles: Iterable[Profile]) -> dic
 
 def _upgraded(entry: Figures, profile: Profile) -> Figures:
     now = figures_of(profile)
-    if not is_format_1(entry) or is_format_1(now):
-        is_lacking = entry.sampler_warm_up_bytes is None and now.sampler_warm_up_bytes is not None
-        return replace(entry, not_yet_recorded=("sampler_warm_up_bytes",) if is_lacking else ())
+    if not is_older(entry) or is_format_1(now):
+        return entry
+    later = ("sampler_warm_up_bytes", "refused_bytes", "calls", *TABLES)
+    lacking = [name for name in later if _has(now, name) and not _has(entry, name)]
+    if not is_format_1(entry):
+        return replace(entry, not_yet_recorded=tuple(lacking))
     for step in (_with_unregistered, _without_unseen_requests, _with_set_up_apart):
         entry = step(entry, profile)
-    lacking = [
+    lacking += (
         name
         for name in (*SIZES, "kv_cache_tokens")
-        if getattr(entry, name) is None and getattr(now, name) is not None
-    ]
+        if name not in later and _has(now, name) and not _has(entry, name)
+    )
     lacking += ["unregistered_bytes"] if profile.unregistered_bytes else []
     lacking += (
         growth_of(path, phase)
@@ -60,6 +69,10 @@ def _upgraded(entry: Figures, profile: Profile) -> Figures:
         if entry.growth(phase, path) is None
     )
     return replace(entry, not_yet_recorded=tuple(lacking))
+
+
+def _has(figures: Figures, name: str) -> bool:
+    return bool(getattr(figures, name) != getattr(Figures(), name))
 
 
 def _with_unregistered(entry: Figures, profile: Profile) -> Figures:

@@ -635,6 +635,7 @@ class Recorder:
             stacks=self.layers.stacks(),
             compiled_stacks=self.layers.unseen(),
             requests=self._requests.summary(base) if self._requests else None,
+            refusals=(),
             teardown=self._teardown,
             strays=None if self._strays is None else tuple(self._strays.values()),
             errors=tuple(self._errors),

@@ -8,7 +8,7 @@ from pytest_memprofile._baselines.file_format import read_entries
 from pytest_memprofile._checks import judge
 from pytest_memprofile._checks.case import NOT_YET_RECORDED
 from pytest_memprofile._checks.unmeasured import with_unmeasured
-from pytest_memprofile._data.figures import Figures, figures_of
+from pytest_memprofile._data.figures import TABLES, Figures, figures_of
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Phase, Stack
 from pytest_memprofile._data.sizes import MiB
@@ -38,6 +38,11 @@ def entry(requests, *, watched=False, layers=True):
         requests_peak_bytes=(500 + requests) * MiB,
         growth_bytes_per_layer={"requests": {"layers": MiB}} if layers else {},
     )
+
+
+def as_format_2(figures):
+    later = ("sampler_warm_up_bytes", "refused_bytes", "request_count", *TABLES)
+    return replace(figures, calls={}, **dict.fromkeys(later))
 
 
 def gate(profile, stored):
@@ -117,8 +122,11 @@ def test_format_2_lacks_the_samplers_warm_up():
     profile = run()
     sampler = Phase("sampler_warm_up", 500 * MiB, 600 * MiB, 500 * MiB)
     profile = replace(profile, phases=(*profile.phases, sampler))
-    objections, listed = gate(profile, replace(figures_of(profile), sampler_warm_up_bytes=None))
-    assert (objections, listed) == (set(), f"sampler_warm_up_bytes: {NOT_YET_RECORDED.message}")
+    objections, listed = gate(profile, as_format_2(figures_of(profile)))
+    assert (objections, listed) == (
+        set(),
+        f"sampler_warm_up_bytes, refused_bytes: {NOT_YET_RECORDED.message}",
+    )
 
 
 def test_format_2_loses_only_the_key_that_nothing_reads():

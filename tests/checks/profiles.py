@@ -36,6 +36,7 @@ def engine(mode="virtual", **changes):
         activation_bytes=ACTIVATION,
         kv_cache_bytes=CACHE,
         phases=phases(),
+        refusals=(),
         stacks=(Stack("layers", "profile_run", 32, 0),),
         sizing=Sizing(WEIGHTS + ACTIVATION, WEIGHTS + ACTIVATION, 0, 0),
     )

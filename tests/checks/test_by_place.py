@@ -257,7 +257,7 @@ def test_an_entry_is_short_and_reads_back(tmp_path):
     document = json.loads(file.read_text())
     document["tests"]["t"]["d"]["i"]["kv_cache_tokens"] = "1,5"
     file.write_text(json.dumps(document))
-    with pytest.raises(MemprofileError, match="'1,5' is not a number of tokens"):
+    with pytest.raises(MemprofileError, match="'1,5' is not a whole number"):
         read_entries(file)
 
 

@@ -51,7 +51,7 @@ def test_removing_any_figure_or_stack_fails(seed):
     for less in removals(profile):
         assert any("was not measured" in v.message for v in failures(less, baseline))
         gone |= {name for name in SIZES if getattr(figures_of(less), name) is None}
-    assert gone == set(SIZES) - {"weights_bytes"}  # which every profile has
+    assert gone == set(SIZES) - {"weights_bytes", "refused_bytes"}  # which every profile has
 
 
 def test_one_replica_may_answer_for_the_requests_of_all():
