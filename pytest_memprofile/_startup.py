@@ -7,7 +7,10 @@ import functools
 import os
 
 from pytest_memprofile import _import_log as import_log
+from pytest_memprofile._data.messages import PARENT_VARIABLE
 from pytest_memprofile._devices.spec import DeviceSpec, spec_from_environment
+from pytest_memprofile._engines.factory import join_parent
+from pytest_memprofile._patching import when_imported
 from pytest_memprofile._processes import last_work
 from pytest_memprofile._simulation.models import hubs
 
@@ -34,6 +37,8 @@ def join_run() -> None:
     spec = spec_from_environment()
     if spec and (spec.dry_run or os.environ.get(hubs.MODELS_VARIABLE)):
         _use_configs_alone()
+    if spec and (parent := os.environ.get(PARENT_VARIABLE)):
+        when_imported("torch", lambda _: join_parent(spec, parent))
     if spec and spec.driver == "ascend":
         from pytest_memprofile._engines.vllm import ascend as vllm_ascend
         from pytest_memprofile._simulation import ascend

@@ -35,6 +35,7 @@ class BaselineStore:
         self._root = root
         self._cache: dict[str, Entries | str] = {}  # by module; text is why it is unreadable
         self._by_test: dict[str, dict[str, Entries]] = {}
+        self._leaving: dict[str, list[Figures]] = {}
 
     def lookup(self, test_id: str, profiles: Iterable[Profile]) -> dict[str, Figures]:
         """The stored figures of those profiles that have any, by `Profile.key`."""
@@ -57,6 +58,16 @@ class BaselineStore:
         """All entries of the test's module."""
         return self._cached(split_id(test_id)[0])
 
+    def leaving_memory(self, device: str) -> list[Figures]:
+        """The entries of any module in which something outlives an instance or a test."""
+        if device not in self._leaving:
+            found = self._leaving[device] = []
+            for names in stored_modules(self.folder):
+                with contextlib.suppress(MemprofileError):  # its own tests say what is wrong
+                    entries = self._cached(names[0]).items()
+                    found += (f for key, f in entries if key.device == device and f.left)
+        return self._leaving[device]
+
     def update(self, records: Iterable[TestRecord]) -> list[str]:
         """Merge in the records that may be recorded, and say what changed."""
         modules = measured_by_module(list(records))
@@ -69,8 +80,12 @@ class BaselineStore:
                 entries = edits.open(file)
                 for key, (profile, policy, verdicts) in sorted(modules[module].items()):
                     old = entries.get(key)
+                    measured = figures_of(profile)
+                    if measured.left is None:  # it outlived the test
+                        late = (v.left for v in verdicts if v.left is not None)
+                        measured = replace(measured, left=next(late, old.left if old else None))
                     new = entries[key] = replace(
-                        figures_to_store(old, figures_of(profile), profile, policy),
+                        figures_to_store(old, measured, profile, policy),
                         known_faults=faults_to_store(old.known_faults if old else (), verdicts),
                     )
                     if new != old:
@@ -161,6 +176,7 @@ class BaselineStore:
         finally:
             self._cache.clear()
             self._by_test.clear()
+            self._leaving.clear()
             os.close(lock)
 
 

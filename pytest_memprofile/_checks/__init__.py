@@ -12,6 +12,7 @@ from pytest_memprofile._checks.known_faults import excused, gone
 from pytest_memprofile._checks.layer_growth import layer_growth
 from pytest_memprofile._checks.limits import tolerance
 from pytest_memprofile._checks.request_leak import own_series, request_leak
+from pytest_memprofile._checks.room import headroom, out_of_memory
 from pytest_memprofile._checks.undercharge import undercharge
 from pytest_memprofile._checks.unreleased import sleep, stray_device, teardown
 from pytest_memprofile._data.faults import Fault
@@ -25,6 +26,7 @@ CHECKS: dict[str, Callable[[Case], Finding]] = {
     check.__name__: check
     for check in (
         layer_growth,
+        out_of_memory,
         neighbour,
         undercharge,
         profile_covers_run,
@@ -37,11 +39,13 @@ CHECKS: dict[str, Callable[[Case], Finding]] = {
         kv_floor,
         load_peak,
         fragmentation,
+        headroom,
         teardown,
         sleep,
         stray_device,
     )
 }
+_OF_ANY_OWNER = ("out_of_memory", "peak", "teardown")
 OF_WORKLOAD = ("step_peak", "worst_request", "kv_leak", "request_leak")
 
 
@@ -96,6 +100,7 @@ def _verdict(profile: Profile, check: str, finding: Finding, cause: str | None) 
         changes=finding.changes,
         gained_bytes=finding.gained,
         caused_by=cause,
+        left=profile.teardown.places if check == "teardown" and profile.teardown else None,
         faults=(finding.fault,) if finding.fault and finding.status == "fail" else (),
     )
 
@@ -122,6 +127,8 @@ def _findings(
     findings: dict[str, Finding] = {}
     asked_for_baseline = False
     for name, check in CHECKS.items():
+        if not (profile.is_instance or name in _OF_ANY_OWNER):
+            continue
         if name in policy.disabled:
             findings[name] = not_measured("turned off")
             continue

@@ -1,5 +1,8 @@
 """`peak`, `kv_floor`, `load_peak` and `fragmentation`: figures against their stored values."""
 
+from dataclasses import replace
+
+from pytest_memprofile._checks.calls import highest_call
 from pytest_memprofile._checks.case import (
     JUDGED_EARLIER,
     NOT_YET_RECORDED,
@@ -10,17 +13,13 @@ from pytest_memprofile._checks.case import (
     message,
     no_baseline,
     not_measured,
-    only_a_warning,
 )
 from pytest_memprofile._checks.changes import change_lines, changes_in
 from pytest_memprofile._checks.evidence import CYCLE, PHASES, context_changes, largest_in
 from pytest_memprofile._checks.limits import allowance, token_allowance
-from pytest_memprofile._data.figures import THREADS, startup_peak_phase
+from pytest_memprofile._data.figures import startup_peak_phase
 from pytest_memprofile._data.profile import PhaseName
 from pytest_memprofile._data.sizes import MiB, format_change, format_size
-
-# torch's CPU attention gives each thread a block of 256 × 512 scores in float32, and a few more.
-_SCRATCH_PER_THREAD = 2 * MiB
 
 # For each part of a peak: a short label, a headline's subject, and the phase that it comes from.
 _PARTS: dict[str, tuple[str, str, PhaseName]] = {
@@ -34,9 +33,26 @@ _PARTS: dict[str, tuple[str, str, PhaseName]] = {
 
 
 def peak(case: Case) -> Finding:
-    profile = case.profile
-    if profile.raised:
+    if case.profile.raised:
         return UNFINISHED
+    call = highest_call(case)
+    if not case.profile.is_instance:
+        return call or not_measured("there is no baseline")
+    whole = _peak_of_phases(case)
+    if call is None or call.status != "fail":
+        return whole
+    if whole.status != "fail":
+        return call
+    # What the rest of its process took is in no phase, so it may be another cause.
+    named = {change.name for change in whole.changes}
+    if all(change.name in named for change in call.changes if change.line):
+        return whole
+    text = message(whole.message, [("also", call.headline)]) + call.evidence
+    return replace(whole, message=text, changes=(*whole.changes, *call.changes))
+
+
+def _peak_of_phases(case: Case) -> Finding:
+    profile = case.profile
     highest = startup_peak_phase(profile)
     peaks: dict[str, PhaseName] = {
         "startup_peak_bytes": highest.name if highest else "load",
@@ -61,9 +77,9 @@ def peak(case: Case) -> Finding:
         # A part leads only if it moved clearly more than the whole, or has the lines that it lacks.
         moved = abs(sum(c.change_bytes * (1 if c.kind == "net" else 2) for c in found.changes))
         moved = moved if name in peaks else moved * 3 // 4
-        is_failure, is_warning = found.status == "fail", found.status == "warn"
+        is_failure = found.status == "fail"
         has_baseline = found.allowed is not None
-        return is_failure, is_warning, has_baseline, moved, name in peaks, found.measured
+        return is_failure, has_baseline, moved, name in peaks, found.measured
 
     return findings[max(findings, key=severity)]
 
@@ -76,22 +92,7 @@ def _hold_peak(case: Case, figure: str, subject: str, phase: PhaseName) -> Findi
         evidence = [*_parts_changed(case, but=figure), *remarks]
     else:
         evidence = [*_change(case, "weights", "weights_bytes"), *evidence]
-    found = _ceiling(case, subject, figure, evidence)
-    is_work = phase not in ("init", "load") and figure != "requests_kept_bytes"
-    doubt = _doubt(case, found) if is_work and found.status == "fail" else None
-    return only_a_warning(found, doubt) if doubt else found
-
-
-def _doubt(case: Case, finding: Finding) -> str | None:
-    """Why a higher peak may not be the code's doing."""
-    if case.baseline is None or finding.measured is None or finding.allowed is None:
-        return None
-    excess = finding.measured - finding.allowed
-    before, now = (figures.context.get(THREADS, "") for figures in (case.baseline, case.figures))
-    more_threads = int(now) - int(before) if before.isdecimal() and now.isdecimal() else 0
-    if excess <= more_threads * _SCRATCH_PER_THREAD:
-        return "CPU kernels take scratch space for each thread; fix torch.set_num_threads to tell"
-    return None
+    return _ceiling(case, subject, figure, evidence)
 
 
 def load_peak(case: Case) -> Finding:

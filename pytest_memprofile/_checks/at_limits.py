@@ -24,6 +24,7 @@ from pytest_memprofile._data.sections import Sections
 from pytest_memprofile._data.sizes import MiB, format_change, format_size
 from pytest_memprofile._data.steps import (
     ASLEEP,
+    BETWEEN_STEPS,
     KEPT,
     UNPROFILED,
     gaps_in,
@@ -37,6 +38,7 @@ _OTHERS_SHOWN = 3
 _ALIKE = 32 * MiB  # of steps this close, the simplest request is shown
 _SUBJECTS = {
     KEPT: "what the engine keeps after its limits",
+    BETWEEN_STEPS: "outside its steps, the engine's process",
     ASLEEP: "what a sleep after its limits leaves on the device",
 }
 

@@ -43,6 +43,14 @@ class Finding:
     fault: Fault | None = None  # of a failure that no baseline can mend
     hidden: tuple["Finding", ...] = ()  # the check's other failures, shown once this one is known
 
+    @property
+    def headline(self) -> str:
+        return self.message.partition("\n")[0]
+
+    @property
+    def evidence(self) -> str:
+        return self.message.removeprefix(self.headline)
+
 
 def message(headline: str, evidence: Evidence = ()) -> str:
     return "\n".join([headline, *(f"  {label:<9} {text}" for label, text in evidence)])

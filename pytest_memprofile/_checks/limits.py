@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_memprofile._checks.case import Case
 from pytest_memprofile._data.faults import Fault
-from pytest_memprofile._data.figures import HELD_AS_SUMS, MEAN, TABLES, Figures
+from pytest_memprofile._data.figures import ANY_PEAK, HELD_AS_SUMS, MEAN, TABLES, Figures
 from pytest_memprofile._data.places import Sizes
 from pytest_memprofile._data.policy import Policy, Tolerance
 from pytest_memprofile._data.profile import Profile, Retained
@@ -63,7 +63,20 @@ def tolerance(check: str, profile: Profile, policy: Policy) -> Tolerance:
 
 
 def allowance(figure: str, stored: Figures, profile: Profile, policy: Policy) -> int:
-    """How far a stored figure may move. A part of a peak may move as far as that peak."""
+    """How far a stored figure may move: its tolerance, and what is not the code's doing."""
+    check, whole = _HELD_BY[figure]
+    explained = stored.explained.get(figure, 0)
+    if check in ("peak", "kv_floor", "load_peak"):
+        explained += stored.explained.get(ANY_PEAK, 0)
+    if whole == "requests_peak_bytes" and figure != "requests_kept_bytes":
+        # How far calls overlap is chance. Each of them is held by itself.
+        highest = max((call.peak_bytes for call in profile.calls), default=0)
+        explained += (profile.overlapping_calls - 1) * highest
+    return _tolerated(figure, stored, profile, policy) + explained
+
+
+def _tolerated(figure: str, stored: Figures, profile: Profile, policy: Policy) -> int:
+    """A part of a peak may move as far as that peak."""
     check, whole = _HELD_BY[figure]
     if whole == "startup_peak_bytes" and stored.startup_peak_bytes is None:  # a watched module
         whole = "requests_peak_bytes"
@@ -117,6 +130,8 @@ def fault_of(
         check in ("fraction", "worst_request") and profile.kv_cache_blocks
     ):  # the cache is whole blocks
         slack += (profile.kv_cache_bytes or 0) // profile.kv_cache_blocks
+    if case.baseline and check in ("fraction", "worst_request", "profile_covers_run", "teardown"):
+        slack += case.baseline.explained.get(ANY_PEAK, 0)
     places = (
         {group.place.name if group.place else re.sub(r":\d+", "", group.line): group.total_bytes}
         for group in kept

@@ -1,8 +1,11 @@
 """`teardown`, `sleep` and `stray_device`: memory held where or when none should be."""
 
+from dataclasses import replace
+
 from pytest_memprofile._checks.case import Case, Finding, message, not_measured
+from pytest_memprofile._checks.changes import change_lines, changes_between
 from pytest_memprofile._checks.evidence import PHASES, context_changes, kept_lines
-from pytest_memprofile._checks.limits import allowance, fault_of
+from pytest_memprofile._checks.limits import allowance, fault_of, table_allowance
 from pytest_memprofile._data.profile import Sleep, Teardown
 from pytest_memprofile._data.sizes import format_size
 
@@ -11,7 +14,9 @@ def teardown(case: Case) -> Finding:
     profile, closed = case.profile, case.profile.teardown
     if closed is None:
         return not_measured("the test did not close the instance")
-    left = _left_after_close(case, closed)
+    left, more = _left_after_close(case, closed), _more_than_stored(case, closed)
+    if more:
+        left = replace(left, hidden=(more,)) if left.status == "fail" else more
     if not closed.survivors:
         return left
     headline = f"{profile.name} was closed, but not all of its processes ended"
@@ -20,12 +25,44 @@ def teardown(case: Case) -> Finding:
         ("fix", "end and join every worker at shutdown"),
     ]
     fault = fault_of(case, "teardown", 0, subject=f"processes left: {len(closed.survivors)}")
-    text, hidden = message(headline, evidence), (left,) if left.fault else ()
+    text, hidden = (
+        message(headline, evidence),
+        (left, *left.hidden) if left.status == "fail" else (),
+    )
     return Finding("fail", text, left.measured, left.allowed, fault=fault, hidden=hidden)
 
 
+def _more_than_stored(case: Case, closed: Teardown) -> Finding | None:
+    profile, stored = case.profile, case.baseline.left if case.baseline else None
+    if stored is None:
+        return None
+    size, before = sum(closed.places.values()), sum(stored.values())
+    allowed = before + table_allowance("left", before, profile, case.policy)
+    if size <= allowed:
+        return None
+    changes = changes_between(case, stored, closed.places, size - before, profile.places or {})
+    what = "after it was closed" if _is_closed(case) else "in a global, or in another's hands"
+    headline = (
+        f"{profile.name} leaves {format_size(size)} {what}, up by {format_size(size - before)} "
+        f"(baseline {format_size(before)})"
+    )
+    evidence = [
+        *change_lines(changes, replace(profile, kv_cache_tokens=None)),
+        *kept_lines("kept", (*closed.kept, *closed.known)),
+        *context_changes(case),
+    ]
+    return Finding("fail", message(headline, evidence), size, allowed, True, changes=changes)
+
+
+def _is_closed(case: Case) -> bool:
+    return case.profile.engine in ("vllm", "factory")
+
+
 def _left_after_close(case: Case, closed: Teardown) -> Finding:
+    """Whatever the baseline says, so that a first update cannot store a whole model as normal."""
     profile = case.profile
+    if not _is_closed(case):
+        return Finding("pass", f"leaves {format_size(closed.left_bytes)}", closed.left_bytes)
     allowed = case.tolerance.of(profile.weights_bytes)
     text = f"{format_size(closed.left_bytes)} after it was closed (allowed {format_size(allowed)})"
     if closed.left_bytes <= allowed:

@@ -4,13 +4,21 @@ from dataclasses import dataclass, field, fields, replace
 
 from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.places import OTHER, Sizes
-from pytest_memprofile._data.profile import SERVING, START_UP_PEAKS, Phase, Profile
+from pytest_memprofile._data.profile import (
+    REST_OF_START_UP,
+    SERVING,
+    START_UP_PEAKS,
+    Phase,
+    Profile,
+)
 from pytest_memprofile._data.sections import Sections, added, places_in, sections_of
 from pytest_memprofile._data.steps import sections_of_workload
 
 # Keys of `context` that the gate itself reads.
 SHARED = "shared"  # the fixture that started a shared instance, and which of its instances this is
 THREADS = "threads"  # torch's, where CPU kernels stand in for the device's
+
+ANY_PEAK = "any peak"  # in `explained`
 
 # Follows a stack's path to name its mean growth, which is stored where it is not the typical one.
 MEAN = " (mean)"
@@ -71,7 +79,7 @@ class Figures:
             requests_peak_bytes=None,
             sleep_left_bytes=None,
             request_count=None,
-            calls={},
+            calls={name: n for name, n in self.calls.items() if name == REST_OF_START_UP},
             headroom=self.headroom and {p: n for p, n in self.headroom.items() if p not in SERVING},
             growth_bytes_per_layer=growth,
             context={},
@@ -129,6 +137,7 @@ def figures_of(profile: Profile) -> Figures:
         calls={
             call.name: added(call.places, {OTHER: call.peak_bytes - sum(call.places.values())})
             for call in profile.calls
+            if call.peak_bytes
         },
         left=profile.teardown.places if profile.teardown else None,
         headroom=profile.headroom or None,

@@ -8,6 +8,10 @@ from pytest_memprofile._data.profile import PhaseName, Profile
 PROBE_VARIABLE = "MEMPROFILE_PROBE"  # the gate's socket, and the probe's on-switch
 TAG_VARIABLE = "MEMPROFILE_INSTANCE"  # set while the fixture starts a vLLM engine
 LIMITS_VARIABLE = "MEMPROFILE_LIMITS"  # "1" while engines that start are to be taken to theirs
+PARENT_VARIABLE = "MEMPROFILE_PARENT"  # the id of the instance whose code started this process
+THREADS_VARIABLE = "MEMPROFILE_THREADS"  # how many of torch's the test's baseline was recorded with
+
+CHILD = "/child"  # between an instance's id and the pid of a process that it started
 
 # peek        the figures so far
 # after_test  the test has returned: see what outlived it

@@ -32,6 +32,8 @@ EngineKind = Literal["vllm", "factory", "watch", "test", "child"]
 Shape = Literal["flat", "step", "steady", "sawtooth"]
 
 GARBAGE = "a reference cycle that waits for the garbage collector"  # as a holder
+THE_TEST = "the test"  # as the owner of what no instance owns
+BACKWARD, REST_OF_START_UP = "backward", "the rest of its start-up"  # as calls
 
 MODE_NAMES: dict[Mode, str] = {
     "hardware": "real device",
@@ -183,8 +185,10 @@ class Call:
 
     name: str
     peak_bytes: int  # above what the instance held as it began
-    stayed_bytes: int = 0  # the part of that which it kept, results aside
-    places: Sizes = field(default_factory=dict)  # of the rest
+    # Less what may not come again in another order: what it kept, and other threads' calls.
+    least_bytes: int
+    places: Sizes = field(default_factory=dict)
+    is_direct: bool = True  # a call on the handle, and not of a sub-object or a generator
 
 
 @dataclass(frozen=True)
@@ -257,6 +261,7 @@ class Workload:
     left_out: dict[str, str] = field(default_factory=dict)  # what could not be exercised, and why
     kept: Sizes | None = None  # at its end, beyond what start-up kept
     outside_torch_bytes: int = 0  # that it added
+    between_steps: Sizes = field(default_factory=dict)  # the peak of the rest of its process
     asleep: Sizes | None = None  # what a sleep after it left on the device
     idle_kv_blocks: int | None = None  # in use with no request in the engine
     idle_kv_blocks_after: str = (
@@ -280,6 +285,7 @@ class Profile:
     engine: EngineKind
     observed: bool = False  # the test started it without the fixture
     first_test: bool = True  # start-up is judged with this test
+    shares_process: bool = False  # it lives in pytest's, with what earlier tests left there
     indirect_work: bool = False  # some ran in its sub-objects, generators, coroutines or threads
 
     fraction: float | None = None
@@ -295,6 +301,7 @@ class Profile:
     outside_torch_bytes: int = 0
     driver_bytes: int = 0  # the part of that which was there before the engine's budget began
     graph_bytes: int = 0
+    unowned_bytes: int = 0  # what the rest of its process keeps, and what a child of it takes
     fragmentation_bytes: int | None = None  # None without a caching allocator
 
     phases: tuple[Phase, ...] = ()
@@ -305,7 +312,7 @@ class Profile:
     sizing: Sizing | None = None
     requests: Requests | None = None
     calls: tuple[Call, ...] = ()
-    overlapping_calls: int = 1  # the most at once, where the meter cannot tell threads apart
+    overlapping_calls: int = 1  # the most that the test's threads made at once
     refusals: tuple[Refusal, ...] | None = None  # None in a report of format 1 or 2
     occupancy: tuple[Occupancy, ...] = ()
     least_others_bytes: int | None = None  # of the device, whenever it looked

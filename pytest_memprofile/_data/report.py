@@ -5,7 +5,7 @@ from typing import Literal
 
 from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import Figures
-from pytest_memprofile._data.places import Change
+from pytest_memprofile._data.places import Change, Sizes
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Profile, instance_key
 
@@ -36,6 +36,7 @@ class Verdict:
     gained_bytes: int = 0  # by how much a figure fell, where that is beyond its tolerance
     caused_by: str | None = None  # the check whose failure explains this one
     faults: tuple[Fault, ...] = ()  # what accepting it stores; with `pass`, those that are gone
+    left: Sizes | None = None  # of `teardown`: a shared instance has closed in no test's profile
 
     @property
     def fails(self) -> bool:

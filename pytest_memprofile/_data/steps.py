@@ -8,6 +8,7 @@ from pytest_memprofile._data.sections import Sections, added
 from pytest_memprofile._data.sizes import MiB
 
 KEPT, ASLEEP = "kept afterwards", "left by a sleep"
+BETWEEN_STEPS = "work between steps"
 UNPROFILED = "beyond the profile run"  # what the worst step needs
 EVERY_LIMIT = "every limit"  # what is left out of a workload that could not begin
 
@@ -34,7 +35,8 @@ def measured_steps(workload: Workload) -> Iterator[tuple[Scenario, Step]]:
 def held_at(profile: Profile, step: Step) -> int:
     """All that counts against the budget. As for `fraction`, graphs and the driver do not."""
     added_outside = profile.workload.outside_torch_bytes if profile.workload else 0
-    return step.peak_bytes + profile.outside_torch_bytes - profile.driver_bytes + added_outside
+    beside = profile.outside_torch_bytes - profile.driver_bytes + profile.unowned_bytes
+    return step.peak_bytes + beside + added_outside
 
 
 def gaps_in(workload: Workload) -> dict[str, str]:
@@ -50,6 +52,7 @@ def sections_of_workload(profile: Profile) -> Sections | None:
     sections = {step_name(scenario, step): step.places for scenario, step in steps}
     if workload.kept is not None:
         sections[KEPT] = added(workload.kept, {OUTSIDE_TORCH: workload.outside_torch_bytes})
+        sections[BETWEEN_STEPS] = workload.between_steps
     if workload.asleep is not None:
         sections[ASLEEP] = workload.asleep
     if profile.phase("profile_run"):

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from pytest_memprofile._data.figures import (
+    ANY_PEAK,
     SIZES,
     TABLES,
     Figures,
@@ -17,9 +18,13 @@ from pytest_memprofile._data.figures import (
     startup_peak_phase,
 )
 from pytest_memprofile._data.names import number_in
-from pytest_memprofile._data.profile import Profile, name_and_rank
-from pytest_memprofile._data.sections import growth_of
+from pytest_memprofile._data.places import Sizes
+from pytest_memprofile._data.profile import BACKWARD, Profile, name_and_rank
+from pytest_memprofile._data.sections import added, growth_of
 from pytest_memprofile._data.sizes import MiB
+
+_HOLDS_NOTHING = Figures(refused_bytes=0, left={}, places={})
+_NEVER_MEASURED = Figures(not_yet_recorded=("calls",), places={})
 
 
 def is_format_1(entry: Figures) -> bool:
@@ -43,6 +48,9 @@ def upgraded(entries: Mapping[str, Figures], profiles: Iterable[Profile]) -> dic
     for profile in sorted(profiles, key=lambda p: p.phase("requests") is not None):
         if profile.key in entries:
             found[profile.key] = _upgraded(entries[profile.key], profile)
+        elif entries and not profile.is_instance:  # it has no entry while it holds nothing
+            is_too_old = all(map(is_older, entries.values()))
+            found[profile.key] = _NEVER_MEASURED if is_too_old else _HOLDS_NOTHING
     return found
 
 
@@ -52,6 +60,7 @@ def _upgraded(entry: Figures, profile: Profile) -> Figures:
         return entry
     later = ("sampler_warm_up_bytes", "refused_bytes", "calls", *TABLES)
     lacking = [name for name in later if _has(now, name) and not _has(entry, name)]
+    entry = replace(entry, explained=_newly_counted(entry, profile))
     if not is_format_1(entry):
         return replace(entry, not_yet_recorded=tuple(lacking))
     for step in (_with_unregistered, _without_unseen_requests, _with_set_up_apart):
@@ -71,13 +80,27 @@ def _upgraded(entry: Figures, profile: Profile) -> Figures:
     return replace(entry, not_yet_recorded=tuple(lacking))
 
 
+def _newly_counted(entry: Figures, profile: Profile) -> Sizes:
+    """The most by which work that the entry's release did not see can have raised a figure."""
+    unseen = [
+        # The gradients stay, and are no larger than the weights.
+        call.peak_bytes + (profile.weights_bytes if call.name == BACKWARD else 0)
+        for call in profile.calls
+        if call.name == BACKWARD or (is_format_1(entry) and not call.is_direct)
+    ]
+    figures = ("requests_peak_bytes", "requests_activation_bytes", "requests_kept_bytes")
+    adopted = profile.unregistered_bytes if profile.engine == "factory" else 0
+    return added(dict.fromkeys(figures, max(unseen, default=0)), {ANY_PEAK: adopted})
+
+
 def _has(figures: Figures, name: str) -> bool:
     return bool(getattr(figures, name) != getattr(Figures(), name))
 
 
 def _with_unregistered(entry: Figures, profile: Profile) -> Figures:
     """Of a watched module, format 1 counted only the parameters and buffers."""
-    more, peak = profile.unregistered_bytes, entry.requests_peak_bytes
+    more = profile.unregistered_bytes if profile.engine == "watch" else 0
+    peak = entry.requests_peak_bytes
     return replace(
         entry,
         weights_bytes=entry.weights_bytes + more,

@@ -40,6 +40,10 @@ class DeviceSpec:
         return self.kind == "virtual" and self.driver is None
 
     @property
+    def is_ascend(self) -> bool:
+        return self.kind == "npu" or self.driver == "ascend"
+
+    @property
     def preset(self) -> Preset | None:
         return PRESETS[self.preset_name] if self.preset_name else None
 

@@ -18,14 +18,24 @@ __tracebackhide__ = True  # a failing test shows its own frames and the engine's
 class FactoryEngine:
     factory: Callable[[], Any]
     fraction: float | None
-    imports = ("torch", "pytest_memprofile._probe.threads")
+    imports = ("torch", "pytest_memprofile._probe.children")
 
     def start(self, spec: DeviceSpec, tag: InstanceTag) -> "_Built":
         return _Built(self, spec, tag)
 
 
+def join_parent(spec: DeviceSpec, parent: str) -> None:
+    """In a process that such an instance has started, once that has imported torch."""
+    from pytest_memprofile._probe import children
+
+    children.join_parent(spec, parent)
+
+
 class _Built:
     def __init__(self, engine: FactoryEngine, spec: DeviceSpec, tag: InstanceTag) -> None:
+        from pytest_memprofile._probe.backward import claim_backward
+        from pytest_memprofile._probe.children import follow_children
+        from pytest_memprofile._probe.passes import count_further_passes
         from pytest_memprofile._probe.recorder import Recorder
         from pytest_memprofile._probe.tensors import modules_in
         from pytest_memprofile._probe.threads import follow_threads, shield_this_thread
@@ -34,7 +44,9 @@ class _Built:
         self._spec = spec
         self._recorder = recorder = Recorder(spec, tag, "factory")
         self._shield = partial(shield_this_thread, recorder)
+        self._claim_backward = claim_backward
         follow_threads(recorder)
+        follow_children()
         with recorder.charged():
             recorder.bind()
         recorder.prove_meter()
@@ -47,7 +59,9 @@ class _Built:
         try:
             with recorder.phase("load"), execution_mode(spec):
                 self.target = engine.factory()
-                recorder.track(modules_in(self.target), adopt=True)
+                models = modules_in(self.target)
+                recorder.track(models)
+                recorder.adopt(self.target, models.values())
         except BaseException:
             recorder.closed = True
             recorder.on_change(True)
@@ -55,6 +69,7 @@ class _Built:
         finally:
             self._shield()
         recorder.roots = lambda: {tag.name: self.target}
+        self._stop_counting = count_further_passes(recorder, models.values())
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.work(getattr(self.target, name), args, kwargs, arriving=1, direct=True)
@@ -71,11 +86,17 @@ class _Built:
             recorder.note_input(args, kwargs)
         try:
             with execution_mode(self._spec):
-                return recorder.call(function, args, kwargs, arriving=arriving)
+                result = recorder.call(function, args, kwargs, arriving=arriving, is_direct=direct)
+            self._claim_backward(result, self._further_work)
+            return result
         finally:
             self._shield()
 
+    def _further_work(self, function: Callable[[], Any]) -> Any:
+        return self.work(function, (), {}, arriving=0, direct=False)
+
     def close(self) -> None:
         with self._recorder.closing(collect=True):
+            self._stop_counting()
             self.target = None
         self._shield()

@@ -16,5 +16,4 @@ def open_meter(spec: DeviceSpec) -> Meter:
     from pytest_memprofile._meters.accelerator.backend import CudaBackend, NpuBackend
     from pytest_memprofile._meters.accelerator.meter import AcceleratorMeter
 
-    ascend = spec.kind == "npu" or spec.driver == "ascend"
-    return AcceleratorMeter(NpuBackend(spec) if ascend else CudaBackend(spec))
+    return AcceleratorMeter(NpuBackend(spec) if spec.is_ascend else CudaBackend(spec))

@@ -2,18 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from pytest_memprofile._data.profile import Device
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._meters.native import library as native
-from pytest_memprofile._meters.protocol import Block, Usage
+from pytest_memprofile._meters.protocol import Block, Refused, Usage
 from pytest_memprofile._meters.sites import Site
 
 
 class CpuMeter:
     tensor_device_type = "cpu"
     description = "a wrapper around torch's CPU allocator"
+    tells_threads_apart = True
 
     def __init__(self, spec: DeviceSpec) -> None:
         self._spec = spec
@@ -22,6 +23,15 @@ class CpuMeter:
 
     def open_account(self) -> "CpuAccount":
         return CpuAccount(self._spec, self._current_device)
+
+    def open_default_account(self, *, from_the_start: bool = False) -> "CpuAccount":
+        return _DefaultAccount(self._spec, self._current_device)
+
+    def used_if_open(self) -> int:
+        return self.device_used_bytes(0)
+
+    def context_bytes(self) -> int:
+        return 0
 
     def _current_device(self) -> int:
         """A choice of device ends with its scope here, while on hardware it would last."""
@@ -85,6 +95,22 @@ class CpuAccount:
     def take_peak(self) -> int:
         return int(self._library.mp_take_peak(self._address, self._index))
 
+    def begin_call(self) -> None:
+        self._library.mp_begin_call()
+
+    def call_bytes(self) -> tuple[int, int]:
+        return self._library.mp_call_bytes(True), self._library.mp_call_bytes(False)
+
+    def take_refused(self) -> Refused | None:
+        counters = self._counters
+        size, counters.refused = counters.refused, 0
+        site = native.sites.site(counters.refused_site)
+        return Refused(size, counters.free_when_refused, site and site.line) if size else None
+
+    def give_up(self, addresses: Collection[int]) -> None:
+        for address in addresses:
+            self._library.mp_give_up(self._address, address)
+
     def take_fragmentation(self) -> None:
         return None
 
@@ -112,3 +138,15 @@ class CpuAccount:
         self.trace(None)
         self.take_peak_blocks()
         self.take_largest_blocks()
+
+
+class _DefaultAccount(CpuAccount):
+    """Its tensors stay host memory, and take nothing from the device."""
+
+    def __init__(self, spec: DeviceSpec, current_device: Callable[[], int]) -> None:
+        super().__init__(spec, current_device)
+        self._outer = self._library.mp_set_default(self._address)
+
+    def close(self) -> None:
+        self._library.mp_set_default(self._outer)
+        super().close()

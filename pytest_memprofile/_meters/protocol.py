@@ -1,9 +1,9 @@
 """What the probe asks of a device. All that is vendor-specific stays behind these two classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from pytest_memprofile._data.profile import Device
 
@@ -46,6 +46,12 @@ class Block:
     site: "Site | None" = field(default=None, compare=False)  # the frames behind `line`
 
 
+class Refused(NamedTuple):
+    size: int
+    free: int
+    line: str | None
+
+
 class Account(Protocol):
     """The bytes of one owner. A byte stays its allocator's, whoever is running when it is freed."""
 
@@ -82,6 +88,18 @@ class Account(Protocol):
     def take_peak(self) -> int:
         """The most requested bytes since the last call. The engine's own peak is unaffected."""
 
+    def begin_call(self) -> None:
+        """Call while entered. It is cheap enough for every request, and so is `call_bytes`."""
+
+    def call_bytes(self) -> tuple[int, int]:
+        """What has been taken since `begin_call`: at the most, and now."""
+
+    def take_refused(self) -> Refused | None:
+        """The largest allocation that the device has refused since the last call."""
+
+    def give_up(self, addresses: Collection[int]) -> None:
+        """Those of its blocks are nobody's from now on."""
+
     def take_fragmentation(self) -> int | None:
         """Peak reserved less peak allocated and idle pools, since the last call.
 
@@ -112,8 +130,22 @@ class Account(Protocol):
 class Meter(Protocol):
     tensor_device_type: str  # of the tensors that it sees: "cpu", "cuda" or "npu"
     description: str  # how it counts, in a few words
+    tells_threads_apart: bool  # so that a call's bytes are its own, whatever runs beside it
 
     def open_account(self) -> Account: ...
+
+    def open_default_account(self, *, from_the_start: bool = False) -> Account:
+        """It has all that is allocated while no other is entered, until it is closed.
+
+        It is never entered or bound, so it initialises no device. `from_the_start` gives it what
+        the process had before its first account, where that can be known.
+        """
+
+    def used_if_open(self) -> int | None:
+        """As `device_used_bytes`, of the current device. None if to ask would open it."""
+
+    def context_bytes(self) -> int:
+        """What this process takes of the current device beside its allocator. May be slow."""
 
     def unseen(self) -> AbstractContextManager[None]:
         """What is allocated and freed inside leaves no mark on the engine's peak or cache."""

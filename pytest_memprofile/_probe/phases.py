@@ -85,9 +85,13 @@ class OpenPhase:
         passed = group_blocks(block for block in self._at_peak if block not in live)
         self._explained = tuple(sorted(stayed + passed, key=lambda kept: -kept.total_bytes))
 
-    def _update(self) -> None:
+    def take_peak_blocks(self) -> list[Block]:
+        """Of the peak since it was last read, which the phase's own may be above."""
+        return self._update()
+
+    def _update(self) -> list[Block]:
         if self._ended:
-            return
+            return []
         peak, blocks = self._account.take_peak(), self._account.take_peak_blocks()
         self._end = self._account.reader()()
         # Of equal peaks the meter keeps the last, and so must we, whenever we happen to ask.
@@ -96,3 +100,4 @@ class OpenPhase:
         if peak > self._peak:
             self._peak, self._explained = peak, None
             self._at_peak = [b for b in blocks if not 0 < b.serial <= self._first_serial]
+        return blocks

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from pytest_memprofile._data.places import Place, Sizes
+from pytest_memprofile._data.places import OTHER, Place, Sizes
+from pytest_memprofile._data.sections import added
 from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._meters.protocol import Account, Block
 from pytest_memprofile._meters.sites import Site
@@ -33,6 +34,11 @@ class PlaceLog:
             if size >= _WORTH_A_NAME:
                 sizes[self._name(site)] += size
         return _largest(sizes)
+
+    def whole(self, blocks: Iterable[Block], total: int) -> Sizes:
+        """With what has no name, so that they add up."""
+        named = self.total(blocks)
+        return added(named, {OTHER: total - sum(named.values())})
 
     def largest_blocks(self, by_site: dict[Site, int]) -> Sizes:
         ascending = sorted(by_site.items(), key=lambda item: item[1])

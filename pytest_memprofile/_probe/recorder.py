@@ -4,9 +4,9 @@ import contextlib
 import gc
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,11 +14,14 @@ from torch import nn
 from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._data.figures import THREADS
 from pytest_memprofile._data.messages import Command, InstanceTag, Reading
+from pytest_memprofile._data.places import OUTSIDE_TORCH
 from pytest_memprofile._data.profile import (
     SERVING,
+    EngineKind,
     Phase,
     PhaseName,
     Profile,
+    Refusal,
     Retained,
     Sizing,
     Sleep,
@@ -26,20 +29,25 @@ from pytest_memprofile._data.profile import (
     Teardown,
     Workload,
 )
+from pytest_memprofile._data.sections import added
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._meters import first_use, open_meter
 from pytest_memprofile._meters.proof import prove
 from pytest_memprofile._meters.protocol import Block
-from pytest_memprofile._probe import layers
-from pytest_memprofile._probe.containers import KnownCache, addresses_only_in
+from pytest_memprofile._probe import layers, thread_limit
+from pytest_memprofile._probe.calls import CallLog, OpenCall
+from pytest_memprofile._probe.containers import KnownCache
 from pytest_memprofile._probe.growth import Holders
 from pytest_memprofile._probe.holders import Roots, Walk
 from pytest_memprofile._probe.host_memory import HostShare
+from pytest_memprofile._probe.leftovers import explain_left, left_outside
+from pytest_memprofile._probe.occupancy import OccupancyLog
 from pytest_memprofile._probe.phases import OpenPhase
 from pytest_memprofile._probe.places import PlaceLog
 from pytest_memprofile._probe.requests import OnDevice, RequestLog
-from pytest_memprofile._probe.retention import explain_blocks, group_blocks, held_only_by
+from pytest_memprofile._probe.rest_of_process import RestOfProcess
+from pytest_memprofile._probe.retention import explain_blocks, held_only_by
 from pytest_memprofile._probe.steps import StepLog
 from pytest_memprofile._probe.tensors import describe_inputs, storages_in, storages_of
 from pytest_memprofile._probe.tracing import LARGE, TracedCalls, Tracing
@@ -74,15 +82,20 @@ class EngineFacts:
 
 
 class Recorder:
-    def __init__(
-        self, spec: DeviceSpec, tag: InstanceTag, engine: Literal["vllm", "factory", "watch"]
-    ) -> None:
+    def __init__(self, spec: DeviceSpec, tag: InstanceTag, engine: EngineKind) -> None:
+        if link.unowned:
+            link.unowned.before_instance()
         self.spec, self.tag, self._engine = spec, tag, engine
         self.meter = open_meter(spec)
         self._shares_a_lock = not spec.is_generic  # with the engine: a vendor allocator's
         self.account = self.meter.open_account()
         self._tracing = Tracing(self.account)
         self._places = PlaceLog(self.account)
+        self._occupancy = OccupancyLog(self.meter, self.account)
+        self._shares_process = os.getpid() in link.local_gate
+        # On the generic device, the tensors of the rest of vLLM's process are meant for the host.
+        has_the_rest = not self._shares_process and not (spec.is_generic and engine == "vllm")
+        self.process = RestOfProcess(self.meter if has_the_rest else None)
         self._errors: dict[str, None] = {}
         fail = self._errors.setdefault  # not a method of ours, which the model would keep alive
         self.layers = layers.LayerLog(self.account, self._tracing, fail)
@@ -100,6 +113,8 @@ class Recorder:
         self._made_by_workload: set[Block] = set()
         self._explains = True
         self.has_threads = False  # which may work before any call is made
+        self.expected_device_type: str | None = self.meter.tensor_device_type
+        self._model_is_on: str | None = None
         self.outside_torch_in_graphs = 0
         self.mapped_kv_cache: Callable[[], int] = int  # so far, through the driver
 
@@ -111,6 +126,8 @@ class Recorder:
         # This test's highest of each kind: by name, and by whether all of the KV cache was awake.
         self._nested_peaks: dict[tuple[PhaseName, bool], Phase] = {}
         self._requests: RequestLog | None = None
+        self._calls: CallLog | None = None
+        self._refusals: dict[bool, Refusal] = {}  # the largest, by whether it was serving
         self._traced_calls: TracedCalls | None = None
         self._repeats: dict[PhaseName, RequestLog] = {}
         self._host = HostShare(self.meter)
@@ -140,31 +157,26 @@ class Recorder:
                 prove(self.meter, quick=True)
                 _proved.add(self.spec)
 
-    def track(
-        self,
-        models: Mapping[str, nn.Module],
-        *,
-        adopt: bool = False,
-        packages: Collection[str] = (),
-    ) -> None:
-        """Measure the models' layers. To adopt is to count weights allocated out of our sight."""
+    def track(self, models: Mapping[str, nn.Module], *, packages: Collection[str] = ()) -> None:
+        """Measure the models' layers."""
         if self._explains:
             self.layers.track(models)
         self.context.update(library_versions(models.values(), packages))
         self._code.update(package_folders(models.values(), packages))
-        if adopt:
-            storages = storages_of(models.values(), self.meter.tensor_device_type)
-            owned = {block.address for block in self.account.blocks()}
-            self.layers.base_bytes = sum(n for at, n in storages.items() if at not in owned)
 
-    def adopt_unregistered(self, module: nn.Module) -> None:
-        """Count all else that a module holds too: caches, gradients, packed weights."""
-        kind = self.meter.tensor_device_type
-        with collector_paused():
-            storages = storages_in(Walk({"": module}, everywhere=False), kind)
-        registered = storages_of([module], kind)
-        self._unregistered = sum(n for at, n in storages.items() if at not in registered)
-        self.layers.base_bytes += self._unregistered
+    def adopt(self, holder: object, models: Iterable[nn.Module]) -> None:
+        """Count what it holds that was allocated out of our sight: mapped, packed or earlier."""
+        kind, models = self.meter.tensor_device_type, list(models)
+        registered, held = storages_of(models, kind), {}
+        with self.measuring("could not count what the instance holds"), collector_paused():
+            held = storages_in(Walk({"": holder}, everywhere=False), kind)
+        owned = {block.address for block in self.account.blocks()}
+        adopted = {at: size for at, size in (held | registered).items() if at not in owned}
+        self.layers.base_bytes = sum(adopted.values())
+        self._unregistered = sum(size for at, size in adopted.items() if at not in registered)
+        self._model_is_on = next((p.device.type for m in models for p in m.parameters()), None)
+        if adopted and (default_owner := self.process.memory or link.unowned):
+            default_owner.adopt(adopted)
 
     @contextlib.contextmanager
     def measuring(self, what_failed: str) -> Iterator[None]:
@@ -179,6 +191,19 @@ class Recorder:
 
     def note(self, note: str) -> None:
         self._notes[note] = None
+
+    def note_refusal(self, size: int, free: int, line: str | None = None) -> None:
+        """Of memory that the device has no room for."""
+        phase = self._nested.name if self._nested else self.open_phase or "requests"
+        known, device = self._refusals.get(phase in SERVING), self.account.device
+        if known is None or size > known.size_bytes:
+            others = self.meter.device_used_bytes(device.index) - self.account.usage().on_device
+            held = max(device.total_bytes - free - others, 0) + self.layers.base_bytes
+            self._refusals[phase in SERVING] = Refusal(size, free, phase, line, held)
+
+    def _take_refusal(self) -> None:
+        if refused := self.account.take_refused():
+            self.note_refusal(*refused)
 
     def note_input(self, args: Any, kwargs: Any) -> None:
         """Keep the sizes of a test's first input, to show when they differ from a baseline's."""
@@ -269,6 +294,7 @@ class Recorder:
         self._tracing.want(self._nested, LARGE)
 
     def _end_nested(self, asleep_bytes: int, kv_cache_bytes: int | None) -> None:
+        self._take_refusal()
         ended, self._nested = self._nested, None
         if ended is None:
             return
@@ -276,6 +302,7 @@ class Recorder:
         ended.note_places({})
         self._tracing.want(ended, None)
         phase = replace(self._so_far(ended, asleep_bytes), kv_cache_bytes=kv_cache_bytes)
+        self._occupancy.sample(ended.name, phase.peak_bytes - phase.end_bytes)
         if ended.name in SERVING:
             self._sample_device(ended.name)
             key = ended.name, kv_cache_bytes is None
@@ -327,37 +354,70 @@ class Recorder:
     def open_phase(self) -> PhaseName | None:
         return self._open.name if self._open else None
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: Any, *, arriving: int) -> Any:
+    def call(
+        self,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        *,
+        arriving: int,
+        is_direct: bool = True,
+    ) -> Any:
         """Run some of the instance's work, with which `arriving` requests begin."""
         if self.paused or self._is_over:
             return function(*args, **kwargs)
-        outer = self.enter()
+        outer, call, result = self.enter(), None, None
         try:
             try:
-                self._count_call(arriving, function, args, kwargs)
+                with self._lock:
+                    self._count_call(arriving, function, args, kwargs)
+                    call = self._calls.begin(function, is_direct=is_direct) if self._calls else None
             except Exception as error:
                 self.fail(f"could not measure a request: {error}")
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            return result
         finally:
             self.layers.end_compiled_passes()
+            try:
+                self._end_call(call, result, arriving)
+            except Exception as error:
+                self.fail(f"could not measure a request: {error}")
             self.exit(outer)
             self.on_change(False)
 
     def _count_call(self, arriving: int, *call: Any) -> None:
+        if self._open is None and self._nested is None:
+            self.begin_requests()
+        if self._requests is not None:  # else a warm-up phase is calling
+            if self._traced_calls:
+                is_traced = self._traced_calls.includes(*call)
+                self._tracing.want(self, LARGE if is_traced else None)
+            if arriving:
+                self._requests.arrive(arriving)
+
+    def _end_call(self, call: OpenCall | None, result: object, arriving: int) -> None:
         with self._lock:
-            if self._open is None and self._nested is None:
-                self.begin_requests()
-            if self._requests is not None:  # else a warm-up phase is calling
-                if self._traced_calls:
-                    is_traced = self._traced_calls.includes(*call)
-                    self._tracing.want(self, LARGE if is_traced else None)
-                if arriving:
-                    self._requests.arrive(arriving)
+            self._take_refusal()
+            given_back = self._calls.end(call, result) if call and self._calls else 0
+            if (call or arriving) and self._requests and not (self._nested or self._is_over):
+                self._occupancy.sample("requests", given_back)
+
+    def running_call(self) -> object:
+        """A token of the call that this thread is in, if any."""
+        return self._calls and self._calls.running.get(threading.get_ident())
+
+    def count_further_pass(self) -> None:
+        """Of a model that one call runs again and again. Each pass is a request."""
+        with self.measuring("could not measure a request"), self._lock:
+            if self._requests and not (self.paused or self._is_over):
+                self._requests.arrive(1)
 
     def begin_requests(self) -> None:
         with self._lock:
             self._begin("requests")
             self._requests = self._new_log(self._host)
+            if self._open and self._engine != "vllm":  # whose steps are told apart at its limits
+                self._calls = CallLog(self.account, self._open, self._places, self.meter)
             self._traced_calls = None if self.spec.is_generic else TracedCalls(self.account)
 
     def queue_request(self) -> None:
@@ -399,6 +459,8 @@ class Recorder:
         if self.work_has_ended:
             return
         self.layers.untrack()
+        self._take_refusal()
+        self.process.sample(self.roots())
         if self._open:
             self._open.end()
             self._sample_device(self._open.name)
@@ -428,11 +490,13 @@ class Recorder:
         """Gives logs of their own to requests that follow the tests' last."""
         with self._after_the_work("could not end the tests' requests"):
             before = set(self.account.blocks())
+            self.process.begin_workload()
             steps = StepLog(self.account, self._tracing, self._last_of_startup, self.roots)
             try:
                 yield steps, self._new_log(HostShare(self.meter), in_rounds=True)
             finally:
                 steps.trace(False)
+                self.account.take_refused()  # the step has it
                 self._made_by_workload = set(self.account.blocks()) - before
 
     def idle_bytes(self) -> int:
@@ -460,8 +524,10 @@ class Recorder:
             with self.measuring(f"could not {command} the figures"):
                 if command in ("pause", "resume"):
                     self._pause(command == "pause")
-                elif command != "peek" and self._active:
-                    self._after_test(final=command != "after_test")
+                elif command != "peek":
+                    self._active |= not self._is_over and self.process.sample(self.roots())
+                    if self._active:
+                        self._after_test(final=command != "after_test")
             starting = self._open.name if self._open and self._requests is None else None
             reading = Reading(
                 self.tag.engine_id,
@@ -479,7 +545,7 @@ class Recorder:
         with self._lock:
             self._active = True
             if self.spec.is_generic:
-                self.context[THREADS] = str(torch.get_num_threads())
+                self.context[THREADS] = str(thread_limit.apply())
             if name in _AFTER_SIZING:
                 self._named = set(self.account.blocks())
             self._open = OpenPhase(
@@ -491,6 +557,7 @@ class Recorder:
 
     def _end_phase(self) -> None:
         with self._lock:
+            self._take_refusal()
             ended, self._open = self._open, None
             assert ended is not None
             self.layers.end_passes()
@@ -500,6 +567,8 @@ class Recorder:
             if ended.name in _AFTER_SIZING:
                 phase, self._named = self._with_kept(phase, set()), set()
             self._startup.append(phase)
+            self._occupancy.sample(ended.name, phase.peak_bytes - phase.end_bytes)
+            self.process.end_start_up_phase()
             self._sample_device(ended.name)
             self._startup_fragmentation = self._fragmentation
             self._last_of_startup = self.account.serial()
@@ -538,6 +607,7 @@ class Recorder:
 
     def _after_test(self, *, final: bool) -> None:
         is_starting = self._open and not self._requests
+        self._take_refusal()
         if not (self._is_over or self._test_has_returned or self._nested or is_starting):
             self._note_places()
         if self._logs() and not self._test_has_returned:
@@ -548,32 +618,28 @@ class Recorder:
                 self.layers.end_passes()
                 self._open.explain_what_stayed(self.roots)
                 self._sample_device("requests")
-        if final and self.closed and self._engine != "watch" and not self.facts.raised:
+        if final and self.closed and self._engine == "watch":
+            holders = {**link.test_objects(), **self.roots()}
+            self._teardown = left_outside(holders, self.account, self._places)
+        elif final and self.closed and not self.facts.raised:
             self._collect()
             if self.is_unreferenced():
                 live = self.account.blocks()
                 blocks = [block for block in live if block not in self._made_by_workload]
-                left = self.account.usage().requested
-                left -= sum(block.size for block in live if block in self._made_by_workload)
+                usage, later = self.account.usage(), self._made_by_workload.intersection(live)
+                left = usage.requested - sum(block.size for block in later)
                 if left > MiB:  # results that a fixture has collected are not the instance's
                     results = [block for block in blocks if block.serial > self._last_of_startup]
                     the_tests = held_only_by(link.test_objects(), results, {})
                     left -= sum(block.size for block in the_tests)
                     blocks = [block for block in blocks if block not in the_tests]
-                self._teardown = self._explain_left(left, blocks)
-
-    def _explain_left(self, left: int, blocks: list[Block]) -> Teardown:
-        if left <= MiB:
-            return Teardown(left, group_blocks(blocks))
-        caches = self.process_caches()
-        addresses = addresses_only_in(caches, [block.address for block in blocks])
-        known = [block for block in blocks if block.address in addresses]
-        return Teardown(
-            left,
-            explain_blocks([block for block in blocks if block.address not in addresses], {}),
-            known_bytes=sum(block.size for block in known),
-            known=explain_blocks(known, caches),
-        )
+                # What the workload made first, another engine's test may make first.
+                places = self._places.whole((*blocks, *later), left + sum(b.size for b in later))
+                outside = usage.outside_torch if self._shares_process else 0
+                self._teardown = replace(
+                    explain_left(left, blocks, self.process_caches()),
+                    places=added(places, {OUTSIDE_TORCH: outside}),
+                )
 
     def _collect(self) -> None:
         if self.account.usage().requested:
@@ -584,16 +650,20 @@ class Recorder:
         if judged and not self.closed:
             self._first_test = False
         if self._requests and not self.closed:
-            self._open = self._requests = None
+            self._open = self._requests = self._calls = None
             self.layers.begin("requests")
         if not self.closed:
             self._nested_peaks, self._repeats, self._host = {}, {}, HostShare(self.meter)
             self.facts.sleep = None
+            self._refusals.pop(True, None)
+            self._occupancy.next_test()
+            self.process.next_test()
             self.context.pop("input", None)
             self._fragmentation, self.indirect_work = self._startup_fragmentation, False
         self._active = self._test_has_returned = self._has_input = False
         if self.closed:
             self.account.close()
+            self.process.close()
             self.roots, self.caches = dict, tuple
             for log in self._logs():
                 log.drop_references()
@@ -614,7 +684,14 @@ class Recorder:
         judged = [phase for phase in phases if self._first_test or phase.name in SERVING]
         idle = phases[-1].end_bytes if phases else base
         peak = max((phase.peak_bytes for phase in judged), default=idle)
-        device = self.account.device
+        device, errors = self.account.device, list(self._errors)
+        wanted, found = self.expected_device_type, self._model_is_on
+        if wanted and found not in (None, wanted) and not any(p.peak_bytes for p in phases):
+            errors.append(
+                f"nothing was measured: the module is on {found}, but this run measures {wanted}; "
+                f'move it with .to("{wanted}"), or choose another --memprofile-device'
+            )
+        beside = self._outside_torch + self.facts.graph_bytes + self.process.kept_bytes
         return Profile(
             name=self.tag.name,
             pid=os.getpid(),
@@ -622,23 +699,29 @@ class Recorder:
             device_info=device,
             engine=self._engine,
             first_test=self._first_test,
+            shares_process=self._shares_process,
             indirect_work=self.indirect_work,
             unregistered_bytes=self._unregistered,
             concurrent_stacks=self.layers.concurrent(),
-            peak_bytes=peak + self._outside_torch + self.facts.graph_bytes,
+            peak_bytes=peak + beside,
+            unowned_bytes=self.process.kept_bytes,
             weights_bytes=load.end_bytes - load.start_bytes if load else base,
             activation_bytes=work.peak_bytes - work.start_bytes if work else 0,
             outside_torch_bytes=self._outside_torch,
             fragmentation_bytes=self._fragmentation,
             phases=tuple(phases),
-            places=dict(self._places.known),
+            places=self.process.places | self._places.known,
             stacks=self.layers.stacks(),
             compiled_stacks=self.layers.unseen(),
             requests=self._requests.summary(base) if self._requests else None,
-            refusals=(),
+            calls=(*(self._calls.summary() if self._calls else ()), *self.process.calls),
+            overlapping_calls=self._calls.most_at_once if self._calls else 1,
+            refusals=(*self._refusals.values(), *self.process.refusals),
+            occupancy=self._occupancy.fullest,
+            least_others_bytes=self._occupancy.least_others_bytes,
             teardown=self._teardown,
             strays=None if self._strays is None else tuple(self._strays.values()),
-            errors=tuple(self._errors),
+            errors=tuple(errors),
             notes=tuple(self._notes),
             context=dict(self.context),
             code=dict(self._code),

@@ -5,9 +5,8 @@ import os
 import traceback
 from collections.abc import Callable, Iterator
 
-from pytest_memprofile._data.places import OTHER, Place, Sizes
+from pytest_memprofile._data.places import Place, Sizes
 from pytest_memprofile._data.profile import Step, StepKind
-from pytest_memprofile._data.sections import added
 from pytest_memprofile._meters.protocol import Account, Block
 from pytest_memprofile._meters.sites import site_among
 from pytest_memprofile._probe.holders import Roots
@@ -71,7 +70,7 @@ class StepLog:
             # What stays is left out, since the tests' requests may or may not have made it first.
             later = sum(b.size for b in live - self._before - set(blocks) if b.line and blocks)
             freed = [block for block in blocks if block not in live]
-            places = self._whole(
+            places = self._places.whole(
                 freed, max(peak - held + later, sum(b.size for b in freed if b.site))
             )
             largest = group_blocks(freed)[:_LARGEST_SHOWN]
@@ -86,17 +85,13 @@ class StepLog:
             near = find_near(own, self._roots()).keys() - find_near(own, shared).keys()
             own = [block for block in own if block.address in near]
         others = sum(block.size for block in blocks) - sum(block.size for block in own)
-        return self._whole(own, self._account.usage().requested - others - idle_bytes)
+        return self._places.whole(own, self._account.usage().requested - others - idle_bytes)
 
     def describe_kept(self) -> None:
         self._places.describe(self._roots())
 
     def _since_start_up(self) -> list[Block]:
         return [block for block in self._account.blocks() if block.serial > self._last_of_start_up]
-
-    def _whole(self, blocks: list[Block], total: int) -> Sizes:
-        named = self._places.total(blocks)
-        return added(named, {OTHER: total - sum(named.values())})
 
     def _take_peak(self, refused: Block | None = None) -> None:
         kind = self._open[-1]

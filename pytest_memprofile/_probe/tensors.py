@@ -1,12 +1,14 @@
 """Small questions about tensors, answered without allocating."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
 
 _OUR_PACKAGE = __name__.partition(".")[0]
+_MOST_RESULTS = 256
 _BY_ROW, _BY_COLUMN = (
     ("crow_indices", "col_indices", "values"),
     ("ccol_indices", "row_indices", "values"),
@@ -31,6 +33,15 @@ def first_tensor(value: object) -> torch.Tensor | None:
             if isinstance(item, torch.Tensor):
                 return item
     return None
+
+
+def tensors_in(result: Any, depth: int = 3) -> Iterator[torch.Tensor]:
+    """Those that a function returns: by themselves, or in plain containers."""
+    if issubclass(type(result), torch.Tensor):
+        yield result
+    elif depth and issubclass(type(result), (tuple, list, dict)):
+        for item in islice(result.values() if isinstance(result, dict) else result, _MOST_RESULTS):
+            yield from tensors_in(item, depth - 1)
 
 
 def address_of(tensor: torch.Tensor) -> int:

@@ -54,7 +54,7 @@ def shield_this_thread(recorder: Recorder) -> None:
         _this.shield = None
 
 
-def _running_recorder() -> Recorder | None:
+def running_recorder() -> Recorder | None:
     reference = _followed.get(running.log) if running.log is not None else None
     return reference() if reference else None
 
@@ -74,7 +74,7 @@ def _charged(recorder: Recorder, function: Callable[..., Any], /, *args: Any, **
 
 @wrapping("threading", "Thread.start")
 def _start(original: Callable[..., Any], thread: threading.Thread) -> Any:
-    recorder = _running_recorder()
+    recorder = running_recorder()
     if recorder is None or _this.is_submitting or thread.name.startswith("memprofile"):
         return original(thread)
     run, token, own = thread.run, object(), vars(thread).get("run")
@@ -100,7 +100,7 @@ def _submit(
     original: Callable[..., Any], pool: Any, job: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """A pool's threads may serve anyone, so its jobs are charged one by one."""
-    recorder = _running_recorder()
+    recorder = running_recorder()
     if recorder is None:
         return original(pool, job, *args, **kwargs)
     recorder.has_threads = _this.is_submitting = True
@@ -129,7 +129,7 @@ def _wait(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 @wrapping("asyncio", "BaseEventLoop.create_task")
 def _create_task(original: Callable[..., Any], loop: Any, coro: Any, **options: Any) -> Any:
-    recorder = _running_recorder()
+    recorder = running_recorder()
     if recorder is not None and hasattr(coro, "cr_frame"):
         coro = steps_of(coro, partial(_charged, recorder))
     return original(loop, coro, **options)

@@ -33,9 +33,8 @@ def watching(spec: DeviceSpec, tag: InstanceTag, module: object) -> Iterator[Rec
     with _on_device_of(module, recorder.meter.tensor_device_type), recorder.charged():
         recorder.bind()
     recorder.prove_meter()
-    recorder.track({"": module}, adopt=True)
-    with recorder.measuring("could not count what the module holds"):
-        recorder.adopt_unregistered(module)
+    recorder.track({"": module})
+    recorder.adopt(module, [module])
     recorder.on_change = link.connect(recorder)
 
     requests = _Requests(recorder)

@@ -5,9 +5,10 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Protocol
 
 import msgspec
 
@@ -31,6 +32,18 @@ local_gate: dict[int, Callable[[Source], OnChange]] = {}
 
 # The running test's fixtures, by name. What they alone hold is the test's, and no leak.
 test_objects: Callable[[], dict[str, object]] = dict
+
+
+class DefaultOwner(Protocol):
+    """Has what this process allocates outside any instance: the test, or an instance's child."""
+
+    def before_instance(self) -> None: ...
+
+    def adopt(self, addresses: Collection[int]) -> None:
+        """An instance counts the blocks at these addresses from now on."""
+
+
+unowned: DefaultOwner | None = None
 
 
 def is_switched_on() -> bool:

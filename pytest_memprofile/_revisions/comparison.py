@@ -9,8 +9,10 @@ from pytest_memprofile._checks.known_faults import accepted, excused
 from pytest_memprofile._checks.unmeasured import vanished_instance, with_unmeasured
 from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import SHARED, Figures, figures_of
+from pytest_memprofile._data.first_use import as_held
+from pytest_memprofile._data.places import Sizes
 from pytest_memprofile._data.policy import Policy
-from pytest_memprofile._data.profile import Profile
+from pytest_memprofile._data.profile import Profile, Teardown
 from pytest_memprofile._data.report import (
     MISSING_OPERATOR,
     NO_SUCH_TEST,
@@ -21,7 +23,6 @@ from pytest_memprofile._data.report import (
     Verdict,
     late_verdicts,
 )
-from pytest_memprofile._data.upgrade import upgraded
 from pytest_memprofile._revisions.renames import (
     former_instances,
     former_tests,
@@ -137,6 +138,18 @@ class _BaseFaults:
             for fault in each.faults
         ]
 
+    def left_at_close(self, test: str, verdict: Verdict) -> Sizes | None:
+        module = test.partition("::")[0]
+        beside = (record for record in self._records if record.id.partition("::")[0] == module)
+        late = (each for record in beside for each in late_verdicts(record))
+        return next((each.left for each in late if each.instance_key == verdict.instance_key), None)
+
+    def leaving_memory(self, device: str) -> Iterator[Figures]:
+        for record in self._records:
+            own = (p for p in record.instances if p.device == device and p.teardown)
+            yield from (figures_of(p) for p in own if p.teardown and p.teardown.places)
+            yield from (Figures(left=each.left) for each in late_verdicts(record) if each.left)
+
     def has_like(self, fault: Fault) -> bool:
         """For a new test, which has no size to be held to: the same check, at the same line."""
         return any(
@@ -185,13 +198,13 @@ def _judged(record: TestRecord, before: TestRecord | None, faults: _BaseFaults) 
         for profile in (before.instances if before else ())
         if profile.device in devices or not devices
     }
-    baselines = upgraded(expected, record.instances)
+    baselines = as_held(expected, record.instances, faults.leaving_memory)
     shared = {p.key: _sizes_only(faults.shared_with(p, policy)) for p in record.instances}
     found = list(judge(record.instances, baselines, policy, also_known=shared))
     if has_run(record):
         found = with_unmeasured(found, record.instances, baselines, policy)
         for profile in before.instances if before else ():
-            if profile.key in expected.keys() - baselines.keys():
+            if profile.key in expected.keys() - baselines.keys() and profile.engine != "test":
                 found.append(_no_longer_started(profile))
     elif before:
         found += _out_of_memory(record)
@@ -203,6 +216,7 @@ def _judged(record: TestRecord, before: TestRecord | None, faults: _BaseFaults) 
         if v.status != "warn" or v.needs_baseline or (v.check, v.instance_key) in unfiltered
     ]
     found += _beyond_profiles(record, found, before, faults)
+    found += _more_left_at_close(record, faults)
     verdicts = tuple(
         replace(
             verdict if verdict.instance_key in baselines else _if_old(verdict, faults),
@@ -243,6 +257,22 @@ def _beyond_profiles(
             yield replace(verdict, status="known")
         else:
             yield excused(verdict, faults.at_close(record.id, verdict, before))
+
+
+def _more_left_at_close(record: TestRecord, faults: _BaseFaults) -> Iterator[Verdict]:
+    """Of a shared instance, which closed after the test. Only the verdict has what it left."""
+    for late in late_verdicts(record) if record.instances else ():
+        if late.left and (before := faults.left_at_close(record.id, late)) is not None:
+            like = next((p for p in record.instances if p.key == late.instance_key), None)
+            closed = replace(
+                like or record.instances[0],
+                name=late.instance,
+                rank=late.rank,
+                teardown=Teardown(0, places=late.left),
+            )
+            held = as_held({closed.key: Figures(left=before)}, [closed], faults.leaving_memory)
+            found = judge([closed], held, record.policy)
+            yield from (v for v in found if v.check == "teardown" and v.fails)
 
 
 def _is_no_worse(verdict: Verdict, before: Verdict) -> bool:

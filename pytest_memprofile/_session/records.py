@@ -18,15 +18,18 @@ from pytest_memprofile._checks.unmeasured import (
 )
 from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import SHARED, Figures
+from pytest_memprofile._data.first_use import as_held
+from pytest_memprofile._data.owners import child_of, holds_anything, with_neighbours
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import MODE_NAMES, Profile, name_and_rank, without_requests
 from pytest_memprofile._data.report import TestRecord, Verdict
-from pytest_memprofile._data.upgrade import is_format_1, may_lack_entry, upgraded
+from pytest_memprofile._data.upgrade import is_format_1, may_lack_entry
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._session.collection import Collection
 from pytest_memprofile._session.late_workloads import LateWorkload, Terms, judged
 from pytest_memprofile._session.naming import named
+from pytest_memprofile._session.own_memory import OwnMemory
 from pytest_memprofile._session.policies import MarkerOptions
 from pytest_memprofile._session.settings import Settings
 from pytest_memprofile._session.sharing import Use, with_set_up
@@ -39,6 +42,7 @@ class Records:
     ) -> None:
         self._settings, self._spec, self._store = settings, spec, store
         self._collection = collection
+        self.own_memory = OwnMemory(spec, store)
         # A real device's label is not known until something has been measured on it.
         self._devices = {spec.virtual_device().label} if spec.kind == "virtual" else set()
 
@@ -66,18 +70,21 @@ class Records:
 
         profiles: list[Profile] = []
         baselines: dict[str, Figures] = {}
-        for use in named(uses, stored, recording=recording):
+        own_uses = named(uses, stored, recording=recording)
+        others = self._other_owners(own_uses, blank)
+        owners = [*(rank for use in own_uses for rank in use.ranks), *others]
+        for use in own_uses:
             own = {
                 p.key: expected[p.device, p.key] for p in use.ranks if (p.device, p.key) in expected
             }
-            ranks = [_whole(rank, use, blank) for rank in use.ranks]
-            own = upgraded(own, ranks)
+            ranks = [with_neighbours(_whole(rank, use, blank), owners) for rank in use.ranks]
+            own = self._held_to(own, ranks)
             use_policy, held_to = policy, own
             if not own and use.history.shared:
                 if not any(p.phase("requests") for p in ranks):
-                    held_to = upgraded(_of_other_tests(use, entries), ranks)
-                others = ((key.instance, figures) for key, figures in entries.items())
-                if may_lack_entry(ranks, use.history.stem or ranks[0].name, others):
+                    held_to = self._held_to(_of_other_tests(use, entries), ranks)
+                beside = ((key.instance, figures) for key, figures in entries.items())
+                if may_lack_entry(ranks, use.history.stem or ranks[0].name, beside):
                     use_policy = replace(policy, missing_baseline="warn")
             first = _is_start_up_due(use, blank, held_to, counts=counts)
             ranks = [_as_first(rank, first) for rank in ranks]
@@ -96,6 +103,15 @@ class Records:
             if blank.body_passed and not recording:
                 found = with_unmeasured(found, ranks, own, policy)
             verdicts, profiles, baselines = verdicts + found, profiles + ranks, baselines | held_to
+
+        others = [
+            with_neighbours(_as_it_ended(other, blank), owners)
+            for other in others
+            if holds_anything(other) or other.key in stored
+        ]
+        held_to = self._held_to(stored, others)
+        verdicts += judge(others, held_to, policy, recording=recording)
+        profiles, baselines = profiles + others, baselines | held_to
 
         vanished = sorted(expected.keys() - {(p.device, p.key) for p in profiles})
         if not blank.body_passed or any(p.raised or p.errors for p in profiles):
@@ -118,6 +134,20 @@ class Records:
             vanished=tuple(vanished),
         )
 
+    def _other_owners(self, uses: Sequence[Use], blank: TestRecord) -> list[Profile]:
+        """The instances' child processes, and the test. A test with no instance is not gated."""
+        children = [child_of(use.ranks[0], use.children) for use in uses if use.children]
+        instances = [rank for use in uses for rank in use.ranks if rank.device_info.total_bytes]
+        if not instances:
+            return []
+        test = self.own_memory.profile(instances, body_passed=blank.body_passed)
+        return [*children, test] if test else children
+
+    def _held_to(
+        self, entries: Mapping[str, Figures], profiles: Sequence[Profile]
+    ) -> dict[str, Figures]:
+        return as_held(entries, profiles, self._store.leaving_memory)
+
     def has_baseline(self, test_id: str) -> bool:
         try:
             return bool(self._stored_for(test_id))
@@ -137,15 +167,16 @@ class Records:
         ):  # its tests have said what is wrong with the file
             entries = self._store.entries_beside(last_test)
         known = {
-            profile.key: Figures(known_faults=_known_at_close(profile, use, entries, last_test))
-            for profile in ended
+            profile.key: _held_to_at_close(profile, use, entries, last_test) for profile in ended
         }
+        known, recording = self._held_to(known, ended), self._settings.update
         verdicts = [
             verdict
             for policy in policies
-            for verdict in filtered(judge(ended, known, policy, recording=True))
+            for verdict in filtered(judge(ended, known, policy, recording=recording))
             if verdict.check == "teardown"
         ]
+        verdicts = list(self._with_remedies(verdicts, split_id(last_test)[0]))
         if history.shared and not history.judged and history.fallback:
             verdicts += self._start_up_failures(use, history.fallback)
         worst = {
@@ -185,7 +216,7 @@ class Records:
             if not profile.raised
         ]
         policy, recording = replace(policy, missing_baseline="warn"), self._settings.update
-        found = judge(ranks, upgraded(baselines, ranks), policy, recording=recording)
+        found = judge(ranks, self._held_to(baselines, ranks), policy, recording=recording)
         module = split_id(use.history.last_test)[0]
         yield from self._with_remedies([verdict for verdict in found if verdict.fails], module)
 
@@ -230,9 +261,22 @@ def _whole(profile: Profile, use: Use, blank: TestRecord) -> Profile:
             profile = with_set_up(profile, set_up)
     if use.history.identity:
         profile = replace(profile, context={**profile.context, SHARED: use.history.identity})
-    if not blank.body_passed:  # its traceback holds on to memory
-        profile = replace(profile, teardown=None, requests=None)
-    return profile
+    if use.children and not profile.rank:
+        child = max(each.peak_bytes for each in use.children)
+        profile = replace(
+            profile,
+            peak_bytes=profile.peak_bytes + child,
+            unowned_bytes=profile.unowned_bytes + child,
+        )
+    return _as_it_ended(profile, blank)
+
+
+def _as_it_ended(profile: Profile, blank: TestRecord) -> Profile:
+    if blank.body_passed:
+        return profile
+    refusals = tuple(replace(each, survived=False) for each in profile.refusals or ())
+    # Its traceback holds on to memory.
+    return replace(profile, teardown=None, requests=None, refusals=refusals)
 
 
 def _is_start_up_due(
@@ -253,7 +297,7 @@ def _is_start_up_due(
 def _as_first(profile: Profile, first: bool) -> Profile:
     if not first:
         return replace(profile, first_test=False)
-    beside = profile.outside_torch_bytes + profile.graph_bytes
+    beside = profile.outside_torch_bytes + profile.graph_bytes + profile.unowned_bytes
     peaks = (profile.peak_bytes, *(phase.peak_bytes + beside for phase in profile.phases))
     return replace(profile, first_test=True, peak_bytes=max(peaks))
 
@@ -290,9 +334,11 @@ def _known_of_shared(use: Use, entries: Entries) -> dict[str, list[Fault]]:
     return known
 
 
-def _known_at_close(
-    profile: Profile, use: Use, entries: Entries, test_id: str
-) -> tuple[Fault, ...]:
+def _held_to_at_close(profile: Profile, use: Use, entries: Entries, test_id: str) -> Figures:
     own = entries.get(Key(split_id(test_id)[1], profile.device, profile.key), Figures())
     faults = (*_known_of_shared(use, entries).get(profile.key, ()), *own.known_faults)
-    return tuple({fault.identity: fault for fault in faults}.values())
+    shared = _of_other_tests(use, entries).get(profile.key, own)
+    return Figures(
+        left=shared.left if own.left is None else own.left,
+        known_faults=tuple({fault.identity: fault for fault in faults}.values()),
+    )

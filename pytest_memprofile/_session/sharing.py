@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_memprofile._data.figures import Figures
-from pytest_memprofile._data.messages import Reading
+from pytest_memprofile._data.messages import CHILD, Reading
 from pytest_memprofile._data.names import numbered
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Profile, without_requests
@@ -38,6 +38,7 @@ class Use:
     involved: bool  # else it is only alive, and is the test's if the test's baseline has it
     set_up: list[Profile] = field(default_factory=list)  # the work that shared fixtures gave it
     set_up_here: bool = False
+    children: list[Profile] = field(default_factory=list)  # processes that its code started
 
 
 class Sharing:
@@ -62,7 +63,7 @@ class Sharing:
         self, fixture: str, label: str, readings: Sequence[Reading], started: Iterable[str]
     ) -> None:
         """Keep what a shared fixture's set-up did, for every test that has the fixture."""
-        self._set_up[fixture] = [r for r in readings if r.active]
+        self._set_up[fixture] = [r for r in readings if r.active and CHILD not in r.engine_id]
         self._set_up_here.add(fixture)
         names = {reading.engine_id: reading.profile.name for reading in readings}
         taken: set[str] = set()
@@ -91,11 +92,15 @@ class Sharing:
             blank = Use(history, [], reading.closed, reading.engine_id in self.touched)
             return uses.setdefault(reading.engine_id, blank)
 
-        for reading in readings:
+        children = [reading for reading in readings if CHILD in reading.engine_id]
+        for reading in (reading for reading in readings if CHILD not in reading.engine_id):
             use = use_of(reading)
             use.ranks.append(reading.profile)
             use.involved |= reading.active and not _only_closed(reading, use.history)
         live = set(uses)
+        for child in children:
+            if parent := uses.get(child.engine_id.partition(CHILD)[0]):
+                parent.children.append(child.profile)
         for fixture in fixtures:
             for reading in self._set_up.get(fixture, ()):
                 use = use_of(reading)
@@ -127,6 +132,7 @@ def with_set_up(profile: Profile, set_up: Profile) -> Profile:
     profile = replace(
         profile,
         sleep=profile.sleep or set_up.sleep,
+        refusals=tuple(dict.fromkeys((*(profile.refusals or ()), *(set_up.refusals or ())))),
         indirect_work=profile.indirect_work or set_up.indirect_work,
     )
     work, own = set_up.phase("requests"), profile.phase("requests")

@@ -1,6 +1,6 @@
 """Who owns each live block of one device, worked out from one snapshot to the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +44,13 @@ class Addresses:
     def blocks_of(self, owner: Owner) -> list[Block]:
         return [block for block in self._active(owner) if block.address not in self._waiting]
 
+    def give_up(self, owner: Owner, addresses: Collection[int]) -> None:
+        owned = owner.on[self._index]
+        for block in self._active(owner):
+            if block.address in addresses:
+                self._entries[block.address] = _Entry(None, block)
+                owned.now = Levels(*(level - block.size for level in owned.now))
+
     def waiting_bytes(self, owner: Owner) -> int:
         entries = (self._entries[address] for address in self._waiting)
         return sum(entry.block.size for entry in entries if entry.owner is owner)
@@ -59,8 +66,11 @@ class Addresses:
         ran: Owner | None,
         gap: Gap,
         whole: Levels | None,
+        default: Owner | None,
     ) -> int:
         """Give the new blocks to the owner that `ran`, and set each owner's totals from its own.
+
+        Those of a gap go to `default`.
 
         If it is still running, it may have allocated since `whole` was read, and the next reading
         will count that. So its totals are what the others leave of `whole`.
@@ -87,14 +97,17 @@ class Addresses:
         unowned = self._made_in_gap(new, ran, gap) if ran and gap.allocated else set()
         replaced = {} if events or unowned else self._replaced_like_for_like(new, before, ran)
         for block in new:
-            owner = None if block["address"] in unowned else ran
+            owner = default if ran is None or block["address"] in unowned else ran
             self._add(block, serial, owner, replaced.get(block["address"]))
         maker = None if gap.allocated and not gap.after_unlisted else ran
         reserved = self._segments.update(segments, lambda at: self._entries[at].owner, maker)
+        self._owners.add(default)
         self._set_totals(listed, reserved, ran, whole)
         if ran and not gap.allocated:
             self._explain_peak(ran, serial, events, before)
             self._note_largest(ran, events)
+        elif default and gap.allocated and not gap.after_unlisted:
+            self._explain_peak(default, serial, events, before)
         return foreign_frees
 
     def _replaced_like_for_like(

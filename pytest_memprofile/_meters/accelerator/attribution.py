@@ -2,11 +2,11 @@
 
 Time is a row of turns, in each of which one owner runs, and of gaps, in which none does. What the
 statistics do in a turn is put down to its owner, which is cheap. That is wrong only where a block
-of someone else's was freed, and a snapshot puts it right by address.
+of someone else's was freed, and a snapshot puts it right by address. A default owner has the gaps.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._meters.accelerator.addresses import Addresses, Gap
@@ -15,7 +15,8 @@ from pytest_memprofile._meters.accelerator.counters import Reading
 from pytest_memprofile._meters.accelerator.history import History
 from pytest_memprofile._meters.accelerator.owners import Owner
 from pytest_memprofile._meters.accelerator.peaks import SharedPeaks
-from pytest_memprofile._meters.protocol import Block
+from pytest_memprofile._meters.protocol import Block, Refused
+from pytest_memprofile._meters.sites import site_of_caller
 
 # An owner that has had this many turns in a row, with nothing allocated in the gaps, is steady:
 # its turns end without a snapshot. Each time that proves wrong, it has to wait longer.
@@ -35,6 +36,7 @@ class Attribution:
             backend, lock, before_reset=self.read, before_use=self._catch_start
         )
         self.running: Owner | None = None
+        self.default: Owner | None = None
         self.initialiser: Owner | None = None  # in whose turn the runtime started
         self.readings: list[Reading] = []  # by device; empty until the runtime has started
         self.snapshots = 0  # the serial of a block is the number of the first that had it
@@ -42,6 +44,7 @@ class Attribution:
         self._note = note
         self._history = History(backend)
         self._tracing: set[Owner] = set()
+        self._is_recording = False
         self._addresses: list[Addresses] = []
         self._latest: Owner | None = None
         self._thread = 0  # that began the turn
@@ -66,7 +69,6 @@ class Attribution:
     def switch(self, owner: Owner | None) -> None:
         self._thread = threading.get_ident()
         self.read()
-        was_traced = self._latest in self._tracing
         if owner is not None:
             if owner is self._latest:
                 self._turns_in_a_row += 1
@@ -78,9 +80,21 @@ class Attribution:
             self._reconcile()
         if self._gaps or not self.steady:
             self._reconcile()
-        if self.readings and was_traced != (self._latest in self._tracing):
-            self._restart_history()
         self.running = owner
+        if self.readings and self._is_recording != self._wants_history():
+            self._restart_history()
+
+    def set_default(self, owner: Owner | None) -> Owner | None:
+        """Returns the one that had the gaps until now."""
+        self.list_blocks()
+        earlier, self.default = self.default, owner
+        self._start_counting_again()
+        return earlier
+
+    def give_up(self, owner: Owner, addresses: Collection[int]) -> None:
+        self.list_blocks()
+        for of_device in self._addresses:
+            of_device.give_up(owner, addresses)
 
     def read(self) -> None:
         """Bring the running owner up to date with the statistics."""
@@ -137,8 +151,19 @@ class Attribution:
             self._restart_history()
 
     def _restart_history(self) -> None:
+        self._is_recording = self._wants_history()
+        self._history.restart(self._is_recording)
+
+    def _wants_history(self) -> bool:
         """It slows every allocation, so an idle owner must not keep it on for a busy one."""
-        self._history.restart(self._latest in self._tracing)
+        in_gap = self.running is None and not self.steady
+        return self._latest in self._tracing or (in_gap and self.default in self._tracing)
+
+    def _note_refusal(self, size: int, free: int) -> None:
+        owner = self.running or self.default
+        if owner and (owner.refused is None or size > owner.refused.size):
+            site = site_of_caller()
+            owner.refused = Refused(size, free, site and site.line)
 
     def _catch_start(self) -> None:
         """An engine starts the runtime, looks at its memory and makes its buffers, all in one turn.
@@ -153,6 +178,7 @@ class Attribution:
         self.initialiser = self.running
         self.readings = [Reading()] * count
         self._addresses = [Addresses(index, self._note) for index in range(count)]
+        self._backend.on_refusal(self._note_refusal)
         self._restart_history()
 
     def _account_for(self, index: int, before: Reading, after: Reading) -> None:
@@ -166,6 +192,8 @@ class Attribution:
             if allocated:
                 self._allocated_on.add(index)
             return
+        if self.default:
+            self.default.on[index].follow(before, after)
         gap = self._gaps.setdefault(index, Gap(after_unlisted=index in self._allocated_on))
         gap.growth += after.now.requested - before.now.requested
         if allocated:
@@ -215,7 +243,9 @@ class Attribution:
             events = self._history.events(snapshot, index)
             gap = self._gaps.get(index, Gap())
             whole = self.readings[index].now if self.running and self.running is self._ran else None
-            foreign = addresses.update(snapshot, self.snapshots, events, self._ran, gap, whole)
+            foreign = addresses.update(
+                snapshot, self.snapshots, events, self._ran, gap, whole, self.default
+            )
             if foreign and self._assumed:
                 self._end_steady_state()
         self._ran, self._allocated_on, self._gaps, self._assumed = None, set(), {}, False

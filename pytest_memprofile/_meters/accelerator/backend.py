@@ -3,6 +3,7 @@
 import abc
 import importlib
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ class Backend(abc.ABC):
         self.history_switches: list[Binding] = [(bindings, f"{prefix}_record_memory_history")]
         self._history_query: Binding = (bindings, f"{prefix}_isHistoryEnabled")
         self._context_query: Binding = (bindings, f"{prefix}_hasPrimaryContext")
+        self._refusal_hook: Binding = (bindings, f"{prefix}_attach_out_of_memory_observer")
 
     def is_initialised(self) -> bool:
         return bool(self.api.is_initialized())
@@ -51,6 +53,10 @@ class Backend(abc.ABC):
 
     def has_context(self, index: int) -> bool:
         return bool(getattr(*self._context_query)(index))
+
+    def on_refusal(self, observer: Callable[[int, int], None]) -> None:
+        """It is told the size and the free memory, just before the allocator raises."""
+        getattr(*self._refusal_hook)(lambda _index, size, _total, free: observer(size, free))
 
     def describe(self, index: int) -> Device:
         if self.spec.kind == "virtual":

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from pytest_memprofile._data.profile import Device
 from pytest_memprofile._errors import MemprofileError
@@ -12,13 +12,15 @@ from pytest_memprofile._meters.accelerator.attribution import Attribution
 from pytest_memprofile._meters.accelerator.backend import Backend
 from pytest_memprofile._meters.accelerator.outside import OutsideTorch
 from pytest_memprofile._meters.accelerator.owners import Owner, OwnerUsage
-from pytest_memprofile._meters.protocol import Account, Block, Usage
+from pytest_memprofile._meters.protocol import Account, Block, Refused, Usage
 from pytest_memprofile._meters.sites import Site
 
 _MOST_NOTES = 16
 
 
 class AcceleratorMeter:
+    tells_threads_apart = False
+
     def __init__(self, backend: Backend) -> None:
         self.tensor_device_type = backend.tensor_device_type
         self.description = backend.description
@@ -35,6 +37,25 @@ class AcceleratorMeter:
         if not self.backend.is_initialised():
             self.backend.before_initialisation()
         return AcceleratorAccount(self)
+
+    def open_default_account(self, *, from_the_start: bool = False) -> Account:
+        return _DefaultAccount(self, from_the_start)
+
+    def _open_device(self) -> int | None:
+        index = self.backend.current_device() if self.backend.is_initialised() else None
+        return index if index is not None and self.backend.has_context(index) else None
+
+    def used_if_open(self) -> int | None:
+        return None if (index := self._open_device()) is None else self.backend.used_bytes(index)
+
+    def context_bytes(self) -> int:
+        if (index := self._open_device()) is None:
+            return 0
+        with self.lock:
+            self.attribution.read()
+            reserved = self.attribution.readings[index].now.reserved
+        size = self.backend.process_bytes(index, reserved)
+        return max(size - reserved, 0) if isinstance(size, int) else 0
 
     @contextlib.contextmanager
     def unseen(self) -> Iterator[None]:
@@ -96,12 +117,14 @@ class AcceleratorMeter:
         """Have an instance find the device the same, whichever tests ran before it."""
         running = self.attribution.running
         self._switch(None)
+        default = self.attribution.set_default(None)
         try:
             with self.unseen():
                 self.backend.empty_cache()
                 if index not in self.outside:
                     self.attribution.make_workspaces(index)
         finally:
+            self.attribution.set_default(default)
             self._switch(running)
 
     def forget(self, owner: Owner) -> None:
@@ -145,7 +168,7 @@ class AcceleratorMeter:
     def _leave_parents_scopes(self) -> None:
         self.lock._at_fork_reinit()  # type: ignore[attr-defined]  # another thread may have held it
         self._scopes.clear()
-        self.attribution.running = None
+        self.attribution.running = self.attribution.default = None
 
 
 class AcceleratorAccount:
@@ -155,6 +178,7 @@ class AcceleratorAccount:
         self._owner = meter.attribution.new_owner()
         self._index = 0
         self._device: Device | None = None
+        self._call_start = 0
 
     @property
     def device(self) -> Device:
@@ -223,6 +247,26 @@ class AcceleratorAccount:
         with self._meter.lock:
             return self._refreshed().take_peak()
 
+    def begin_call(self) -> None:
+        with self._meter.lock:
+            self._attribution.read()
+            owned = self._owner.on[self._index]
+            self._call_start = owned.call_peak = owned.now.requested
+
+    def call_bytes(self) -> tuple[int, int]:
+        with self._meter.lock:
+            self._attribution.read()
+            owned = self._owner.on[self._index]
+            return owned.call_peak - self._call_start, owned.now.requested - self._call_start
+
+    def take_refused(self) -> Refused | None:
+        refused, self._owner.refused = self._owner.refused, None
+        return refused
+
+    def give_up(self, addresses: Collection[int]) -> None:
+        with self._meter.lock:
+            self._attribution.give_up(self._owner, addresses)
+
     def take_fragmentation(self) -> int | None:
         with self._meter.lock:
             return self._listed().take_fragmentation()
@@ -270,3 +314,33 @@ class AcceleratorAccount:
 
     def close(self) -> None:
         self._meter.forget(self._owner)
+
+
+class _DefaultAccount(AcceleratorAccount):
+    """Its own device is the one on which it has held the most."""
+
+    def __init__(self, meter: AcceleratorMeter, from_the_start: bool) -> None:
+        super().__init__(meter)
+        with meter.lock:
+            if from_the_start and not self._attribution.readings:
+                self._outer, self._attribution.default = self._attribution.default, self._owner
+            else:
+                self._outer = self._attribution.set_default(self._owner)
+
+    def _refreshed(self) -> OwnerUsage:
+        return self._listed()
+
+    def _listed(self) -> OwnerUsage:
+        self._attribution.list_blocks()
+        on = self._owner.on
+        self._index = max(on, key=lambda index: on[index].highest, default=0)
+        return on[self._index]
+
+    def close(self) -> None:
+        meter = self._meter
+        with meter.lock:
+            self._attribution.set_default(self._outer)
+            super().close()
+            if self._listed().highest > NEGLIGIBLE:  # what comes next finds the device as it was
+                with meter.unseen():
+                    meter.backend.empty_cache()

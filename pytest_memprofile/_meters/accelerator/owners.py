@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from pytest_memprofile._meters.accelerator.counters import Levels, Reading
-from pytest_memprofile._meters.protocol import Block
+from pytest_memprofile._meters.protocol import Block, Refused
 from pytest_memprofile._meters.sites import Site
 
 
@@ -18,6 +18,7 @@ class OwnerUsage:
     idle_in_pools: int = 0
     peak: int = 0  # requested, since it was last taken
     highest: int = 0  # requested, ever
+    call_peak: int = 0  # requested, since a call began
     peak_allocated: int = 0  # these three since fragmentation was last taken
     peak_reserved: int = 0
     peak_idle_in_pools: int = 0
@@ -43,6 +44,7 @@ class OwnerUsage:
 
     def _reach(self, levels: Levels) -> None:
         self.peak = max(self.peak, levels.requested)
+        self.call_peak = max(self.call_peak, levels.requested)
         self.highest = max(self.highest, levels.requested)
         self.peak_to_explain = max(self.peak_to_explain, levels.requested)
         self.peak_allocated = max(self.peak_allocated, levels.allocated)
@@ -70,3 +72,4 @@ class OwnerUsage:
 class Owner:
     on: defaultdict[int, OwnerUsage] = field(default_factory=lambda: defaultdict(OwnerUsage))
     trace_from: int | None = None
+    refused: Refused | None = None  # the largest, since it was last taken

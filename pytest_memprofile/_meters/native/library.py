@@ -30,15 +30,15 @@ class Counters(ctypes.Structure):
     _fields_ = (
         *((name, _PerDevice) for name in ("live", "peak", "highest")),
         *((name, _PerDevice) for name in ("blocks", "blocks_ever", "bytes_ever", "charged")),
-        ("trace_from", c_int64),
-        ("own_device", c_int64),
+        *((name, c_int64) for name in ("trace_from", "own_device")),
+        *((name, c_int64) for name in ("refused", "free_when_refused", "refused_site")),
     )
 
 
 class _Block(ctypes.Structure):
     _fields_ = (
         ("address", c_void_p),
-        *((name, c_int64) for name in ("size", "serial")),
+        *((name, c_int64) for name in ("size", "serial", "call")),
         ("account", c_void_p),
         *((name, c_int32) for name in ("device", "pool", "site", "generation")),
         *((name, c_bool) for name in ("mapped", "untouched", "asleep")),
@@ -50,6 +50,10 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "mp_new_account": (c_void_p,),
     "mp_process_account": (c_void_p,),
     "mp_enter": (None, c_void_p, c_int),
+    "mp_set_default": (c_void_p, c_void_p),
+    "mp_begin_call": (None,),
+    "mp_call_bytes": (c_int64, c_bool),
+    "mp_give_up": (None, c_void_p, c_void_p),
     "mp_enter_like": (None, c_bool, c_int, c_int),
     "mp_exit": (None,),
     "mp_current_device": (c_int,),
@@ -67,8 +71,8 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "mp_set_asleep": (c_bool, c_int, c_bool),
 }
 
-_sites = SiteTable()
-_name_site = _sites.number_of_caller  # the library borrows this reference
+sites = SiteTable()
+_name_site = sites.number_of_caller  # the library borrows this reference
 _attached: DeviceSpec | None = None
 
 
@@ -134,5 +138,5 @@ def list_blocks(lister: Callable[..., int], account: int | None) -> list[Block]:
 
 
 def _block(b: _Block) -> Block:
-    site = _sites.site(b.site)
+    site = sites.site(b.site)
     return Block(b.address, b.size, b.device, b.serial, site.line if site else None, b.asleep, site)

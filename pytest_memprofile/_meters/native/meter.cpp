@@ -1,5 +1,6 @@
 // Wraps torch's CPU allocator. What is allocated inside a scope is a virtual device's memory: it is
-// tagged with an owner and counted against the device's capacity. All else passes straight through.
+// tagged with an owner and counted against the device's capacity. All else is host memory, which
+// only a default account counts.
 // Links against libc10 alone; library.py is the Python side.
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/Exception.h>
@@ -12,6 +13,7 @@
 #include <memory_resource>
 #include <mutex>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "ledger.h"
@@ -22,6 +24,7 @@ namespace {
 
 constexpr int kHost = -1;
 constexpr int64_t kNever = INT64_MAX;
+constexpr int32_t kOnHost = -1;  // as a generation: the block is counted, but is on no device
 
 // Python reads these fields in place. Never freed: a block may outlive its instance.
 struct Account {
@@ -34,6 +37,7 @@ struct Account {
   int64_t charged[kDevices] = {};  // memory that no tensor holds
   int64_t trace_from = kNever;
   int64_t own_device = 0;
+  int64_t refused = 0, free_when_refused = 0, refused_site = 0;  // of the largest refusal
 };
 
 struct Scope {
@@ -42,6 +46,8 @@ struct Scope {
   int pool = 0;            // a tag by which blocks are put to sleep
   bool untouched = false;  // the caller promises to leave most pages alone
   const void* thread = nullptr;
+  // Inner scopes share a call's number. The outermost counts what was allocated under it.
+  int64_t call = 0, call_live = 0, call_peak = 0;
 };
 
 // The layout is shared with library.py.
@@ -49,6 +55,7 @@ struct Block {
   void* address;
   int64_t size;
   int64_t serial;
+  int64_t call;
   Account* account;
   int32_t device, pool, site, generation;
   bool mapped, untouched, asleep;
@@ -71,7 +78,8 @@ struct State {
   void* name_site = nullptr;  // a Python function
 
   std::vector<Scope> scopes;  // of all threads, oldest first
-  Scope unscoped;
+  Scope unscoped;  // with the default account, and the thread that opened it
+  int64_t calls = 0;
   // Pooled: small nodes between the tensors would cost a malloc each, and fragment the heap.
   std::pmr::unsynchronized_pool_resource nodes;
   std::pmr::unordered_map<void*, Block> blocks{&nodes};
@@ -108,11 +116,20 @@ void count(Account& account, int device, int64_t bytes) {
   account.bytes_ever[device] += bytes;
 }
 
+Scope* scope_of_call(int64_t call) {
+  for (Scope& scope : state.scopes)
+    if (call && scope.call == call) return &scope;
+  return nullptr;
+}
+
 void count(const Block& block, int sign) {
   int64_t bytes = sign * block.size;
+  if (block.account) count(*block.account, block.device, bytes);
+  if (block.generation == kOnHost) return;
   (block.mapped ? state.mapped_bytes : state.heap_bytes) += bytes;
   if (!block.untouched) state.backed_bytes += bytes;
-  if (block.account) count(*block.account, block.device, bytes);
+  if (Scope* scope = scope_of_call(block.call))
+    scope->call_peak = std::max(scope->call_peak, scope->call_live += bytes);
   if (block.generation == state.generation) count(state.process, block.device, bytes);
 }
 
@@ -174,21 +191,32 @@ void release(void* address) {
     state.inner->raw_deallocate(address);
 }
 
-// Returns null for host memory. Sets `name_site` if Python should name the allocation's site.
-void* allocate_on_device(int64_t size, void*& name_site) {
-  Lock lock(state.mutex);
-  const Scope& scope = current_scope();
-  if (scope.device == kHost) return nullptr;
-  Block block = {};
-  block.size = size;
-  block.account = scope.account;
+// What Python is to be asked once our lock is free, since that takes the GIL.
+struct Naming {
+  bool is_possible = false;  // not in a helper thread, which could wait for the GIL for ever
+  bool is_wanted = false;
+  Account* refused = nullptr;
+};
+
+void place_on_device(Block& block, const Scope& scope, Naming& naming) {
+  int64_t size = block.size;
   block.device = scope.device;
   block.pool = scope.pool;
+  block.call = scope.call;
   block.generation = state.generation;
   block.mapped = scope.untouched || size >= state.map_from;
   block.untouched = scope.untouched;
-
-  take_from_device(block.device, size);
+  try {
+    take_from_device(block.device, size);
+  } catch (const c10::OutOfMemoryError&) {
+    if (Account* account = block.account; account && size > account->refused) {
+      account->refused = size;
+      account->free_when_refused = state.capacity - state.ledger.used(block.device);
+      account->refused_site = 0;
+      naming.refused = account;
+    }
+    throw;
+  }
   try {
     TORCH_CHECK_WITH(OutOfMemoryError,
                      block.untouched || state.backed_bytes + size <= state.host_limit,
@@ -199,25 +227,48 @@ void* allocate_on_device(int64_t size, void*& name_site) {
     state.ledger.add(block.device, -size);
     throw;
   }
+}
+
+// Returns null for memory that nobody counts.
+void* allocate_counted(int64_t size, Naming& naming) {
+  Lock lock(state.mutex);
+  const Scope& scope = current_scope();
+  Block block = {};
+  block.size = size;
+  block.account = scope.account;
+  naming.is_possible = scope.thread == &this_thread;
+  if (scope.device != kHost) {
+    place_on_device(block, scope, naming);
+  } else if (&scope == &state.unscoped && scope.account) {
+    block.generation = kOnHost;
+    block.address = obtain(block);
+  } else {
+    return nullptr;
+  }
   block.serial = ++state.serial;
   count(block, +1);
   state.blocks.emplace(block.address, block);
   if (block.account) {
     note_peak(block);
-    // Only the thread that entered the scope: a helper thread could wait for the GIL for ever.
-    if (size >= block.account->trace_from && scope.thread == &this_thread)
-      name_site = state.name_site;
+    naming.is_wanted = size >= block.account->trace_from;
   }
   return block.address;
 }
 
 struct Meter final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
-    void* name_site = nullptr;
-    void* address = size ? allocate_on_device(size, name_site) : nullptr;
+    Naming naming;
+    void* address = nullptr;
+    try {
+      if (size) address = allocate_counted(size, naming);
+    } catch (const c10::OutOfMemoryError&) {
+      if (naming.refused && naming.is_possible)
+        naming.refused->refused_site = call_python(state.name_site);
+      throw;
+    }
     if (!address) return state.inner->allocate(size);
-    if (name_site) {
-      int32_t site = call_python(name_site);  // takes the GIL, so not under our lock
+    if (naming.is_wanted && naming.is_possible) {
+      int32_t site = call_python(state.name_site);
       Lock lock(state.mutex);
       Block& block = state.blocks.at(address);
       block.site = site;
@@ -280,8 +331,40 @@ Account* mp_process_account() { return &state.process; }
 void mp_enter(Account* account, int device) {
   Lock lock(state.mutex);
   Scope scope{account, device, 0, false, &this_thread};
-  if (Scope* outer = own_scope(); outer && outer->account == account) scope.pool = outer->pool;
+  if (Scope* outer = own_scope(); outer && outer->account == account) {
+    scope.pool = outer->pool;
+    scope.call = outer->call;
+  }
   state.scopes.push_back(scope);
+}
+
+// The account gets what is allocated outside any scope. Returns the one that did until now.
+Account* mp_set_default(Account* account) {
+  Lock lock(state.mutex);
+  state.unscoped.thread = &this_thread;
+  return std::exchange(state.unscoped.account, account);
+}
+
+void mp_begin_call() {
+  Lock lock(state.mutex);
+  if (Scope* own = own_scope()) {
+    own->call = ++state.calls;
+    own->call_live = own->call_peak = 0;
+  }
+}
+
+int64_t mp_call_bytes(bool at_peak) {
+  Lock lock(state.mutex);
+  Scope* own = own_scope();
+  return !own ? 0 : at_peak ? own->call_peak : own->call_live;
+}
+
+void mp_give_up(Account* account, void* address) {
+  Lock lock(state.mutex);
+  auto found = state.blocks.find(address);
+  if (found == state.blocks.end() || found->second.account != account) return;
+  count(*account, found->second.device, -found->second.size);
+  found->second.account = nullptr;
 }
 
 // Enters a copy of the current scope. Negative arguments leave a property as it is.
@@ -339,7 +422,8 @@ int64_t mp_process_used(int device) {
 int mp_device_of(void* address) {
   Lock lock(state.mutex);
   auto found = state.blocks.find(address);
-  return found == state.blocks.end() ? kHost : found->second.device;
+  bool is_on_host = found == state.blocks.end() || found->second.generation == kOnHost;
+  return is_on_host ? kHost : found->second.device;
 }
 
 // Charges the device and the running owner for memory that no tensor holds, such as a driver's

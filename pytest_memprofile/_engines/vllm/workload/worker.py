@@ -86,7 +86,13 @@ class WorkerSide:
         if max(kept.values(), default=0) > reuse.ALIKE_BYTES:
             self._steps.describe_kept()
         outside = recorder.mapped_beside_kv_cache() - self._outside_before
-        self._update(kept=kept, outside_torch_bytes=max(outside, 0), places=self._steps.places)
+        between, places = recorder.process.during_workload()
+        self._update(
+            kept=kept,
+            outside_torch_bytes=max(outside, 0),
+            between_steps=between,
+            places=places | self._steps.places,
+        )
 
     def arrive(self, count: int) -> None:
         self._steps.trace(False)
@@ -119,6 +125,7 @@ class WorkerSide:
             scenarios=own.scenarios,
             kept=own.kept,
             outside_torch_bytes=own.outside_torch_bytes,
+            between_steps=own.between_steps,
             asleep=own.asleep,
             requests=requests,
             places=own.places,

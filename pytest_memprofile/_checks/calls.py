@@ -1,0 +1,53 @@
+"""The part of `peak` that holds each method's highest call."""
+
+from dataclasses import replace
+
+from pytest_memprofile._checks.case import NOT_YET_RECORDED, Case, Finding, message
+from pytest_memprofile._checks.changes import change_lines, changes_between
+from pytest_memprofile._checks.evidence import context_changes
+from pytest_memprofile._checks.limits import call_allowance
+from pytest_memprofile._data.figures import Figures
+from pytest_memprofile._data.profile import Call
+from pytest_memprofile._data.sizes import format_size
+
+
+def highest_call(case: Case) -> Finding | None:
+    """Of the one that rose the most."""
+    if case.baseline is None or not case.profile.calls:
+        return None
+    if case.is_not_yet_recorded("calls"):
+        return NOT_YET_RECORDED
+    findings = [_hold(case, case.baseline, call) for call in case.profile.calls]
+    return max(findings, key=lambda found: (found.measured or 0) - (found.allowed or 0))
+
+
+def _hold(case: Case, stored: Figures, call: Call) -> Finding:
+    profile, now = case.profile, case.figures.calls
+    # A method that the baseline lacks may be one of its own, under a new name.
+    gone = [places for name, places in stored.calls.items() if name not in now]
+    before = stored.calls.get(call.name) or max(gone, key=lambda p: sum(p.values()), default={})
+    was, size = sum(before.values()), call.peak_bytes
+    allowed = was + call_allowance(was, profile, case.policy)
+    allowed += stored.explained.get("calls", 0)
+    if profile.engine == "test":
+        headline = f"outside its instances, the test takes {format_size(size)}"
+    else:
+        headline = f"{call.name if profile.is_instance else profile.name} takes {format_size(size)}"
+    if call.least_bytes <= allowed:
+        text = f"{headline} (baseline {format_size(was)})"
+        return Finding("pass", text, call.least_bytes, allowed)
+    known = replace(stored, places={**(stored.places or {}), **stored.calls})
+    changes = changes_between(
+        replace(case, baseline=known, figures=replace(case.figures, places={})),
+        before,
+        now.get(call.name, {}),
+        size - was,
+        profile.places or {},
+    )
+    evidence = [
+        *change_lines(changes, replace(profile, kv_cache_tokens=None)),
+        *context_changes(case),
+    ]
+    headline = f"{headline}, up by {format_size(size - was)} (baseline {format_size(was)})"
+    text = message(headline, evidence)
+    return Finding("fail", text, call.least_bytes, allowed, needs_baseline=True, changes=changes)
