@@ -38,7 +38,7 @@ def join_run() -> None:
     if spec and (spec.dry_run or os.environ.get(hubs.MODELS_VARIABLE)):
         _use_configs_alone()
     if spec and (parent := os.environ.get(PARENT_VARIABLE)):
-        when_imported("torch", lambda _: join_parent(spec, parent))
+        _join_parent_with_torch(spec, parent)
     if spec and spec.driver == "ascend":
         from pytest_memprofile._engines.vllm import ascend as vllm_ascend
         from pytest_memprofile._simulation import ascend
@@ -52,6 +52,11 @@ def join_run() -> None:
 
         cuda.install(spec)
         compilers.install()
+
+
+@functools.cache  # Python may read a .pth file twice
+def _join_parent_with_torch(spec: DeviceSpec, parent: str) -> None:
+    when_imported("torch", lambda _: join_parent(spec, parent))
 
 
 @functools.cache

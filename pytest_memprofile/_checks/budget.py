@@ -11,7 +11,7 @@ from pytest_memprofile._checks.case import (
 from pytest_memprofile._checks.evidence import PHASES, context_changes, made_of, sizing_lines
 from pytest_memprofile._checks.limits import fault_of
 from pytest_memprofile._data.figures import Figures, peak_less_kv_cache
-from pytest_memprofile._data.profile import SERVING, Profile
+from pytest_memprofile._data.profile import REST_OF_PROCESS, SERVING, Profile
 from pytest_memprofile._data.sizes import format_size
 
 # Where vLLM itself passes its budget, and what can be done about it.
@@ -126,6 +126,8 @@ def _account(profile: Profile, held: int, slack: int) -> Evidence:
     }
     if outside := profile.outside_torch_bytes - profile.driver_bytes:
         parts["outside torch"] = outside
+    if profile.unowned_bytes:
+        parts["the rest of its processes"] = profile.unowned_bytes
     if (rest := held - sum(parts.values())) > 0:
         parts["other"] = rest
     shown = " + ".join(f"{name} {format_size(size)}" for name, size in parts.items())
@@ -145,8 +147,14 @@ def _account(profile: Profile, held: int, slack: int) -> Evidence:
             )
     if profile.phases:
         highest = max(profile.phases, key=lambda phase: phase.peak_bytes)
-        yield "when", PHASES[highest.name]
-        yield from made_of(profile, highest)
+        if profile.unowned_bytes < held - budget or held <= budget:
+            yield "when", PHASES[highest.name]
+            yield from made_of(profile, highest)
+    for call in profile.calls if profile.unowned_bytes else ():
+        name = max(call.places, key=call.places.__getitem__, default="")
+        if call.name == REST_OF_PROCESS and (place := (profile.places or {}).get(name)):
+            holder = f", held by {place.holder}" if place.holder else ""
+            yield "the rest", f"{format_size(call.places[name])} from {place.line}{holder}"
 
 
 def neighbour(case: Case) -> Finding:

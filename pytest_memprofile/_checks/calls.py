@@ -7,7 +7,8 @@ from pytest_memprofile._checks.changes import change_lines, changes_between
 from pytest_memprofile._checks.evidence import context_changes
 from pytest_memprofile._checks.limits import call_allowance
 from pytest_memprofile._data.figures import Figures
-from pytest_memprofile._data.profile import Call
+from pytest_memprofile._data.places import Place
+from pytest_memprofile._data.profile import REST_OF_PROCESS, Call, Profile
 from pytest_memprofile._data.sizes import format_size
 
 
@@ -42,7 +43,7 @@ def _hold(case: Case, stored: Figures, call: Call) -> Finding:
         before,
         now.get(call.name, {}),
         size - was,
-        profile.places or {},
+        profile.places or {} if call.name == REST_OF_PROCESS else _without_holders(profile),
     )
     evidence = [
         *change_lines(changes, replace(profile, kv_cache_tokens=None)),
@@ -51,3 +52,8 @@ def _hold(case: Case, stored: Figures, call: Call) -> Finding:
     headline = f"{headline}, up by {format_size(size - was)} (baseline {format_size(was)})"
     text = message(headline, evidence)
     return Finding("fail", text, call.least_bytes, allowed, needs_baseline=True, changes=changes)
+
+
+def _without_holders(profile: Profile) -> dict[str, Place]:
+    """Those are of what a line's other allocations keep."""
+    return {name: replace(place, tensor=None) for name, place in (profile.places or {}).items()}

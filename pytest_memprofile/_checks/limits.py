@@ -71,7 +71,7 @@ def allowance(figure: str, stored: Figures, profile: Profile, policy: Policy) ->
     if whole == "requests_peak_bytes" and figure != "requests_kept_bytes":
         # How far calls overlap is chance. Each of them is held by itself.
         highest = max((call.peak_bytes for call in profile.calls), default=0)
-        explained += (profile.overlapping_calls - 1) * highest
+        explained += (profile.calling_threads - 1) * highest
     return _tolerated(figure, stored, profile, policy) + explained
 
 

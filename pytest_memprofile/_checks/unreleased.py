@@ -6,6 +6,7 @@ from pytest_memprofile._checks.case import Case, Finding, message, not_measured
 from pytest_memprofile._checks.changes import change_lines, changes_between
 from pytest_memprofile._checks.evidence import PHASES, context_changes, kept_lines
 from pytest_memprofile._checks.limits import allowance, fault_of, table_allowance
+from pytest_memprofile._data.figures import ANY_PEAK, Figures
 from pytest_memprofile._data.profile import Sleep, Teardown
 from pytest_memprofile._data.sizes import format_size
 
@@ -40,15 +41,22 @@ def _more_than_stored(case: Case, closed: Teardown) -> Finding | None:
     allowed = before + table_allowance("left", before, profile, case.policy)
     if size <= allowed:
         return None
-    changes = changes_between(case, stored, closed.places, size - before, profile.places or {})
-    what = "after it was closed" if _is_closed(case) else "in a global, or in another's hands"
+    places = {
+        group.name: replace(group.place, tensor=group.tensor, holder=group.holder)
+        for group in reversed((*closed.kept, *closed.known))
+        if group.place
+    }
+    alone = replace(
+        case, baseline=Figures(places={"left": stored}), figures=replace(case.figures, places={})
+    )
+    changes = changes_between(alone, stored, closed.places, size - before, places)
+    what = "after it was closed" if _is_closed(case) else "allocated when it is over"
     headline = (
         f"{profile.name} leaves {format_size(size)} {what}, up by {format_size(size - before)} "
         f"(baseline {format_size(before)})"
     )
     evidence = [
         *change_lines(changes, replace(profile, kv_cache_tokens=None)),
-        *kept_lines("kept", (*closed.kept, *closed.known)),
         *context_changes(case),
     ]
     return Finding("fail", message(headline, evidence), size, allowed, True, changes=changes)
@@ -64,6 +72,7 @@ def _left_after_close(case: Case, closed: Teardown) -> Finding:
     if not _is_closed(case):
         return Finding("pass", f"leaves {format_size(closed.left_bytes)}", closed.left_bytes)
     allowed = case.tolerance.of(profile.weights_bytes)
+    allowed += case.baseline.explained.get(ANY_PEAK, 0) if case.baseline else 0
     text = f"{format_size(closed.left_bytes)} after it was closed (allowed {format_size(allowed)})"
     if closed.left_bytes <= allowed:
         return Finding("pass", f"holds {text}", closed.left_bytes, allowed)

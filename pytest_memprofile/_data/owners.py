@@ -15,6 +15,7 @@ def child_of(parent: Profile, children: Sequence[Profile]) -> Profile:
     return replace(
         max(children, key=lambda child: child.peak_bytes),
         name=f"{parent.name}'s child process",
+        teardown=None,
         device=parent.device,
         device_info=parent.device_info,
         refusals=tuple(refusal for child in children for refusal in child.refusals or ()),

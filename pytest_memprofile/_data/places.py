@@ -7,6 +7,7 @@ from typing import Literal
 # A place's name reads "pkg/file.py: Class.method: target = callee". It has no line number.
 PART_SEPARATOR = ": "
 VIA = " via "  # between a caller's name and that of the helper that allocated for it
+HELD_BY = " held by "  # between a place and a holder, in the name of what outlives its owner
 
 # Bytes that have no line.
 OTHER = "other"

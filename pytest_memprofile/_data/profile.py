@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from pytest_memprofile._data.places import Place, Sizes
+from pytest_memprofile._data.places import HELD_BY, OTHER, Place, Sizes
 from pytest_memprofile._data.sizes import GiB
 
 Mode = Literal["hardware", "virtual", "dry_run"]
@@ -33,7 +33,9 @@ Shape = Literal["flat", "step", "steady", "sawtooth"]
 
 GARBAGE = "a reference cycle that waits for the garbage collector"  # as a holder
 THE_TEST = "the test"  # as the owner of what no instance owns
-BACKWARD, REST_OF_START_UP = "backward", "the rest of its start-up"  # as calls
+# As calls.
+BACKWARD = "backward"
+REST_OF_START_UP, REST_OF_PROCESS = "the rest of its start-up", "the rest of its process"
 
 MODE_NAMES: dict[Mode, str] = {
     "hardware": "real device",
@@ -70,6 +72,12 @@ class Retained:
     holder: str | None = None
     bound: str | None = None  # the limit that its holder keeps to, such as "maxlen=64"
     place: Place | None = None
+
+    @property
+    def name(self) -> str:
+        """As a baseline stores what is left. One line may allocate for many holders."""
+        place = self.place.name if self.place else "memory" if self.holder else OTHER
+        return place + HELD_BY + re.sub(r"\.\d+", "", self.holder) if self.holder else place
 
 
 @dataclass(frozen=True)
@@ -312,7 +320,7 @@ class Profile:
     sizing: Sizing | None = None
     requests: Requests | None = None
     calls: tuple[Call, ...] = ()
-    overlapping_calls: int = 1  # the most that the test's threads made at once
+    calling_threads: int = 1  # of the test's, whose calls may or may not overlap
     refusals: tuple[Refusal, ...] | None = None  # None in a report of format 1 or 2
     occupancy: tuple[Occupancy, ...] = ()
     least_others_bytes: int | None = None  # of the device, whenever it looked

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from pytest_memprofile._data.profile import THE_TEST, Profile
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._meters import open_meter
+from pytest_memprofile._processes import link
 
 if TYPE_CHECKING:  # it imports torch
     from pytest_memprofile._probe.unowned import Unowned
@@ -24,6 +26,7 @@ class TheTest:
         self._error: str | None = None
         self._used_before: int | None = None
         self._is_set_aside = self._is_late = False
+        link.calling_threads.clear()
         self.open()
         self._is_late = True
 
@@ -84,7 +87,9 @@ class TheTest:
         work = memory.highest()
         left = None if fixtures is None else memory.left_outside(fixtures)
         # What stays has a figure of its own, and is paid for by whichever test comes first.
-        work = replace(work, least_bytes=work.peak_bytes - (left.left_bytes if left else 0))
+        least = work.peak_bytes - (left.left_bytes if left else 0)
+        threads = len(link.calling_threads | {threading.get_ident()})
+        work = replace(work, least_bytes=least // threads)
         # Before it had opened the device, all that it holds was yet to come.
         used = 0 if self._used_before is None and work.peak_bytes else self._used_before
         return replace(

@@ -10,6 +10,7 @@ from pytest_memprofile._probe.phases import OpenPhase
 from pytest_memprofile._probe.places import PlaceLog
 from pytest_memprofile._probe.tensors import storages_in, tensors_in
 from pytest_memprofile._probe.tracing import LARGE
+from pytest_memprofile._processes import link
 
 _FIRST_CALLS = 16  # their lines are looked up, as are those of each method's first call
 _MOST_METHODS = 32
@@ -32,14 +33,17 @@ class CallLog:
         self.running: dict[int, object] = {}  # by thread, a token of the call that it is in
         self._highest: dict[str, Call] = {}
         self._count = 0
-        self.most_at_once = 1
+        self._most_at_once = 1
+        self._threads: set[int] = set()
 
     def begin(self, function: object, *, is_direct: bool) -> OpenCall | None:
         """None for a call within a call."""
         if (thread := threading.get_ident()) in self.running:
             return None
         self.running[thread] = object()
-        self.most_at_once = max(self.most_at_once, len(self.running))
+        self._threads.add(thread)
+        link.calling_threads.add(thread)
+        self._most_at_once = max(self._most_at_once, len(self.running))
         self._count += 1
         name, before = _name_of(function), None
         if name not in self._highest and len(self._highest) >= _MOST_METHODS:
@@ -57,7 +61,7 @@ class CallLog:
         peak, end = self._account.call_bytes()
         results = storages_in(tensors_in(result), self._device_type) if end >= LARGE else {}
         least = peak - max(end - sum(results.values()), 0)
-        least //= 1 if self._by_thread else self.most_at_once
+        least //= 1 if self._by_thread else self._most_at_once
         known = self._highest.get(call.name) or Call(call.name, 0, 0, is_direct=call.is_direct)
         if least > known.least_bytes and call.before is not None:
             known = replace(known, places=self._places_of(call.before, peak))
@@ -67,12 +71,19 @@ class CallLog:
         self._highest[call.name] = known
         return peak - end
 
+    @property
+    def pooled_threads(self) -> int:
+        """How many made calls. The one that set them going only waits."""
+        others = self._threads - {threading.main_thread().ident}
+        return max(len(others), self._most_at_once)
+
     def summary(self) -> tuple[Call, ...]:
         return tuple(call for _, call in sorted(self._highest.items()) if call.peak_bytes >= LARGE)
 
     def _places_of(self, before: set[Block], peak: int) -> Sizes:
         places = self._places.total(set(self._phase.take_peak_blocks()) - before)
-        return places if sum(places.values()) <= peak else {}  # else other threads' are among them
+        whole = max(sum(places.values()), peak, 1)  # other threads' calls may be among them
+        return {name: size * peak // whole for name, size in places.items()}
 
 
 def _name_of(function: object) -> str:

@@ -1,16 +1,17 @@
 """What an owner leaves allocated when it is over."""
 
 import gc
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Iterable
 
-from pytest_memprofile._data.profile import Teardown
+from pytest_memprofile._data.places import OTHER, Sizes
+from pytest_memprofile._data.profile import Retained, Teardown
+from pytest_memprofile._data.sections import added
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._meters.protocol import Account, Block
 from pytest_memprofile._probe.containers import addresses_only_in
 from pytest_memprofile._probe.holders import Roots
-from pytest_memprofile._probe.places import PlaceLog
 from pytest_memprofile._probe.retention import explain_blocks, find_near, group_blocks
+from pytest_memprofile._probe.tracing import LARGE
 
 
 def explain_left(left: int, blocks: Collection[Block], engines_caches: Roots) -> Teardown:
@@ -26,7 +27,12 @@ def explain_left(left: int, blocks: Collection[Block], engines_caches: Roots) ->
     )
 
 
-def left_outside(holders: Roots, account: Account, places: PlaceLog) -> Teardown:
+def by_holder(groups: Iterable[Retained], total: int) -> Sizes:
+    named = added(*({g.name: g.total_bytes} for g in groups if g.total_bytes >= LARGE))
+    return added(named, {OTHER: total - sum(named.values())})
+
+
+def left_outside(holders: Roots, account: Account) -> Teardown:
     """Of an owner that is never closed: what is alive, and not in these holders."""
     blocks = account.blocks()
     if _size(blocks) > MiB:
@@ -37,7 +43,8 @@ def left_outside(holders: Roots, account: Account, places: PlaceLog) -> Teardown
         blocks = sorted(set(blocks) & set(account.blocks()), key=lambda block: block.serial)
     if (left := _size(blocks)) <= MiB:
         return Teardown(0)  # so little is not worth a search for its holder
-    return replace(explain_left(left, blocks, {}), places=places.whole(blocks, left))
+    kept = explain_blocks(blocks, {})
+    return Teardown(left, kept, places=by_holder(kept, left))
 
 
 def _size(blocks: Collection[Block]) -> int:

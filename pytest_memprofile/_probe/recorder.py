@@ -41,7 +41,7 @@ from pytest_memprofile._probe.containers import KnownCache
 from pytest_memprofile._probe.growth import Holders
 from pytest_memprofile._probe.holders import Roots, Walk
 from pytest_memprofile._probe.host_memory import HostShare
-from pytest_memprofile._probe.leftovers import explain_left, left_outside
+from pytest_memprofile._probe.leftovers import by_holder, explain_left, left_outside
 from pytest_memprofile._probe.occupancy import OccupancyLog
 from pytest_memprofile._probe.phases import OpenPhase
 from pytest_memprofile._probe.places import PlaceLog
@@ -620,7 +620,7 @@ class Recorder:
                 self._sample_device("requests")
         if final and self.closed and self._engine == "watch":
             holders = {**link.test_objects(), **self.roots()}
-            self._teardown = left_outside(holders, self.account, self._places)
+            self._teardown = left_outside(holders, self.account)
         elif final and self.closed and not self.facts.raised:
             self._collect()
             if self.is_unreferenced():
@@ -633,13 +633,13 @@ class Recorder:
                     the_tests = held_only_by(link.test_objects(), results, {})
                     left -= sum(block.size for block in the_tests)
                     blocks = [block for block in blocks if block not in the_tests]
+                closed = explain_left(left, blocks, self.process_caches())
                 # What the workload made first, another engine's test may make first.
-                places = self._places.whole((*blocks, *later), left + sum(b.size for b in later))
+                more = explain_left(sum(b.size for b in later), later, self.process_caches())
+                groups = (*closed.kept, *closed.known, *more.kept, *more.known)
+                places = by_holder(groups, left + more.left_bytes)
                 outside = usage.outside_torch if self._shares_process else 0
-                self._teardown = replace(
-                    explain_left(left, blocks, self.process_caches()),
-                    places=added(places, {OUTSIDE_TORCH: outside}),
-                )
+                self._teardown = replace(closed, places=added(places, {OUTSIDE_TORCH: outside}))
 
     def _collect(self) -> None:
         if self.account.usage().requested:
@@ -715,7 +715,7 @@ class Recorder:
             compiled_stacks=self.layers.unseen(),
             requests=self._requests.summary(base) if self._requests else None,
             calls=(*(self._calls.summary() if self._calls else ()), *self.process.calls),
-            overlapping_calls=self._calls.most_at_once if self._calls else 1,
+            calling_threads=self._calls.pooled_threads if self._calls else 1,
             refusals=(*self._refusals.values(), *self.process.refusals),
             occupancy=self._occupancy.fullest,
             least_others_bytes=self._occupancy.least_others_bytes,

@@ -6,7 +6,7 @@ This is the part that none of its phases or calls has, such as a worker extensio
 from dataclasses import replace
 
 from pytest_memprofile._data.places import OTHER, Place, Sizes
-from pytest_memprofile._data.profile import REST_OF_START_UP, Call, Refusal
+from pytest_memprofile._data.profile import REST_OF_PROCESS, REST_OF_START_UP, Call, Refusal
 from pytest_memprofile._data.sections import added
 from pytest_memprofile._meters.protocol import Meter
 from pytest_memprofile._probe.holders import Roots
@@ -17,7 +17,7 @@ from pytest_memprofile._probe.unowned import Unowned
 class RestOfProcess:
     def __init__(self, meter: Meter | None) -> None:
         """With no meter, the process is not the instance's, and this has nothing."""
-        self.memory = Unowned(meter, "the rest of its process") if meter else None
+        self.memory = Unowned(meter, REST_OF_PROCESS) if meter else None
         self._start_up = self._serving = self._before_workload = Call("", 0, 0)
         self.kept_bytes = 0
         self.refusals: tuple[Refusal, ...] = ()

@@ -50,7 +50,7 @@ class Unowned:
         self._places.describe(roots)
 
     def left_outside(self, holders: Roots) -> Teardown:
-        return left_outside(holders, self._account, self._places)
+        return left_outside(holders, self._account)
 
     def begin_again(self) -> None:
         self.highest()

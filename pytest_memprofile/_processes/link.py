@@ -44,6 +44,8 @@ class DefaultOwner(Protocol):
 
 
 unowned: DefaultOwner | None = None
+# Those from which the running test has called an instance. How far their work overlaps is chance.
+calling_threads: set[int] = set()
 
 
 def is_switched_on() -> bool:

@@ -194,7 +194,7 @@ class Digest:
     @property
     def tally(self) -> str:
         tests = plural(sum(bool(record.instances) for record in self.tests), "test")
-        measured = f"{plural(len(self.profiles), 'instance')} in {tests}"
+        measured = f"{plural(sum(p.is_instance for p in self.profiles), 'instance')} in {tests}"
         if self.report.left_out:
             measured += f", {len(self.report.left_out):,} left out"
         checks = [f"{self.counts[lv]:,} {LEVEL_NAMES[lv]}" for lv in _LEVELS if self.counts[lv]]

@@ -44,12 +44,17 @@ def former_instances(before: Sequence[Profile], after: Sequence[Profile]) -> dic
     def distance(was: Profile, profile: Profile) -> _Distance | None:
         likeness = SequenceMatcher(None, was.name, profile.name).ratio()
         apart = abs(was.weights_bytes - profile.weights_bytes)
-        return (apart, -likeness) if was.device == profile.device else None
+        is_alike = was.device == profile.device and _kind(was) == _kind(profile)
+        return (apart, -likeness) if is_alike else None
 
     gone, new = (
         [a[name] for name in sorted(a.keys() - b.keys())] for a, b in ((old, now), (now, old))
     )
     return {profile.name: was.name for was, profile in _nearest_pairs(gone, new, distance)}
+
+
+def _kind(profile: Profile) -> str:
+    return "instance" if profile.is_instance else profile.engine
 
 
 def with_new_stack_paths(before: Profile, after: Profile) -> Profile:

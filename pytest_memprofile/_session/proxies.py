@@ -17,7 +17,7 @@ from typing import Any
 
 from pytest_memprofile._errors import InstanceError
 from pytest_memprofile._patching import wrapping
-from pytest_memprofile._processes import Placement, part_access, steps
+from pytest_memprofile._processes import Placement, link, part_access, steps
 from pytest_memprofile._processes.part_access import Local, Method, Mixed, PartReference, Remote
 
 __tracebackhide__ = True  # a failing test shows its own frames and the engine's
@@ -42,6 +42,7 @@ class Channel:
         if not self.placement.alive:
             raise InstanceError(f"{self.name} has been closed, or has died; start another")
         self.on_use()
+        link.calling_threads.add(threading.get_ident())
         self.release_parts()
         return self.placement.send(doing, function, *args)
 

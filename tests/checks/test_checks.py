@@ -6,13 +6,25 @@ from pytest_memprofile._checks import CHECKS, judge
 from pytest_memprofile._checks.limits import DEFAULTS, figures_to_store
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.policy import Policy, Tolerance
-from pytest_memprofile._data.profile import Requests, Sizing, Sleep, Stack, Stray, Teardown
+from pytest_memprofile._data.profile import (
+    Occupancy,
+    Refusal,
+    Requests,
+    Sizing,
+    Sleep,
+    Stack,
+    Stray,
+    Teardown,
+)
 from pytest_memprofile._data.sizes import GiB, KiB, MiB
 from tests.checks.profiles import ACTIVATION, BUDGET, CACHE, WEIGHTS, engine, phases, workload
 
 OWN = WEIGHTS + ACTIVATION
 BASELINE = replace(
-    figures_of(engine(fragmentation_bytes=GiB, workload=workload())), undercharged={"the rest": 0}
+    figures_of(engine(fragmentation_bytes=GiB, workload=workload())),
+    undercharged={"the rest": 0},
+    headroom={"sleep": 8 * GiB},
+    refused_bytes=GiB,
 )
 
 
@@ -63,6 +75,11 @@ EDGES = {
     ),
     "step_peak": tuple({"workload": workload(decode=n)} for n in (MiB, MiB + 1)),
     "worst_request": tuple({"workload": workload(prefill=n * MiB)} for n in (320, 330)),
+    "out_of_memory": tuple({"refusals": (Refusal(GiB + n, 0, "load"),)} for n in (MiB, MiB + 1)),
+    "headroom": tuple(
+        {"headroom": {"sleep": 8 * GiB - n * MiB}, "occupancy": (Occupancy("sleep", BUDGET, 0),)}
+        for n in (150, 151)
+    ),
     "stray_device": ({"strays": ()}, {"strays": (Stray(1, 512, "load"),)}),
 }
 
@@ -85,7 +102,7 @@ def test_can_be_tuned_and_turned_off_by_name(check):
 
 
 def test_with_nothing_to_judge_every_check_says_why():
-    empty = dict.fromkeys(("budget_bytes", "kv_cache_bytes", "sizing"))
+    empty = dict.fromkeys(("budget_bytes", "kv_cache_bytes", "sizing", "refusals"))
     judged = verdicts(engine(phases=(), stacks=(), **empty), None).values()
     assert {(verdict.status, bool(verdict.message)) for verdict in judged} == {
         ("not_measured", True)

@@ -138,16 +138,3 @@ def test_a_run_that_measures_less_fails_until_that_is_accepted(project):
     assert main(["merge", "report.json", "--update-baselines", "--prune"]) == 1  # for the limits
     assert "test_it[both]" not in json.loads(project.baselines()["test_suite.json"])["tests"]
     assert project.gate("-k", "test_it", env={"GONE": "1"}).status == 0
-
-
-def test_more_threads_than_the_baselines_explain_only_their_own_scratch_space():
-    def status(extra, threads):
-        baseline = figures_of(engine(context={"threads": "1"}))
-        phases = tuple(replace(p, peak_bytes=p.peak_bytes + extra) for p in engine().phases)
-        profile = engine(phases=phases, context={"threads": threads})
-        return next(
-            v.status for v in judge([profile], {"engine": baseline}, Policy()) if v.check == "peak"
-        )
-
-    assert [status(20 * 2**20, n) for n in ("1", "16")] == ["fail", "warn"]
-    assert status(2**30, "16") == "fail"

@@ -202,7 +202,7 @@ void place_on_device(Block& block, const Scope& scope, Naming& naming) {
   int64_t size = block.size;
   block.device = scope.device;
   block.pool = scope.pool;
-  block.call = scope.call;
+  block.call = scope.thread == &this_thread ? scope.call : 0;
   block.generation = state.generation;
   block.mapped = scope.untouched || size >= state.map_from;
   block.untouched = scope.untouched;

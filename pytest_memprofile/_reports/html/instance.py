@@ -1,13 +1,18 @@
 """All that was measured of one instance: its figures, its charts and the tensors that it kept."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from pytest_memprofile._data.figures import Figures
-from pytest_memprofile._data.places import Change, beyond_the_largest
+from pytest_memprofile._data.figures import Figures, figures_of
+from pytest_memprofile._data.places import Change, Place, beyond_the_largest
 from pytest_memprofile._data.profile import Profile, Retained, Stack
-from pytest_memprofile._data.sections import IN_ORDER, highest_in_start_up, sections_of, whole_peak
+from pytest_memprofile._data.sections import (
+    IN_ORDER,
+    Sections,
+    highest_in_start_up,
+    sections_of,
+    whole_peak,
+)
 from pytest_memprofile._data.sizes import format_change, format_size
-from pytest_memprofile._data.steps import sections_of_workload
 from pytest_memprofile._reports.digest import (
     LEVEL_NAMES,
     Finding,
@@ -27,6 +32,8 @@ def instance_section(profile: Profile, baseline: Figures | None, findings: list[
     peak = tag("span", "total", "peak ", tag("b", "", format_size(profile.peak_bytes)))
     about = tag("span", "muted", " · ".join(_about(profile)))
     kept = [_kept_row(when, group) for when, groups in _kept(profile) for group in groups]
+    now, stored = figures_of(profile), baseline or Figures()
+    in_steps = profile.workload.places if profile.workload else {}
     return tag(
         "section",
         "instance",
@@ -43,8 +50,13 @@ def instance_section(profile: Profile, baseline: Figures | None, findings: list[
         _folded(
             "Steps at its limits",
             ("step", "takes", "baseline", "largest place"),
-            list(_step_rows(profile, baseline)),
+            list(_section_rows(now.limits or {}, stored.limits or {}, in_steps)),
             shown=bool(failing & {"step_peak", "worst_request"}),
+        ),
+        _folded(
+            "Highest calls",
+            ("call", "takes", "baseline", "largest place"),
+            list(_section_rows(now.calls, stored.calls, profile.places or {})),
         ),
         _folded("Checks", ("check", "result", "why"), list(map(_check_row, findings))),
     )
@@ -190,10 +202,10 @@ def _stack_row(stack: Stack, baseline: Figures | None) -> list[Content]:
     ]
 
 
-def _step_rows(profile: Profile, baseline: Figures | None) -> Iterator[list[Content]]:
-    stored = (baseline and baseline.limits) or {}
-    known = profile.workload.places if profile.workload else {}
-    for name, places in (sections_of_workload(profile) or {}).items():
+def _section_rows(
+    now: Sections, stored: Sections, known: Mapping[str, Place]
+) -> Iterator[list[Content]]:
+    for name, places in now.items():
         largest = max(places.keys() & known.keys(), key=lambda n: (places[n], n), default=None)
         yield [
             name,
