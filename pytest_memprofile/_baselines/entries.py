@@ -5,7 +5,16 @@ from dataclasses import replace
 
 from pytest_memprofile._baselines.file_format import Key
 from pytest_memprofile._baselines.layout import split_id
-from pytest_memprofile._data.figures import COUNTS, HELD_AS_SUMS, SIZES, TABLES, Figures, figures_of
+from pytest_memprofile._data.figures import (
+    COUNTS,
+    HELD_AS_SUMS,
+    SHARED,
+    SIZES,
+    TABLES,
+    Figures,
+    figures_of,
+)
+from pytest_memprofile._data.places import Sizes
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import TestRecord, Verdict, late_verdicts
@@ -40,6 +49,23 @@ def measured_by_module(records: Sequence[TestRecord]) -> dict[str, Measured]:
                     verdicts += late.get((module, profile.key), [])
                 measured[key] = (*candidate, verdicts)
     return modules
+
+
+def left_at_close(
+    late: Sequence[tuple[str, Verdict]], module: str, profile: Profile, old: Figures | None
+) -> Sizes | None:
+    """Of an instance that outlived its test. `late` has each late verdict, with its module."""
+    identity = profile.context.get(SHARED)
+    own = [
+        (where != module, verdict.left)
+        for where, verdict in late
+        if verdict.left is not None and verdict.rank == profile.rank
+        if (verdict.shared == identity if identity else verdict.instance == profile.name)
+        if identity or where == module  # a session's fixture may close in another module
+    ]
+    if own:
+        return min(own, key=lambda found: found[0])[1]
+    return old.left if old and old.left is not None else {} if identity else None
 
 
 def _rank(profile: Profile, policy: Policy) -> tuple[object, ...]:

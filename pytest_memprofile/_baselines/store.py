@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_memprofile._baselines.entries import describe_change, measured_by_module
+from pytest_memprofile._baselines.entries import describe_change, left_at_close, measured_by_module
 from pytest_memprofile._baselines.file_format import Entries, Key, read_entries, render_entries
 from pytest_memprofile._baselines.layout import file_of, is_under_root, split_id, stored_modules
 from pytest_memprofile._baselines.stale import (
@@ -22,7 +22,7 @@ from pytest_memprofile._checks.known_faults import faults_to_store
 from pytest_memprofile._checks.limits import figures_to_store
 from pytest_memprofile._data.figures import Figures, figures_of
 from pytest_memprofile._data.profile import Profile
-from pytest_memprofile._data.report import TestRecord
+from pytest_memprofile._data.report import TestRecord, late_verdicts
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._printable import log_line
 from pytest_memprofile._stored_files import DRAFT_SUFFIX, write_atomically, writing
@@ -70,7 +70,9 @@ class BaselineStore:
 
     def update(self, records: Iterable[TestRecord]) -> list[str]:
         """Merge in the records that may be recorded, and say what changed."""
-        modules = measured_by_module(list(records))
+        records = list(records)
+        modules = measured_by_module(records)
+        late = [(split_id(r.id)[0], v) for r in records for v in late_verdicts(r)]
         if not modules:
             return []
         files = {module: file_of(self.folder, module) for module in sorted(modules)}
@@ -82,8 +84,8 @@ class BaselineStore:
                     old = entries.get(key)
                     measured = figures_of(profile)
                     if measured.left is None:  # it outlived the test
-                        late = (v.left for v in verdicts if v.left is not None)
-                        measured = replace(measured, left=next(late, old.left if old else None))
+                        left = left_at_close(late, module, profile, old)
+                        measured = replace(measured, left=left)
                     new = entries[key] = replace(
                         figures_to_store(old, measured, profile, policy),
                         known_faults=faults_to_store(old.known_faults if old else (), verdicts),

@@ -36,7 +36,9 @@ class Verdict:
     gained_bytes: int = 0  # by how much a figure fell, where that is beyond its tolerance
     caused_by: str | None = None  # the check whose failure explains this one
     faults: tuple[Fault, ...] = ()  # what accepting it stores; with `pass`, those that are gone
-    left: Sizes | None = None  # of `teardown`: a shared instance has closed in no test's profile
+    # Of `teardown`, since a shared instance has closed in no test's profile.
+    left: Sizes | None = None
+    shared: str | None = None  # as in its entries' context
 
     @property
     def fails(self) -> bool:

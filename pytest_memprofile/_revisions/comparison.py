@@ -142,7 +142,8 @@ class _BaseFaults:
         module = test.partition("::")[0]
         beside = (record for record in self._records if record.id.partition("::")[0] == module)
         late = (each for record in beside for each in late_verdicts(record))
-        return next((each.left for each in late if each.instance_key == verdict.instance_key), None)
+        which = verdict.shared or verdict.instance, verdict.rank
+        return next((v.left for v in late if (v.shared or v.instance, v.rank) == which), None)
 
     def leaving_memory(self, device: str) -> Iterator[Figures]:
         for record in self._records:

@@ -345,7 +345,7 @@ class Gate(GateState):
             verdict
             for use in (*attempt.closed, *self._with_workloads(self.sharing.uses(readings, ())))
             for verdict in self._records.after_its_tests(use, policy, collected_id(item))
-            if verdict.fails or verdict.faults or attempt.marked.enabled
+            if verdict.fails or verdict.faults or verdict.left or attempt.marked.enabled
         ]
         if verdicts:
             attempt.unsent = replace(self._blank(item), verdicts=tuple(verdicts))

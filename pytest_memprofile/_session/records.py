@@ -176,7 +176,10 @@ class Records:
             for verdict in filtered(judge(ended, known, policy, recording=recording))
             if verdict.check == "teardown"
         ]
-        verdicts = list(self._with_remedies(verdicts, split_id(last_test)[0]))
+        verdicts = [
+            replace(verdict, shared=history.identity)
+            for verdict in self._with_remedies(verdicts, split_id(last_test)[0])
+        ]
         if history.shared and not history.judged and history.fallback:
             verdicts += self._start_up_failures(use, history.fallback)
         worst = {
@@ -337,8 +340,14 @@ def _known_of_shared(use: Use, entries: Entries) -> dict[str, list[Fault]]:
 def _held_to_at_close(profile: Profile, use: Use, entries: Entries, test_id: str) -> Figures:
     own = entries.get(Key(split_id(test_id)[1], profile.device, profile.key), Figures())
     faults = (*_known_of_shared(use, entries).get(profile.key, ()), *own.known_faults)
-    shared = _of_other_tests(use, entries).get(profile.key, own)
+    alike = [
+        figures
+        for key, figures in entries.items()
+        if use.history.identity and figures.context.get(SHARED) == use.history.identity
+        if (key.device, name_and_rank(key.instance)[1]) == (profile.device, profile.rank)
+    ]
+    stored = (figures.left for figures in alike or [own] if figures.left is not None)
     return Figures(
-        left=shared.left if own.left is None else own.left,
+        left=max(stored, key=lambda left: sum(left.values()), default=None),
         known_faults=tuple({fault.identity: fault for fault in faults}.values()),
     )

@@ -135,7 +135,7 @@ def test_entries_as_the_first_release_stored_them_pass_in_any_selection(project,
     for test, devices in whole.items():
         for instances in devices.values():
             figures = instances.pop("Model")
-            for name in ("context", "places", "buffers_bytes"):
+            for name in ("context", "places", "buffers_bytes", "refused_bytes", "calls", "left"):
                 figures.pop(name, None)
             figures["growth_bytes_per_layer"].pop("warm_up", None)
             figures["startup_peak_bytes"] = figures["weights_bytes"]
