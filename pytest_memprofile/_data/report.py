@@ -16,6 +16,8 @@ NOT_SIMULATED = "memprofile cannot simulate this test"
 MISSING_OPERATOR = "the installed compiled extension of vllm-ascend"
 NO_SUCH_TEST = "there is no such test"
 
+SKIP = "skip"  # the check of a skip or an xfail itself, which neither excuses
+
 Status = Literal["pass", "fail", "warn", "known", "not_measured", "error"]
 Outcome = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "error"]
 
@@ -68,6 +70,7 @@ class TestRecord:
     policy: Policy = field(default_factory=Policy)
     vanished: tuple[tuple[str, str], ...] = ()  # baselines that no instance answered: device, key
     reason: str | None = None  # why it failed by itself or was skipped, where that is known
+    stopped_by: str | None = None  # its own failure, which --memprofile-memory-only did not count
     former_id: str | None = None  # in a comparison, its id in the base, if that was another
 
 
@@ -123,8 +126,8 @@ class Report:
     problems: tuple[str, ...] = ()  # of the run as a whole, such as a crashed worker
     tests: tuple[TestRecord, ...] = ()
     code: tuple[Code, ...] = ()
-    # Of a comparison.
     uncompared: tuple[Uncompared, ...] = ()
+    # Of a comparison.
     left_out: tuple[str, ...] = ()  # tests that the change cannot reach
     changed_lines: ChangedLines | None = None
     notes: tuple[str, ...] = ()
