@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Literal, TypeVar
 
 from pytest_memprofile._data.profile import Profile
-from pytest_memprofile._data.report import WORST_FIRST, Report, TestRecord, Verdict
+from pytest_memprofile._data.report import SKIP, WORST_FIRST, Report, TestRecord, Verdict
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._printable import printable
 
@@ -49,7 +49,7 @@ class Finding:
     @property
     def level(self) -> Level:
         expected = self.verdict.fails and self.record.outcome == "xfailed"
-        return "expected" if expected else self.verdict.status
+        return "expected" if expected and self.verdict.check != SKIP else self.verdict.status
 
     @property
     def fails(self) -> bool:

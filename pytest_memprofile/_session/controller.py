@@ -2,13 +2,14 @@
 
 import contextlib
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pytest
 
-from pytest_memprofile._baselines import BaselineStore
+from pytest_memprofile._baselines import BaselineStore, recordable
+from pytest_memprofile._baselines.unrecorded import BY_CHOICE, why_not_recorded
 from pytest_memprofile._checks import OF_WORKLOAD
 from pytest_memprofile._data.profile import MODE_NAMES
 from pytest_memprofile._data.report import Report
@@ -22,9 +23,11 @@ from pytest_memprofile._reports.terminal import failure_text, summary_lines
 from pytest_memprofile._session.code_that_ran import code_that_ran
 from pytest_memprofile._session.collection import Collection
 from pytest_memprofile._session.outcomes import Outcomes
+from pytest_memprofile._session.records import Records
 from pytest_memprofile._session.settings import Settings
+from pytest_memprofile._session.skips import skipped_with_baselines
 
-_MOST_STALE_SHOWN = 20
+_MOST_LISTED = 20
 
 
 class Controller:
@@ -86,14 +89,21 @@ class Controller:
         settings, outcomes = self._settings, self.outcomes
         tests = outcomes.records()
         code = code_that_ran(self._config.rootpath, tests)
-        report = Report(report_only=settings.report_only, tests=tests, code=code)
+        has_baseline = Records(settings, self._spec, self._store, self._collection).has_baseline
+        skipped = skipped_with_baselines(outcomes, tests, self._store, has_baseline)
+        report = Report(
+            report_only=settings.report_only, tests=tests, code=code, uncompared=skipped
+        )
         blocked = bool(outcomes.late_failures)
         problems = list(outcomes.problems)
-        if settings.require_measurement and not any(test.instances for test in report.tests):
+        is_measured = any(test.instances and test.outcome != "skipped" for test in tests)
+        if settings.require_measurement and not is_measured:
             problems.append("nothing was measured, and memprofile_require_measurement is set")
             blocked = True
         with self._reporting_own_faults():
             self._update_baselines(report)
+        if settings.update:
+            blocked |= self._list_unrecorded(report)
         self._report = replace(report, problems=tuple(problems))
         self._write_reports(replace(report, problems=(*problems, *self._errors)))
         return blocked
@@ -140,12 +150,25 @@ class Controller:
             return
         if settings.update and settings.prune:
             self._store.prune(stale)
-            self._lines.append("Removed these stale baselines:")
+            self._list("Removed these stale baselines:", stale)
         else:
-            self._lines.append("These baselines are stale; --memprofile-prune removes them:")
-        self._lines += [f"  {entry}" for entry in stale[:_MOST_STALE_SHOWN]]
-        if len(stale) > _MOST_STALE_SHOWN:
-            self._lines.append(f"  and {len(stale) - _MOST_STALE_SHOWN} more")
+            self._list("These baselines are stale; --memprofile-prune removes them:", stale)
+
+    def _list_unrecorded(self, report: Report) -> bool:
+        """Name the tests that ran and were not recorded, and say whether a failure kept any out."""
+        left = [t for t in report.tests if (t.instances or t.vanished) and not recordable(t)]
+        reasons = {skip.id: BY_CHOICE[skip.outcome] for skip in self.outcomes.skips() if skip.ran}
+        reasons |= {test.id: why_not_recorded(test) for test in left}
+        if reasons:
+            entries = [log_line(f"{test}: {why}") for test, why in sorted(reasons.items())]
+            self._list("These tests ran, and were not recorded:", entries)
+        return any(test.outcome not in BY_CHOICE for test in left)
+
+    def _list(self, heading: str, entries: Sequence[object]) -> None:
+        shown = entries if self._config.getoption("verbose") > 0 else entries[:_MOST_LISTED]
+        self._lines += [heading, *(f"  {entry}" for entry in shown)]
+        if rest := len(entries) - len(shown):
+            self._lines.append(f"  and {rest} more")
 
     def _write_reports(self, report: Report) -> None:
         for kind, target in self._settings.reports.items():

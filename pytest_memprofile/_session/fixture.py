@@ -49,6 +49,7 @@ class GateState:
         self.starting = threading.RLock()  # instances start one at a time
         self.fixtures: list[Memprofile] = []
         self.in_test_body = False
+        self.timed: list[Instance] | None = None  # in a benchmark's timed rounds: what they started
 
 
 class Memprofile:
@@ -147,7 +148,8 @@ class Memprofile:
         gate = self._gate
         tag = InstanceTag(uuid.uuid4().hex, self._name(name, default_name))
         placement = self._placement(tag, process, timeout, env or {})
-        self._names.add(tag.name)
+        if gate.timed is None:
+            self._names.add(tag.name)
         history = gate.sharing.history(tag.engine_id)
         history.stem, history.shared = default_name if name is None else None, self._shared
         channel = Channel(tag.name, placement, partial(gate.sharing.touched.add, tag.engine_id))
@@ -159,11 +161,15 @@ class Memprofile:
             self._instances.append(instance)
             if gate.in_test_body:
                 self._started_by_test.append(instance)
+            if gate.timed is not None:
+                gate.timed.append(instance)
         if not instance._clients:
             raise MemprofileError(
                 f"{tag.name} started, but the probe never reached it; `memprofile doctor` checks "
                 "that vLLM can load the plugin"
             )
+        for client in instance._clients if gate.timed is not None else ():
+            client.ask("pause")
         return instance
 
     def _name(self, name: str | None, default: str) -> str:
@@ -172,7 +178,7 @@ class Memprofile:
             return numbered(default, taken)
         if not isinstance(name, str) or not name:
             raise MemprofileError(f"name must be some text, not {name!r}")
-        if name in taken:
+        if name in taken and self._gate.timed is None:
             raise MemprofileError(f"this test already has an instance named {name!r}; pick another")
         return name
 

@@ -15,9 +15,10 @@ import msgspec
 import pytest
 
 from pytest_memprofile._baselines import BaselineStore
+from pytest_memprofile._checks.unfinished import refused_before_skip
 from pytest_memprofile._data.messages import Reading
 from pytest_memprofile._data.policy import Policy
-from pytest_memprofile._data.report import NOT_SIMULATED, TestRecord
+from pytest_memprofile._data.report import NOT_SIMULATED, SKIP, TestRecord
 from pytest_memprofile._errors import MemoryGateFailure, MemprofileError
 from pytest_memprofile._processes import last_work, link
 from pytest_memprofile._processes.launchers import Launchers
@@ -27,6 +28,7 @@ from pytest_memprofile._session import benchmarks, memory_only
 from pytest_memprofile._session.collection import Collection, collected_id
 from pytest_memprofile._session.fixture import GateState, Memprofile
 from pytest_memprofile._session.late_workloads import LateWorkload, as_due, as_ended
+from pytest_memprofile._session.outcomes import Skip, outcome_of, reason_of
 from pytest_memprofile._session.policies import MarkerOptions, marker_options_of
 from pytest_memprofile._session.records import Records, run_error
 from pytest_memprofile._session.run_environment import RunEnvironment, excluded_by_vllm_plugins
@@ -44,6 +46,7 @@ class _Attempt:
     closed: list[Use] = field(default_factory=list)  # to be judged apart from the test
     refusals: list[str] = field(default_factory=list)  # what the virtual device could not do
     ended_early: list[Reading] = field(default_factory=list)  # taken while fixtures were set up
+    stopped_by: str | None = None  # the test's own failure, if that does not count
     late_workloads: list[LateWorkload] = field(default_factory=list)
 
 
@@ -132,7 +135,7 @@ class Gate(GateState):
         __tracebackhide__ = True
         benchmark = getattr(item, "funcargs", {}).get("benchmark")
         if hasattr(benchmark, "_raw_pedantic"):
-            benchmarks.spare_timed_rounds(benchmark, self.probes)
+            benchmarks.spare_timed_rounds(benchmark, self)
         self.in_test_body = True
         link.test_objects = partial(_objects_of, item)
         try:
@@ -187,16 +190,46 @@ class Gate(GateState):
         record, self._attempt.unsent = self._attempt.unsent, None
         if call.when == "teardown" and (late := self._attempt.late_workloads):
             report.memprofile_workloads = msgspec.to_builtins(late)  # type: ignore[attr-defined]
-        if record is not None:
-            try:
+        try:
+            if report.skipped and not self.in_test_body:  # else it is a subtest's
+                record = self._after_skip(item, record, report, call)
+            if record is not None:
                 self._attach(record, report, call)
-            except Exception:  # from this hook, it would end the whole run
-                report.outcome = "failed"
-                vars(report).pop("wasxfail", None)
-                report.longrepr = (
-                    f"memprofile could not report this test:\n{traceback.format_exc()}"
-                )
+        except Exception:  # from this hook, it would end the whole run
+            _fail(report, f"memprofile could not report this test:\n{traceback.format_exc()}")
         return report
+
+    def _after_skip(
+        self,
+        item: pytest.Item,
+        record: TestRecord | None,
+        report: pytest.TestReport,
+        call: pytest.CallInfo[None],
+    ) -> TestRecord | None:
+        """Only the report shows every kind of skip and xfail, unittest's and a marker's too."""
+        if not self._attempt.marked.enabled:
+            return record
+        if call.when == "call":
+            self.sharing.forget_verdicts_of(collected_id(item))
+        # A shared fixture raises its one exception again for each later test.
+        carried = vars(call.excinfo.value) if call.excinfo and call.when == "setup" else {}
+        instances = carried.setdefault("_memprofile_instances", record.instances if record else ())
+        skip = Skip(collected_id(item), outcome_of(report), reason_of(report), bool(instances))
+        left = replace(
+            record or self._blank(item),
+            outcome=skip.outcome,
+            reason=skip.reason,
+            instances=instances,
+        )
+        refused = refused_before_skip(left) if call.when != "teardown" else []
+        if refused and self._records.has_baseline(skip.id):
+            if not self.settings.report_only:
+                _fail(report, failure_text(refused))
+            return replace(left, verdicts=tuple(refused), body_passed=False)
+        report.memprofile_skip = msgspec.to_builtins(skip)  # type: ignore[attr-defined]
+        if skip.outcome == "xfailed" or call.when == "teardown":
+            return record
+        return replace(left, verdicts=()) if refused else None  # a comparison judges a refusal
 
     def _attach(
         self, record: TestRecord, report: pytest.TestReport, call: pytest.CallInfo[None]
@@ -205,7 +238,8 @@ class Gate(GateState):
         if call.excinfo is not None and not failed_by_gate:  # unittest's failures show only here
             record = replace(record, body_passed=False)
             self.sharing.forget_verdicts_of(record.id)
-        if report.failed and (failed_by_gate or any(v.fails for v in record.verdicts)):
+        is_explained = all(v.check == SKIP for v in record.verdicts if v.fails)
+        if report.failed and not is_explained:
             _explain(report, failure_text(record.verdicts), alone=failed_by_gate)
         report.memprofile = msgspec.to_builtins(record)  # type: ignore[attr-defined]
 
@@ -240,6 +274,7 @@ class Gate(GateState):
         if not memory_only.is_tests_own(error, (r.profile for r in readings if r)):
             return False
         said = "".join(traceback.format_exception_only(error))
+        self._attempt.stopped_by = memory_only.where_it_stopped(error, item.path)
         item.add_report_section("call", "memprofile", f"This did not count:\n{said}")
         return True
 
@@ -268,7 +303,11 @@ class Gate(GateState):
         with contextlib.suppress(Exception):
             self._close_its_instances()
         self._refusals()  # or the next test would be blamed for them
-        self._attempt.closed += [u for u in self._uses(item) if u.closed and u.history.shared]
+        uses = self._uses(item)
+        self._attempt.closed += [use for use in uses if use.closed and use.history.shared]
+        marked, blank = self._attempt.marked, replace(self._blank(item), body_passed=False)
+        if marked.enabled and any(use.involved for use in uses):  # for what they were refused
+            self._attempt.unsent = self._records.judged(blank, uses, marked, counts=False)
 
     def _uses(self, item: pytest.Item) -> list[Use]:
         self.progress.forget_all()
@@ -315,7 +354,8 @@ class Gate(GateState):
         for use in uses:
             if use.involved and marked.policy not in use.history.policies:
                 use.history.policies.append(marked.policy)
-        blank = replace(self._blank(item), body_passed=body_passed)
+        stopped_by = self._attempt.stopped_by
+        blank = replace(self._blank(item), body_passed=body_passed, stopped_by=stopped_by)
         complaint = excluded_by_vllm_plugins(self.spec, os.environ.get("VLLM_PLUGINS"))
         if complaint and not any(use.involved for use in uses) and "vllm" in sys.modules:
             blank = replace(blank, verdicts=(run_error("measurement", complaint),))
@@ -380,6 +420,11 @@ def _objects_of(item: pytest.Item) -> dict[str, object]:
         for name, value in objects.items()
         if not str(type(value).__module__).startswith(("_pytest", "pytest_"))
     }
+
+
+def _fail(report: pytest.TestReport, text: str) -> None:
+    report.outcome, report.longrepr = "failed", text
+    vars(report).pop("wasxfail", None)
 
 
 def _explain(report: pytest.TestReport, text: str, *, alone: bool) -> None:

@@ -12,11 +12,23 @@ from pytest_memprofile._session.late_workloads import LateWorkload, with_workloa
 _WORST_FIRST: tuple[Outcome, ...] = ("failed", "error", "xfailed", "xpassed", "skipped", "passed")
 
 
+@dataclass(frozen=True)
+class Skip:
+    """A skip or an expected failure, of a test or of a module."""
+
+    id: str
+    outcome: Outcome
+    reason: str | None
+    ran: bool = False  # it had started or used an instance
+
+
 @dataclass
 class _Run:
     outcome: Outcome = "passed"
     record: TestRecord | None = None
     failed_by_itself: bool = False
+    skip: Skip | None = None
+    skipped_subtest: str | None = None  # the first one's reason
 
 
 class Outcomes:
@@ -27,6 +39,7 @@ class Outcomes:
         self.late_failures: list[tuple[str, Verdict]] = []
         self._runs: dict[str, _Run] = {}
         self._workloads: list[LateWorkload] = []
+        self._uncollected: list[Skip] = []
 
     def records(self) -> tuple[TestRecord, ...]:
         records = (
@@ -40,6 +53,21 @@ class Outcomes:
         )
         return tuple(sorted(records, key=lambda record: record.id))
 
+    def skips(self) -> list[Skip]:
+        return [*self._uncollected, *(run.skip for run in self._runs.values() if run.skip)]
+
+    def skipped_subtests(self) -> dict[str, str]:
+        """The reason, by the id of the measured test."""
+        return {
+            run.record.id: run.skipped_subtest
+            for run in self._runs.values()
+            if run.record and run.skipped_subtest is not None
+        }
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.skipped:
+            self._uncollected.append(Skip(report.nodeid, "skipped", reason_of(report)))
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if str(report.outcome) == "rerun":  # only the last attempt counts
             self._runs.pop(report.nodeid, None)
@@ -48,6 +76,11 @@ class Outcomes:
             for late in msgspec.convert(workloads, list[LateWorkload]):
                 self._workloads.append(late)
                 self.late_failures += [(late.test_id, v) for v in late.verdicts if v.fails]
+        if _is_of_subtest(report) and not report.failed:  # the test goes on, and has its own
+            if report.skipped:
+                run = self._runs.setdefault(report.nodeid, _Run())
+                run.skipped_subtest = run.skipped_subtest or reason_of(report) or ""
+            return
         if report.skipped and isinstance(report.longrepr, tuple):
             _, found, reason = report.longrepr[2].partition(f"{NOT_SIMULATED}: ")
             self.not_simulated.update([reason] if found else [])
@@ -56,6 +89,8 @@ class Outcomes:
             return
         run = self._runs.setdefault(report.nodeid, _Run())
         run.outcome = min(run.outcome, outcome, key=_WORST_FIRST.index)
+        if skip := getattr(report, "memprofile_skip", None):
+            run.skip = msgspec.convert(skip, Skip)
         if report.when not in ("setup", "call", "teardown"):
             self.problems.append(f"the worker running {report.nodeid} crashed, so it is unmeasured")
         if report.failed and (sent is None or report.when == "teardown"):
@@ -86,6 +121,18 @@ def _with_late_verdicts(record: TestRecord, late: TestRecord) -> TestRecord:
         if v.fails or v.faults or (v.check, v.instance_key) not in replaced
     ]
     return replace(record, verdicts=(*earlier, *late.verdicts))
+
+
+def _is_of_subtest(report: pytest.TestReport) -> bool:
+    return type(report).__name__.lower() == "subtestreport"  # pytest's, or pytest-subtests'
+
+
+def reason_of(report: pytest.TestReport | pytest.CollectReport) -> str | None:
+    """What a skip or an xfail gave as its reason."""
+    said = getattr(report, "wasxfail", "")
+    if isinstance(report.longrepr, (tuple, list)):
+        said = report.longrepr[2].removeprefix("Skipped").removeprefix(": ")
+    return said.removeprefix("reason: ").strip().partition("\n")[0] or None
 
 
 def outcome_of(report: pytest.TestReport) -> Outcome:
