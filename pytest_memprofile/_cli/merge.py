@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_memprofile._baselines import BaselineStore, recordable
+from pytest_memprofile._baselines.unrecorded import why_not_recorded
 from pytest_memprofile._checks.known_faults import accepted
 from pytest_memprofile._cli.inputs import read_all
 from pytest_memprofile._cli.outputs import STDOUT, save
@@ -90,17 +91,13 @@ def _record(report: Report, folder: Path, *, prune: bool) -> int:
         store.prune(stale)
         changes += [f"removed {entry}" for entry in stale]
     refused = [record for record in measured if not recordable(record)]
+    unrecorded = [r for r in report.tests if (r.instances or r.vanished) and not recordable(r)]
     lines = [
         *changes,
         *(f"kept, until you add --prune: {entry}" for entry in stale if not prune),
-        *(f"not recorded {record.id}: {_why_not(record)}" for record in refused),
+        *(f"not recorded {record.id}: {why_not_recorded(record)}" for record in unrecorded),
         *(f"the run had a problem: {problem}" for problem in report.problems),
         f"{plural(len(changes), 'baseline')} changed in {folder}",
     ]
     print("\n".join(map(log_line, lines)))
     return 1 if refused or report.problems else 0
-
-
-def _why_not(record: TestRecord) -> str:
-    checks = sorted({v.check for v in record.verdicts if v.fails and not v.needs_baseline})
-    return f"no baseline can fix {', '.join(checks)}" if checks else "the test itself failed"

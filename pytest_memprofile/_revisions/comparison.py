@@ -1,11 +1,11 @@
 """Judges one run against another: what the base already has is not the change's fault."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from pytest_memprofile._checks import judge
 from pytest_memprofile._checks.known_faults import accepted, excused
+from pytest_memprofile._checks.unfinished import OUT_OF_MEMORY, refused_before_skip, stopped_early
 from pytest_memprofile._checks.unmeasured import vanished_instance, with_unmeasured
 from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import SHARED, Figures, figures_of
@@ -30,9 +30,6 @@ from pytest_memprofile._revisions.renames import (
 )
 
 _IN_BASE = "the base has it too"
-_OUT_OF_MEMORY = re.compile(
-    r"OutOfMemory|out of memory|No available memory|available KV cache memory"
-)
 
 
 def compare(
@@ -55,7 +52,8 @@ def compare(
     for record in head.tests:
         if record.id in left_out:
             continue
-        before = earlier.get(record.id) or _broken_module(record, base)
+        before = _skipped_too(record, base) or earlier.get(record.id)
+        before = before or _broken_module(record, base)
         trusted = before if before and before.instances and has_run(before) else None
         if trusted and has_run(record):
             trusted, renamed = _with_new_names(trusted, record)
@@ -189,6 +187,11 @@ def _with_new_names(before: TestRecord, record: TestRecord) -> tuple[TestRecord,
 
 
 def _judged(record: TestRecord, before: TestRecord | None, faults: _BaseFaults) -> TestRecord:
+    if record.outcome in ("skipped", "xfailed") and before:
+        fitted_on = {profile.device for profile in before.instances}
+        if refused := refused_before_skip(record):
+            is_same = any(profile.device in fitted_on for profile in record.instances)
+            return replace(record, verdicts=tuple(refused) if is_same else ())
     if record.outcome == "skipped":
         return replace(record, verdicts=())
     # A new test has nothing in the base, and its author can do nothing about that.
@@ -207,6 +210,8 @@ def _judged(record: TestRecord, before: TestRecord | None, faults: _BaseFaults) 
         for profile in before.instances if before else ():
             if profile.key in expected.keys() - baselines.keys() and profile.engine != "test":
                 found.append(_no_longer_started(profile))
+        vanished = expected.keys() - baselines.keys()
+        found += stopped_early(record.stopped_by, record.instances, baselines, vanished)
     elif before:
         found += _out_of_memory(record)
     # The head's warning filters dropped the warnings that it lacks, or made them failures.
@@ -304,7 +309,7 @@ def _no_longer_started(profile: Profile) -> Verdict:
 def _out_of_memory(record: TestRecord) -> list[Verdict]:
     errors = [(p.name, p.rank, p.raised or p.died or "") for p in record.instances]
     for name, rank, error in (*errors, ("", 0, record.reason or "")):
-        if _OUT_OF_MEMORY.search(error):
+        if OUT_OF_MEMORY.search(error):
             text = f"it ran out of memory, which the base did not: {error}"
             return [Verdict(check="peak", instance=name, rank=rank, status="fail", message=text)]
     return []
@@ -342,10 +347,22 @@ def _vanished(record: TestRecord, head: Report, *, blocks: bool) -> Uncompared:
         return Uncompared(
             record.id, f"in the head, its module did not load: {module.reason}", blocks
         )
+    if skipped := next((each for each in head.uncompared if each.test == record.id), None):
+        return Uncompared(record.id, f"in the head, {skipped.reason}", blocks)
     remedy = "; if it was removed on purpose, --deselect it" if blocks else ""
     return Uncompared(
         record.id, f"the base measured it, and the head has no such test{remedy}", blocks
     )
+
+
+def _skipped_too(record: TestRecord, base: Report) -> TestRecord | None:
+    """A test may fit one device of a report, and skip another on both sides."""
+
+    def terms(each: TestRecord) -> tuple[object, ...]:
+        return each.id, each.outcome, {profile.device for profile in each.instances}
+
+    alike = (each for each in base.tests if terms(each) == terms(record))
+    return next(alike, None) if record.outcome == "skipped" else None
 
 
 def _broken_module(record: TestRecord, report: Report) -> TestRecord | None:

@@ -10,6 +10,7 @@ from pytest_memprofile._baselines.layout import split_id
 from pytest_memprofile._checks import judge
 from pytest_memprofile._checks.case import message
 from pytest_memprofile._checks.known_faults import accepted
+from pytest_memprofile._checks.unfinished import stopped_early
 from pytest_memprofile._checks.unmeasured import (
     overruled,
     unmeasured_limit,
@@ -116,6 +117,7 @@ class Records:
         vanished = sorted(expected.keys() - {(p.device, p.key) for p in profiles})
         if not blank.body_passed or any(p.raised or p.errors for p in profiles):
             vanished = []
+        verdicts += stopped_early(blank.stopped_by, profiles, baselines, [k for _, k in vanished])
         if not recording:
             verdicts += [vanished_instance(key, device) for device, key in vanished]
         if blank.body_passed and marked.limit_stated_on:
