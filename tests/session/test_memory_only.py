@@ -35,6 +35,54 @@ SUITE = """
         with memprofile.watch(model()):
             torch.empty(2**40)
 
+    class Plain:
+        def serve(self, fits=True):
+            if not fits:
+                raise RuntimeError("no room")
+            return {"text": "Paris"}
+
+        def stream(self):
+            yield self.serve(fits=False)
+
+    class Watched(torch.nn.Linear):
+        serve = Plain.serve
+
+    PROCESSES = pytest.mark.parametrize("process", ["same", "separate"])
+
+    @PROCESSES
+    def test_plain_engine_raises(memprofile, process):
+        memprofile.start(Plain, process=process).serve(fits=False)
+
+    def test_stream_raises(memprofile):
+        list(memprofile.start(Plain).stream())
+
+    def test_raises_under_run(memprofile):
+        memprofile.start(Plain).run(lambda engine: engine.serve(fits=False))
+
+    def test_watched_method_raises(memprofile):
+        with memprofile.watch(module := Watched(8, 8)):
+            module.serve(fits=False)
+
+    @PROCESSES
+    def test_own_error_under_run(memprofile, process):
+        memprofile.start(Plain, process=process).run(lambda engine: engine.serve()["tokens"])
+
+    def test_stops_in_a_loop(memprofile):
+        engine = memprofile.start(model)
+        for turn in range(1, 5):
+            engine(torch.ones(1024))
+            assert turn < int(os.environ.get("TURNS", 3))
+
+    def test_stops_between_engines(memprofile):
+        memprofile.start(Plain)
+        assert "TURNS" not in os.environ
+        memprofile.start(model)
+
+    def test_ends_sooner(memprofile):
+        engine = memprofile.start(Plain)
+        for _ in range(int(os.environ.get("TURNS", 3))):
+            engine.serve()
+
     def test_starts_nothing():
         assert False
 
@@ -52,21 +100,45 @@ def recorded(module_project):
     return module_project.update(*ONLY)
 
 
-@pytest.mark.parametrize("test", ["test_wrong_text", "test_own_error"])
+@pytest.mark.parametrize(
+    "test",
+    [
+        *("test_wrong_text", "test_own_error", "test_stops_in_a_loop"),
+        *("test_own_error_under_run[same]", "test_own_error_under_run[separate]"),
+    ],
+)
 def test_a_tests_own_failure_does_not_count_and_it_is_recorded(recorded, module_project, test):
-    assert recorded.passed(test)
+    assert recorded.passed(test.partition("[")[0])
     assert test in json.loads(module_project.baselines()["test_it.json"])["tests"]
 
 
 @pytest.mark.parametrize(
     "test",
     [
-        f"test_{name}"
-        for name in ("does_not_start", "dies", "model_raises", "out_of_memory", "starts_nothing")
+        *("does_not_start", "dies", "model_raises", "out_of_memory", "starts_nothing"),
+        *("plain_engine_raises[same]", "plain_engine_raises[separate]", "stream_raises"),
+        *("raises_under_run", "watched_method_raises"),
     ],
 )
 def test_an_engine_that_does_not_start_or_dies_still_fails(recorded, test):
-    assert f"FAILED test_it.py::{test}" in recorded.output
+    assert f"FAILED test_it.py::test_{test}" in recorded.output
+
+
+def test_one_that_stops_sooner_fails_and_is_not_recorded(recorded, module_project):
+    before = module_project.baselines()
+    chosen = ("--memprofile-prune", "-k", "stops or sooner or wrong_text", "-n1")
+    run = module_project.update(*ONLY, *chosen, env={"TURNS": "2"})
+    said = run.verdict("test_stops_in_a_loop", "stopped_early")["message"]
+    assert "model got 2 of 3 requests" in said
+    assert "test_it.py:" in said
+    assert run.failures("test_stops_between_engines") == {("stopped_early", "model")}
+    assert run.passed("test_ends_sooner")
+    assert run.passed("test_wrong_text")
+    assert "test_stops_in_a_loop: no baseline can fix stopped_early" in run.output
+    was, now = (
+        json.loads(each["test_it.json"])["tests"] for each in (before, module_project.baselines())
+    )
+    assert {test for test in was if was[test] != now[test]} <= {"test_ends_sooner"}
 
 
 def test_what_cannot_be_simulated_is_skipped_and_counted(recorded):

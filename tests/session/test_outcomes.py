@@ -115,6 +115,15 @@ def test_only_tests_that_passed_are_recorded(updated, module_project):
     assert set(json.loads(module_project.baselines()["test_suite.json"])["tests"]) == PASSED
 
 
+def test_the_update_says_why_it_left_each_out(updated):
+    listed = updated.output.partition("were not recorded:\n")[2]
+    assert "::test_leaky: no baseline can fix layer_growth" in listed
+    assert "::test_teardown_error: the test itself failed" in listed
+    assert "::test_skips_late: it was skipped" in listed
+    assert "::test_expected_to_leak: it failed as expected" in listed
+    assert "::test_healthy:" not in listed
+
+
 def test_the_tests_own_exception_wins_and_the_diagnosis_follows(updated):
     failure = updated.output.partition("_ test_fails_by_itself _")[2].partition("\n___")[0]
     assert failure.index("KeyError: 'its own'") < failure.index("layer_growth: blocks keeps 64 KiB")
