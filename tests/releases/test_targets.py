@@ -109,6 +109,32 @@ def test_the_worker_has_every_probed_method(name, release):
     assert missing == []
 
 
+@pytest.mark.parametrize("release", RELEASES["vllm"])
+def test_a_step_and_the_runners_have_what_the_probe_reads(release):
+    wanted = [
+        ("vllm.v1.core.sched.output", "SchedulerOutput.scheduled_new_reqs"),
+        ("vllm.v1.core.sched.output", "SchedulerOutput.total_num_scheduled_tokens"),
+        ("vllm.v1.worker.gpu.model_runner", "GPUModelRunner.capture_model"),
+        ("vllm.v1.worker.gpu.model_runner", "GPUModelRunner.profile_cudagraph_memory"),
+    ]
+    assert [target for target in wanted if not defines(installed("vllm", release), *target)] == []
+
+
+def test_the_newest_workers_have_the_methods_that_older_ones_may_lack():
+    """The probe passes over one that is absent, so a rename would show nowhere else."""
+    optional = (*releases.OTHER_WORK, *releases.WEIGHT_UPDATES, *releases.KV_BUDGET_SCALINGS)
+    optional += ("extend_kv_cache", "sleep", "discard", "wake_up")
+    newest = [(installed(name, RELEASES[name][-1]), *WORKERS[name]) for name in WORKERS]
+    missing = [
+        method
+        for method in optional
+        if not any(
+            defines(folder, module, f"{worker}.{method}") for folder, module, worker in newest
+        )
+    ]
+    assert missing == []
+
+
 def test_a_target_that_is_not_there_is_noticed():
     folder, (module, worker) = installed("vllm", RELEASES["vllm"][-1]), WORKERS["vllm"]
     assert not defines(folder, module, f"{worker}.load_modle")

@@ -17,7 +17,7 @@ PHASE_METHODS: dict[str, PhaseName] = {
     "initialize_from_config": "kv_cache",
     "compile_or_warm_up_model": "warm_up",
 }
-REQUIRED_METHODS = (*PHASE_METHODS, "execute_model", "get_model", "shutdown")
+REQUIRED_METHODS = (*PHASE_METHODS, "execute_model", "sample_tokens", "get_model", "shutdown")
 # Work outside a step that can allocate. Not every worker has all of them.
 OTHER_WORK = ("take_draft_token_ids", "execute_dummy_batch", "add_lora")
 # Each with whether it begins an update. One through a transfer engine takes several calls.
@@ -132,6 +132,19 @@ def mapped_kv_cache_bytes(worker: Any) -> int:
     """How much of an extensible KV cache has memory behind it. Warm-up maps some."""
     cache = getattr(getattr(worker, "model_runner", None), "extensible_kv_cache", None)
     return int(getattr(cache, "physical_bytes", 0))
+
+
+def new_requests(scheduled: Any) -> int:
+    """How many begin with this step."""
+    return len(scheduled.scheduled_new_reqs)
+
+
+def captures_graphs(worker: Any) -> bool:
+    """Whether its runner has `capture_model`, which only an eager engine can do without."""
+    has_method = hasattr(worker.model_runner, "capture_model")
+    if not has_method and not worker.vllm_config.model_config.enforce_eager:
+        raise AttributeError("it is not eager, and its model runner has no capture_model")
+    return has_method
 
 
 def draft_model(worker: Any) -> Any:
