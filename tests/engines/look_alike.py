@@ -119,6 +119,9 @@ class Worker:
             self.on_request(request)
         self.get_model()(ACTIVATION)
 
+    def sample_tokens(self, grammar):
+        pass
+
     def on_request(self, request):
         pass
 

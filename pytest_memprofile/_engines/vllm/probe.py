@@ -216,7 +216,7 @@ class WorkerProbe:
             if recorder.spec.kind == "virtual":
                 device_type, usage = recorder.meter.tensor_device_type, recorder.account.usage()
                 require_weights(worker.get_model(), device_type, usage.requested)
-            if hasattr(worker.model_runner, "capture_model"):
+            if releases.captures_graphs(worker):
                 around_method(worker.model_runner, "capture_model", self._capture_graphs)
             if hasattr(worker.model_runner, "profile_cudagraph_memory"):
                 around_method(
@@ -346,8 +346,9 @@ class WorkerProbe:
         return result
 
     def _step(self, method: Method, args: Any, kwargs: Any) -> Any:
-        scheduled = args[0] if args else kwargs.get("scheduler_output")
-        arriving = len(getattr(scheduled, "scheduled_new_reqs", ()))
+        arriving = 0
+        with self.recorder.measuring("the probe cannot count this vLLM's requests"):
+            arriving = releases.new_requests(next(iter((*args, *kwargs.values()))))
         if arriving and self.recorder.work_has_ended:
             self.recorder.fail(
                 "it went on to serve requests after a signal, which the gate took for its end; "
