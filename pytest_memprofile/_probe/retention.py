@@ -23,7 +23,7 @@ from pytest_memprofile._probe.holders import (
     modules_of,
 )
 from pytest_memprofile._probe.place_names import place_of
-from pytest_memprofile._probe.tensors import address_of, describe, saved_by_autograd
+from pytest_memprofile._probe.tensors import address_of, describe, is_weak, saved_by_autograd
 
 AUTOGRAD = "the autograd graph"
 
@@ -188,7 +188,10 @@ def _tag(
     tensor: torch.Tensor, holder: Callable[[], str], wanted: dict[int, int], found: _Found
 ) -> None:
     address = address_of(tensor)
-    if (size := wanted.pop(address, None)) is not None:
+    if address in wanted and is_weak(tensor):  # so the search goes on, for its owner
+        unseen = f"something unseen; {holder()} has only a weak reference"
+        found.setdefault(address, (describe(tensor), unseen))
+    elif (size := wanted.pop(address, None)) is not None:
         whole = tensor.numel() * tensor.itemsize >= size
         found[address] = f"{'' if whole else 'base of a '}{describe(tensor)}", holder()
 

@@ -1,5 +1,6 @@
 """Small questions about tensors, answered without allocating."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -52,6 +53,13 @@ def address_of(tensor: torch.Tensor) -> int:
         return int(tensor.untyped_storage().data_ptr())
     except (RuntimeError, NotImplementedError):
         return 0
+
+
+def is_weak(tensor: torch.Tensor) -> bool:
+    """Whether it only points at another's memory, as those that vLLM keeps of a graph do."""
+    package = {"cuda": "torch", "npu": "torch_npu"}.get(tensor.device.type)
+    owns = package and getattr(sys.modules[package]._C, "_has_Standard_Deleter", None)
+    return not owns(tensor.untyped_storage()._cdata) if owns else False
 
 
 def describe(tensor: torch.Tensor) -> str:
