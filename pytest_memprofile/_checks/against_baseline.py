@@ -63,6 +63,10 @@ def _peak_of_phases(case: Case) -> Finding:
     if case.baseline:
         stored = (name for name in _PARTS if getattr(case.baseline, name) is not None)
         held |= {name: _PARTS[name][1:] for name in stored}
+        buffers = case.figures.buffers_bytes or 0, case.baseline.buffers_bytes or 0
+        if "buffers_bytes" in held and min(buffers) < 0:
+            net = "the buffers that start-up keeps, less what it frees of what loading left, take"
+            held["buffers_bytes"] = net, "init"
     findings = {
         name: _hold_peak(case, name, subject, phase)
         for name, (subject, phase) in held.items()

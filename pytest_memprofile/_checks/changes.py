@@ -5,7 +5,15 @@ from dataclasses import replace
 
 from pytest_memprofile._checks.case import Case, Evidence
 from pytest_memprofile._data.matching import NEGLIGIBLE, match, unchanged_as_stored
-from pytest_memprofile._data.places import VIA, Change, Kind, Place, Sizes, beyond_the_largest
+from pytest_memprofile._data.places import (
+    OUTSIDE_TORCH,
+    VIA,
+    Change,
+    Kind,
+    Place,
+    Sizes,
+    beyond_the_largest,
+)
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.sections import LARGEST_BLOCK, Sections, places_in
 from pytest_memprofile._data.sizes import format_change, format_size
@@ -13,6 +21,7 @@ from pytest_memprofile._data.sizes import format_change, format_size
 _COST_NOTHING = ("net", "now at peak", "now off peak")
 _REST = "in places too small to name, or with no line"
 _WHERE_LISTED = "the JSON and HTML reports list them all"
+_OUTSIDE_TORCH = "such as HCCL's or NCCL's buffers, of which each new process group has its own"
 _WHY_NO_LINE = "allocations under 256 KiB have none; on CUDA and NPU, nor do those of late calls"
 
 
@@ -67,7 +76,7 @@ def _change(
     name: str, kind: Kind, size: int, place: Place | None, stored: Sections, block: int | None
 ) -> Change:
     if place is None:
-        return Change(name, kind, size)
+        return Change(name, kind, size, detail=_OUTSIDE_TORCH if name == OUTSIDE_TORCH else None)
     line, details = place.line, []
     if place.tensor:
         details.append(f"{place.tensor}, held by {place.holder}" if place.holder else place.tensor)
