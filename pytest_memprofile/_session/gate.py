@@ -303,13 +303,13 @@ class Gate(GateState):
         with contextlib.suppress(Exception):
             self._close_its_instances()
         self._refusals()  # or the next test would be blamed for them
-        uses = self._uses(item)
+        uses = self._uses(item, body_passed=False)
         self._attempt.closed += [use for use in uses if use.closed and use.history.shared]
         marked, blank = self._attempt.marked, replace(self._blank(item), body_passed=False)
         if marked.enabled and any(use.involved for use in uses):  # for what they were refused
             self._attempt.unsent = self._records.judged(blank, uses, marked, counts=False)
 
-    def _uses(self, item: pytest.Item) -> list[Use]:
+    def _uses(self, item: pytest.Item, *, body_passed: bool) -> list[Use]:
         self.progress.forget_all()
         readings, self._attempt.ended_early = (
             [*self._attempt.ended_early, *self.probes.collect("take")],
@@ -320,6 +320,8 @@ class Gate(GateState):
         uses = self._with_workloads(self.sharing.uses(readings, list(fixtures)))
         for use in uses:
             history = use.history
+            if not body_passed:  # a shared instance that could not start may be why
+                use.involved |= any(profile.raised for profile in use.ranks)
             if use.involved and history.shared and history.fallback is None:
                 history.last_test, history.fallback = collected_id(item), self._of_module(item)
         return uses
@@ -342,7 +344,8 @@ class Gate(GateState):
         return None
 
     def _conclude(self, item: pytest.Item, *, body_passed: bool) -> TestRecord | None:
-        marked, uses, reasons = self._attempt.marked, self._uses(item), self._refusals()
+        uses = self._uses(item, body_passed=body_passed)
+        marked, reasons = self._attempt.marked, self._refusals()
         counts = marked.enabled and body_passed and not _is_expected_to_fail(item)
         self._attempt.closed += [
             use

@@ -119,7 +119,7 @@ def listed(run):
 
 @pytest.fixture(scope="module")
 def recorded(module_project):
-    write_suite(module_project, SUITE + SUBTESTS + BENCHMARKS)
+    write_suite(module_project, BENCHMARKS + SUBTESTS + SUITE)
     write_suite(module_project, WHOLE_MODULE, "test_whole.py")
     return module_project.update(*QUICK)
 
