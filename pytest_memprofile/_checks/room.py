@@ -11,7 +11,7 @@ from pytest_memprofile._checks.case import (
 )
 from pytest_memprofile._checks.evidence import PHASES, context_changes
 from pytest_memprofile._checks.limits import allowance, table_allowance
-from pytest_memprofile._data.profile import SERVING, Profile
+from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.sizes import format_size
 
 
@@ -49,8 +49,7 @@ def out_of_memory(case: Case) -> Finding:
 
 def headroom(case: Case) -> Finding:
     profile = case.profile
-    now = {p: size for p, size in profile.headroom.items() if profile.first_test or p in SERVING}
-    if not now:
+    if not (now := profile.headroom):
         return not_measured("nothing else of the test's was on the device with it")
     stored = (case.baseline.headroom if case.baseline else None) or {}
     if not (held := [phase for phase in now if phase in stored]):

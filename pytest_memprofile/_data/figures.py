@@ -80,7 +80,7 @@ class Figures:
             sleep_left_bytes=None,
             request_count=None,
             calls={name: n for name, n in self.calls.items() if name == REST_OF_START_UP},
-            headroom=self.headroom and {p: n for p, n in self.headroom.items() if p not in SERVING},
+            headroom=None,
             growth_bytes_per_layer=growth,
             context={},
         )

@@ -22,7 +22,13 @@ from pytest_memprofile._data.figures import SHARED, Figures
 from pytest_memprofile._data.first_use import as_held
 from pytest_memprofile._data.owners import child_of, holds_anything, with_neighbours
 from pytest_memprofile._data.policy import Policy
-from pytest_memprofile._data.profile import MODE_NAMES, Profile, name_and_rank, without_requests
+from pytest_memprofile._data.profile import (
+    MODE_NAMES,
+    SERVING,
+    Profile,
+    name_and_rank,
+    without_requests,
+)
 from pytest_memprofile._data.report import TestRecord, Verdict
 from pytest_memprofile._data.upgrade import is_format_1, may_lack_entry
 from pytest_memprofile._devices.spec import DeviceSpec
@@ -264,6 +270,9 @@ def _whole(profile: Profile, use: Use, blank: TestRecord) -> Profile:
     for set_up in use.set_up:
         if set_up.rank == profile.rank:
             profile = with_set_up(profile, set_up)
+    if use.history.shared:  # what else was there as it started depends on the order of the tests
+        serving = tuple(each for each in profile.occupancy if each.phase in SERVING)
+        profile = replace(profile, occupancy=serving)
     if use.history.identity:
         profile = replace(profile, context={**profile.context, SHARED: use.history.identity})
     if use.children and not profile.rank:

@@ -73,7 +73,7 @@ def test_own_global(memprofile):
 
 def test_global_of_a_watch(memprofile):
     with memprofile.watch(Net()) as net:
-        net.remember(), net.prefill()
+        net.prefill(), net.remember()
 
 def test_left_after_close(memprofile):
     net = memprofile.start(Net, 400)
