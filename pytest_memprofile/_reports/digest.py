@@ -192,9 +192,13 @@ class Digest:
         return " with ".join(filter(None, ["Memory gate passed", " and ".join(caveats)]))
 
     @property
+    def instance_count(self) -> int:
+        return sum(profile.is_instance for profile in self.profiles)
+
+    @property
     def tally(self) -> str:
         tests = plural(sum(bool(record.instances) for record in self.tests), "test")
-        measured = f"{plural(sum(p.is_instance for p in self.profiles), 'instance')} in {tests}"
+        measured = f"{plural(self.instance_count, 'instance')} in {tests}"
         if self.report.left_out:
             measured += f", {len(self.report.left_out):,} left out"
         checks = [f"{self.counts[lv]:,} {LEVEL_NAMES[lv]}" for lv in _LEVELS if self.counts[lv]]

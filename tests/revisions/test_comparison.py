@@ -31,7 +31,8 @@ def refused(reason):
 
 
 def outliving(mib, line="model.py:7 in load"):
-    return encoder(teardown=Teardown(mib * MiB, (Retained(1, mib * MiB, line=line),)))
+    closed = Teardown(mib * MiB, (Retained(1, mib * MiB, line=line),))
+    return replace(encoder(teardown=closed), engine="factory")
 
 
 def with_stack(path, growth=0):

@@ -67,7 +67,7 @@ def _header(digest: Digest) -> Html:
         tag(
             "p",
             "muted",
-            f"{plural(len(digest.profiles), 'instance')} in {plural(tests, 'test')}",
+            f"{plural(digest.instance_count, 'instance')} in {plural(tests, 'test')}",
             " on" if digest.devices else None,
             ([" ", tag("span", "chip", device)] for device in digest.devices),
         ),
