@@ -6,7 +6,6 @@ before the signal is sent, while the sender waits.
 
 import contextlib
 import os
-import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -15,12 +14,12 @@ from typing import Any, NamedTuple, Protocol
 
 from pytest_memprofile._data.messages import PROBE_VARIABLE
 from pytest_memprofile._patching import Function, wrapping
+from pytest_memprofile._processes import deaths
 
 MOST_SECONDS = 1800.0
 
 _READY_SECONDS = 45.0  # a test may be ending an engine because it hangs
 _PREFIX = "last-work"
-_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGKILL)
 _YES, _NO = b"y", b"n"
 
 
@@ -77,6 +76,7 @@ def offer(work: LastWork, group: str, group_size: int) -> None:
 def precede_signals() -> None:
     _kill.apply()
     _kill_group.apply()
+    deaths.note_statuses.apply()
 
 
 def send_signals_at_once() -> None:
@@ -85,18 +85,27 @@ def send_signals_at_once() -> None:
 
 @wrapping("os", "kill")
 def _kill(kill: Function, pid: int, number: int, /) -> Any:
-    if number in _ENDING and pid > 0:
+    if number in deaths.ENDING_SIGNALS and pid > 0:
         _ask(lambda engine: pid in _lineage(engine) or engine in _lineage(pid))
-    elif number in _ENDING and pid != -1:
-        _ask(lambda engine: os.getpgid(engine) == (-pid or os.getpgrp()))
+        deaths.note_signal(lambda worker: pid in _lineage(worker))
+    elif number in deaths.ENDING_SIGNALS and pid != -1:
+        _before_ending_group(-pid)
     return kill(pid, number)
 
 
 @wrapping("os", "killpg")
 def _kill_group(kill: Function, group: int, number: int, /) -> Any:
-    if number in _ENDING:
-        _ask(lambda engine: os.getpgid(engine) == (group or os.getpgrp()))
+    if number in deaths.ENDING_SIGNALS:
+        _before_ending_group(group)
     return kill(group, number)
+
+
+def _before_ending_group(group: int) -> None:
+    def is_in_it(pid: int) -> bool:
+        return os.getpgid(pid) == (group or os.getpgrp())
+
+    _ask(is_in_it)
+    deaths.note_signal(is_in_it)
 
 
 def _lineage(pid: int) -> set[int]:

@@ -19,7 +19,7 @@ import psutil
 from pytest_memprofile._data.messages import InstanceTag
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import InstanceError, MemprofileError
-from pytest_memprofile._processes import last_work
+from pytest_memprofile._processes import deaths, last_work
 from pytest_memprofile._processes.child import SHOW_STACKS
 from pytest_memprofile._processes.engine import Engine
 from pytest_memprofile._processes.launchers import Launchers
@@ -141,11 +141,9 @@ class SeparateProcess:
         advice = "its captured output may say why"
         if status is None:
             return "was lost", doing, advice
-        if status >= 0:
-            return f"exited with status {status}", doing, advice
         if status == -signal.SIGKILL:
             advice = "the kernel does that when the host runs out of memory"
-        return f"was killed by {signal.Signals(-status).name}", doing, advice
+        return deaths.describe_status(status), doing, advice
 
     def _failure(self, what: str, doing: str, advice: str) -> InstanceError:
         phase = self._phase()

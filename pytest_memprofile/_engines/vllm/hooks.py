@@ -10,6 +10,7 @@ from typing import Any
 from pytest_memprofile._data.messages import Command, Reading
 from pytest_memprofile._data.profile import Device, Profile
 from pytest_memprofile._devices.spec import active_spec
+from pytest_memprofile._engines.vllm import dying
 from pytest_memprofile._engines.vllm.compile_cache import key_on_sources
 from pytest_memprofile._engines.vllm.workload import ending
 from pytest_memprofile._errors import MemprofileError
@@ -20,12 +21,14 @@ SUPPORTED = "docs/support.md lists the releases that it knows"
 
 
 def hook_workers() -> None:
-    from pytest_memprofile._meters import first_use  # imports torch, as vLLM has by now
+    # These import torch, as vLLM has by now.
+    from pytest_memprofile._engines.vllm import waking
+    from pytest_memprofile._meters import first_use
 
     first_use.watch()  # a worker's constructor comes before its probe
     _apply(_probe_each_worker)
     _apply(key_on_sources)
-    for patch in (*_FOLLOW_REQUESTS, *ending.PATCHES):
+    for patch in (*_FOLLOW_REQUESTS, *ending.PATCHES, *dying.PATCHES, *waking.PATCHES):
         when_imported(patch.module, partial(_apply, patch))
 
 
@@ -38,9 +41,10 @@ def _apply(patch: Patch, _: object = None) -> None:
 
 @wrapping("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_device")
 def _probe_each_worker(init_device: Callable[[Any], None], wrapper: Any) -> None:
-    if link.is_switched_on():
-        _attach(wrapper)
-    init_device(wrapper)
+    with dying.watching_from_init():
+        if link.is_switched_on():
+            _attach(wrapper)
+        init_device(wrapper)
 
 
 def _before(module: str, method: str, event: Callable[[Any], Callable[[Any], None]]) -> Patch:
