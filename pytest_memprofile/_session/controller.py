@@ -22,6 +22,7 @@ from pytest_memprofile._reports import write_report
 from pytest_memprofile._reports.terminal import failure_text, summary_lines
 from pytest_memprofile._session.code_that_ran import code_that_ran
 from pytest_memprofile._session.collection import Collection
+from pytest_memprofile._session.interim_reports import InterimReports
 from pytest_memprofile._session.outcomes import Outcomes
 from pytest_memprofile._session.records import Records
 from pytest_memprofile._session.settings import Settings
@@ -35,6 +36,9 @@ class Controller:
         self, config: pytest.Config, settings: Settings, spec: DeviceSpec, collection: Collection
     ) -> None:
         self.outcomes = Outcomes()
+        self.interim = InterimReports(
+            settings.reports, self.outcomes, report_only=settings.report_only
+        )
         self._config, self._settings, self._spec = config, settings, spec
         self._collection = collection
         self._store = BaselineStore(settings.baselines, config.rootpath)
@@ -171,6 +175,6 @@ class Controller:
             self._lines.append(f"  and {rest} more")
 
     def _write_reports(self, report: Report) -> None:
-        for kind, target in self._settings.reports.items():
+        for kind, target in self.interim.targets.items():
             with self._reporting_own_faults():
                 self._lines.append(log_line(f"Wrote {write_report(report, kind, target)}"))

@@ -24,7 +24,7 @@ from pytest_memprofile._processes import last_work, link
 from pytest_memprofile._processes.launchers import Launchers
 from pytest_memprofile._reports import junit
 from pytest_memprofile._reports.terminal import failure_text
-from pytest_memprofile._session import benchmarks, memory_only
+from pytest_memprofile._session import benchmarks, dead_workers, memory_only
 from pytest_memprofile._session.collection import Collection, collected_id
 from pytest_memprofile._session.fixture import GateState, Memprofile
 from pytest_memprofile._session.late_workloads import LateWorkload, as_due, as_ended
@@ -177,6 +177,7 @@ class Gate(GateState):
             if nextitem is None and self.probes.clients():  # nothing will end those that are left
                 last_work.do_everywhere()
                 self._with_workloads(self.sharing.uses(self.probes.collect("peek"), ()))
+            self._judge_late_deaths(item)
             if not self.probes.clients():
                 self.devices.release()
 
@@ -352,6 +353,8 @@ class Gate(GateState):
             for use in uses
             if use.closed and use.history.shared and not (counts and use.involved)
         ]
+        ranks = [profile for use in uses for profile in use.ranks]
+        died = dead_workers.verdicts(ranks, body_passed=body_passed)
         if not marked.enabled:
             return None
         for use in uses:
@@ -363,7 +366,7 @@ class Gate(GateState):
         if complaint and not any(use.involved for use in uses) and "vllm" in sys.modules:
             blank = replace(blank, verdicts=(run_error("measurement", complaint),))
         refused = (run_error("measurement", reason) for reason in reasons)
-        blank = replace(blank, verdicts=(*blank.verdicts, *refused))
+        blank = replace(blank, verdicts=(*blank.verdicts, *refused, *died))
         record = self._records.judged(blank, uses, marked, counts=counts)
         if notes := refusals.notes(self.spec):
             noted = (replace(p, notes=(*p.notes, *notes)) for p in record.instances)
@@ -392,6 +395,12 @@ class Gate(GateState):
         ]
         if verdicts:
             attempt.unsent = replace(self._blank(item), verdicts=tuple(verdicts))
+
+    def _judge_late_deaths(self, item: pytest.Item) -> None:
+        attempt = self._attempt
+        if (died := dead_workers.verdicts((), body_passed=True)) and attempt.marked.enabled:
+            record = attempt.unsent or self._blank(item)
+            attempt.unsent = replace(record, verdicts=(*record.verdicts, *died))
 
     def _blank(self, item: pytest.Item) -> TestRecord:
         test_id, line = collected_id(item), item.location[1]

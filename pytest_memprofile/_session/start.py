@@ -56,3 +56,4 @@ def start(config: pytest.Config) -> None:
         controller = Controller(config, settings, environment.spec, collection)
         config.pluginmanager.register(controller, "memprofile-controller")
         config.pluginmanager.register(controller.outcomes, "memprofile-outcomes")
+        config.pluginmanager.register(controller.interim, "memprofile-interim-reports")

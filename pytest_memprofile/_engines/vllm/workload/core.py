@@ -10,7 +10,7 @@ from typing import Any
 
 from pytest_memprofile._data.profile import Reach, Scenario, Workload
 from pytest_memprofile._data.steps import EVERY_LIMIT
-from pytest_memprofile._engines.vllm import serving
+from pytest_memprofile._engines.vllm import dying, serving
 from pytest_memprofile._engines.vllm.estimate.failures import is_out_of_memory
 from pytest_memprofile._engines.vllm.probe import WorkerProbe, probe_of_worker
 from pytest_memprofile._engines.vllm.workload import reuse, scenarios
@@ -29,7 +29,8 @@ _MOST_EMPTY_STEPS = 8  # in a row; a queue of batches makes a few
 
 def take_to_limits(core: Any, obstacle: str | None = None) -> None:
     """The workers report the result. It never raises, since the engine is on its way out."""
-    with _unheard(), contextlib.suppress(Exception):  # a dead worker has reported what it can
+    # A dead worker has reported what it can.
+    with _unheard(), dying.at_limits(), contextlib.suppress(Exception):
         try:
             if not (obstacle := obstacle or _obstacle(core)):
                 _Run(core).run()
