@@ -43,4 +43,4 @@ def _of_error(profile: Profile) -> str | None:
 
 def _worker(pid: int, profile: Profile | None) -> str:
     who = f"the worker of {profile.key}" if profile else "a process of a vLLM engine"
-    return f"{who} (pid {pid})"
+    return f"{who}, pid {pid},"
