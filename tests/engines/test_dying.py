@@ -145,6 +145,12 @@ def test_ended_by_the_test(qwen3):
     with pytest.raises(Exception, match="EngineCore"):
         llm.collective_rpc("check_health")
 
+def test_no_room_to_wake(memprofile, qwen3):
+    llm = memprofile.vllm(qwen3, enable_sleep_mode=True, **SMALL)
+    llm.sleep(level=1)
+    memprofile.start(lambda: torch.empty(3 << 29, dtype=torch.uint8), name="trainer")
+    llm.wake_up()
+
 def test_healthy(qwen3):
     use(LLM(qwen3, enable_sleep_mode=True, **SMALL))
 """
@@ -182,3 +188,11 @@ def test_a_dead_worker_fails_its_test_with_the_cause_and_the_phase(crashes, test
 def test_an_engine_that_the_test_ends_is_no_crash(crashes, test):
     assert crashes.outcomes()[test] == "passed"
     assert crashes.failures(test) == set()
+
+
+def test_a_wake_up_that_does_not_fit_names_who_held_the_device(crashes):
+    (refusal,) = crashes.instance("test_no_room_to_wake", "small-qwen3")["refusals"]
+    assert refusal["size_bytes"] > refusal["free_bytes"] > 0
+    verdict = crashes.verdict("test_no_room_to_wake", "out_of_memory", "small-qwen3")
+    assert verdict["status"] == "fail"
+    assert "trainer" in verdict["message"]

@@ -5,8 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from pytest_memprofile._data.profile import Sleep
 from pytest_memprofile._data.sizes import MiB
+from pytest_memprofile._engines.vllm.waking import NoRoomToWake
 from pytest_memprofile._probe.recorder import Recorder
 from pytest_memprofile._probe.retention import explain_blocks
 
@@ -47,9 +50,16 @@ class Sleeping:
         return result
 
     def wake_up(self, method: Method, args: Any, kwargs: Any) -> Any:
-        with self._recorder.nested_phase("sleep"):
-            result = method(*args, **kwargs)
-            self._note_asleep(self.asleep - _pools_named(args, kwargs))
+        recorder, pools = self._recorder, _pools_named(args, kwargs)
+        with recorder.nested_phase("sleep"):
+            try:
+                result = method(*args, **kwargs)
+            except Exception as error:
+                with recorder.measuring("could not measure the wake-up"):
+                    self._note_refusal(error, pools)
+                recorder.on_change(True)
+                raise
+            self._note_asleep(self.asleep - pools)
         return result
 
     def update_weights(self, method: Method, args: Any, kwargs: Any, *, begins: bool) -> Any:
@@ -60,6 +70,22 @@ class Sleeping:
             "weight_update", repeats=begins, asleep_bytes=self._asleep_bytes, kv_cache_bytes=cache
         ):
             return method(*args, **kwargs)
+
+    def _note_refusal(self, error: Exception, pools: frozenset[str]) -> None:
+        """Pools are mapped behind torch's back, so the meter does not see one refused."""
+        recorder = self._recorder
+        if isinstance(error, NoRoomToWake):
+            recorder.note_refusal(error.size_bytes, error.free_bytes)
+        elif isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+            self._note_asleep(self.asleep)  # some of it may have woken
+            due, cache = self._asleep_bytes, recorder.facts.kv_cache_bytes or 0
+            if "kv_cache" in self.asleep - pools:
+                due = max(due - cache, 0)
+            elif "weights" in self.asleep - pools:
+                due = min(due, cache)
+            device = recorder.account.device
+            used = recorder.meter.device_used_bytes(device.index)
+            recorder.note_refusal(due, device.total_bytes - used)
 
     def _note_awake(self) -> None:
         if not self.asleep:
