@@ -10,10 +10,10 @@ SUITE = """
 import pytest, torch
 from tests.models import *
 
-@pytest.fixture(scope="module")
-def llm(memprofile_module, tmp_path_factory):
-    return memprofile_module.vllm(
-        small_qwen3(tmp_path_factory.mktemp("models")), enable_sleep_mode=True, enforce_eager=True,
+@pytest.fixture
+def llm(memprofile, tmp_path):
+    return memprofile.vllm(
+        small_qwen3(tmp_path), enable_sleep_mode=True, enforce_eager=True,
         additional_config={"weight_nz_mode": 0}, gpu_memory_utilization=0.6, **DUMMY,
     )
 
@@ -27,7 +27,6 @@ def test_no_room(memprofile, llm):
         with pytest.raises(torch.OutOfMemoryError, match="Waking up needs"):
             llm.wake_up()
         assert torch.npu.mem_get_info()[0] >= free
-    llm.wake_up()
 
 def test_room_for_the_weights_alone(llm):
     llm.sleep(1)
@@ -36,13 +35,17 @@ def test_room_for_the_weights_alone(llm):
     del held
     torch.npu.empty_cache()
     llm.wake_up(tags=["kv_cache"])
+
+def test_the_card_is_free_again():
+    torch.npu.empty_cache()
+    assert torch.npu.mem_get_info()[0] > 3 << 30
 """
 
 
 @pytest.fixture(scope="module")
 def run(module_project):
     module_project.write("test_engine.py", SUITE)
-    options = "--memprofile-dry-run", "--memprofile-no-limits", "--show-capture=no"
+    options = "--memprofile-dry-run", "--memprofile-no-limits", "--show-capture=no", "-rA"
     return module_project.check(*options, device="virtual:910b3:4GiB")
 
 
@@ -57,3 +60,7 @@ def test_it_raises_and_counts_though_the_test_caught_it(run):
 
 def test_only_what_is_woken_must_fit(run):
     assert run.outcomes()["test_room_for_the_weights_alone"] == "passed"
+
+
+def test_a_closed_engine_gives_its_pools_back(run):
+    assert run.passed("test_the_card_is_free_again")

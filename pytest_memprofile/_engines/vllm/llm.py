@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ _PROCESS_WIDE_CLEAN_UPS = (
     replacing("vllm.v1.engine.core", "cleanup_dist_env_and_memory", lambda *_, **__: None),
     replacing("vllm.v1.worker.workspace", "reset_workspace_manager", lambda: None),
 )
+# A tensor that outlives its pool is freed through the pool's allocator, which must still be there.
+_allocators_of_pools: list[object] = []
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class _Llm:
                 probe.forget()
                 with probe.recorder.closing(collect=True):
                     traceback.clear_frames(error.__traceback__)  # they hold the weights
+                    _release_sleep_pools(probe)
                 probe.recorder.on_change(True)
             raise
         engine_ids[str(self.target.llm_engine.vllm_config.instance_id)] = tag.engine_id
@@ -94,6 +98,7 @@ class _Llm:
             if not _other_engines(self._probe):
                 caches.clear_after_last_engine()
             gc.collect()  # the first pass runs the finaliser that holds the model
+            _release_sleep_pools(self._probe)
 
 
 def _llm_class() -> Any:
@@ -106,6 +111,16 @@ def _llm_class() -> Any:
             "memprofile.vllm needs vLLM; install it with `pip install 'pytest-memprofile[vllm]'`"
         ) from None
     return LLM
+
+
+def _release_sleep_pools(closing: object) -> None:
+    """vLLM's own worker does so as it shuts down. vllm-ascend keeps them until the process ends."""
+    module = sys.modules.get("vllm_ascend.device_allocator.camem")
+    singleton: Any = module and module.CaMemAllocator.instance
+    if hasattr(singleton, "release_pools") and not _other_engines(closing):
+        for pools in singleton.allocator_and_pools.values():
+            _allocators_of_pools.extend(allocator for _, allocator in pools)
+        singleton.release_pools()
 
 
 def _other_engines(closing: object) -> bool:
