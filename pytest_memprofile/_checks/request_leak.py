@@ -1,87 +1,59 @@
 """`request_leak`: memory that grows with each request, sleep or weight update."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
-from pytest_memprofile._checks.case import (
-    Case,
-    Finding,
-    message,
-    not_measured,
-    only_a_warning,
+from pytest_memprofile._checks.case import Case, Finding, message, no_baseline, not_measured
+from pytest_memprofile._checks.evidence import (
+    CYCLE,
+    context_changes,
+    is_in_cycles,
+    kept_lines,
+    sparkline,
 )
-from pytest_memprofile._checks.evidence import CYCLE, is_in_cycles, kept_lines, sparkline
 from pytest_memprofile._checks.limits import fault_of
 from pytest_memprofile._data.faults import AT_LIMITS
-from pytest_memprofile._data.profile import Profile, Requests, Retained
+from pytest_memprofile._data.rates import (
+    CACHE,
+    CONTAINER,
+    DEVICE,
+    HOST,
+    MIN_REPEATS,
+    NATIVE,
+    OUTSIDE_TORCH,
+    Growth,
+    Series,
+    allowed_rate,
+    growths,
+    own_series,
+    series_at_limits,
+)
 from pytest_memprofile._data.sizes import format_size
-from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES, request_growth
+from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES
 
-MIN_REPEATS = 8
-_MIN_BATCHES = 6  # the second half then has three steps, and one of them alone proves nothing
 _DISTINCT = "the gate's own: new lengths, seeds, schemas and media, n=2, and aborts in mid-prompt"
 _SCHEMAS = "any with SamplingParams(structured_outputs=...), and a schema not sent before"
 
 
-@dataclass(frozen=True)
-class _Series:
-    log: Requests
-    who: str
-    unit: str
-    allowances: int = 1
-    is_workload: bool = False
-
-
-@dataclass(frozen=True)
-class _Growth:
-    """In one place, for each request."""
-
-    memory: str
-    size: int
-    held: Sequence[int] = ()
-    kept: Sequence[Retained] = ()
-    doubt: str | None = None
-
-
 def request_leak(case: Case) -> Finding:
-    every_series = (*own_series(case.profile), *_at_limits(case.profile))
+    profile = case.profile
     findings = [
-        _judge(case, series, growth) for series in every_series for growth in _growths(series.log)
+        _judge(case, series, growth)
+        for series in (*own_series(profile), *series_at_limits(profile))
+        if profile.first_test or not series.is_workload
+        for growth in growths(series.log)
     ]
     findings += _unbounded_caches(case)
     if failures := [finding for finding in findings if finding.status == "fail"]:
+        failures.sort(key=lambda finding: finding.needs_baseline)
         return replace(failures[0], hidden=tuple(failures[1:]))
     if findings:
-        first = next((finding for finding in findings if finding.status == "warn"), None)
-        return first or max(findings, key=lambda f: (f.measured or 0) / ((f.allowed or 0) + 1))
-    if case.profile.requests is None:
+        return max(findings, key=lambda f: (f.measured or 0) / ((f.allowed or 0) + 1))
+    if profile.requests is None:
         return not_measured("the test made no request")
     return not_measured(
         f"it takes {MIN_REQUEST_SAMPLES} requests, or {MIN_REPEATS} sleeps or weight updates"
     )
-
-
-def own_series(profile: Profile) -> Iterator[_Series]:
-    """Of the test's own requests."""
-    requests = profile.requests
-    if requests and requests.count >= MIN_REQUEST_SAMPLES:
-        yield _Series(requests, profile.name, "request")
-    for role, log in requests.processes.items() if requests else ():
-        if log.count >= MIN_REQUEST_SAMPLES:
-            yield _Series(log, f"{profile.name}'s {role}", "request")
-    for phase in profile.phases:
-        if phase.repeats and phase.repeats.count >= MIN_REPEATS:
-            # Each request in between has its own allowance.
-            between = requests.count // phase.repeats.count if requests else 0
-            unit = phase.name.replace("_", " ")
-            yield _Series(phase.repeats, profile.name, unit, 1 + between)
-
-
-def _at_limits(profile: Profile) -> Iterator[_Series]:
-    if profile.first_test and profile.workload and (log := profile.workload.requests):
-        yield _Series(log, profile.name, "request", is_workload=True)
-        for role, other in log.processes.items():
-            yield _Series(other, f"{profile.name}'s {role}", "request", is_workload=True)
 
 
 def _unbounded_caches(case: Case) -> Iterator[Finding]:
@@ -93,69 +65,67 @@ def _unbounded_caches(case: Case) -> Iterator[Finding]:
         yield Finding("fail", message(headline, evidence), size, 0, fault=fault)
 
 
-def _growths(log: Requests) -> Iterator[_Growth]:
-    def growth_of(held: Sequence[int], confirmed: int | None) -> int:
-        growth = request_growth(log.served, held)
-        return growth if confirmed is None else min(growth, confirmed)
-
-    if len(log.served) >= _MIN_BATCHES:
-        held, kept = log.device_bytes, log.kept_on_device
-        yield _Growth("device memory", growth_of(held, log.outlived_on_device), held, kept)
-        held, kept = log.host_bytes, log.kept_on_host
-        in_batches = len(log.served) < MIN_REQUEST_SAMPLES <= log.count
-        doubt = "so few batches may still be warming up; send more" if in_batches else None
-        doubt = None if any(group.holder for group in kept) else doubt
-        yield _Growth("host memory", growth_of(held, log.outlived_on_host), held, kept, doubt)
-        if held := log.outside_torch_bytes:
-            confirmed = log.confirmed_outside_torch
-            doubt = "it may be another process's; make more requests" if confirmed is None else None
-            memory = "device memory outside torch"
-            yield _Growth(memory, growth_of(held, confirmed), held, doubt=doubt)
-    for memory, batch in (("device", log.batch_on_device), ("host", log.batch_on_host)):
-        if batch is not None:
-            size = sum(group.total_bytes for group in batch)
-            yield _Growth(f"{memory} memory", size, kept=batch)
-
-
-def _judge(case: Case, series: _Series, growth: _Growth) -> Finding:
-    size, unit, kept = growth.size, series.unit, growth.kept
-    allowed = case.tolerance.of(case.profile.weights_bytes) * series.allowances
-    over = f"over {series.log.count} {unit}s"
+def _judge(case: Case, series: Series, growth: Growth) -> Finding:
+    size, parts = growth.size, growth.parts
+    tolerance = case.tolerance.of(case.profile.weights_bytes) * series.allowances
+    # No library keeps tensors unseen, so on the device only a stated limit sets growth apart.
+    plain = size - parts[CACHE] if growth.memory == DEVICE else parts[CONTAINER]
+    if plain > tolerance:  # which no update records as normal
+        return _leak(case, series, growth, tolerance)
+    name = series.name(growth.memory)
+    stored = (case.baseline.rates if case.baseline else None) or {}
+    allowed = allowed_rate(name, growth, stored)
+    if case.is_not_yet_recorded("rates"):
+        # It was recorded within the tolerance, save in a cache or over a few batches.
+        is_brief = growth.memory == HOST and len(growth.held) < MIN_REQUEST_SAMPLES
+        unrecorded = parts[CACHE] + (parts.get(NATIVE, 0) if is_brief else 0)
+        allowed = max(allowed, tolerance) + unrecorded
+    elif case.baseline is None or "request_leak" in case.policy.tolerances:
+        allowed = max(allowed, stored.get(name, 0) + tolerance)
     if size <= allowed:
-        return Finding("pass", f"keeps {format_size(size)} per {unit} {over}", size, allowed)
-    headline = (
-        f"{series.who} keeps {format_size(size)} more {growth.memory} "
-        f"after every {unit} (allowed {format_size(allowed)})"
-    )
-    held = growth.held
-    evidence = [
-        (f"{over}  ", sparkline(held) if held else "sent in batches"),
-        *kept_lines("kept", kept, each=f" per {unit}"),
-    ]
-    bounded = sum(group.total_bytes for group in kept if group.bound)
-    # Growth and its holders are measured over different requests, so they agree only roughly.
-    if size - bounded <= max(allowed, bounded // 10):
-        holder = next(f"{group.holder} ({group.bound})" for group in kept if group.bound)
-        headline = f"{headline}, in a bounded cache that is still filling: {holder}"
-        evidence.append(("fix", f"make enough {unit}s to fill it, which shows that it evicts"))
-        return Finding("warn", message(headline, evidence), size, allowed)
-    if held is series.log.outside_torch_bytes and held:
-        evidence.append(("fix", "look for a library's handles, streams or buffers, made each time"))
-    elif is_in_cycles(kept) or (
-        held is series.log.device_bytes and 2 * series.log.collected_bytes > max(held) - held[0]
-    ):
-        evidence += CYCLE
-    else:
-        evidence.append(
-            ("fix", f"bound the cache; if it is bounded, make enough {unit}s to fill it")
-        )
-    role = series.who.removeprefix(case.profile.name).removeprefix("'s ")
-    subject = f"{growth.memory} for each {unit}{'' if held else ' of a batch'}"
-    if series.is_workload:
-        evidence.insert(-1, ("request", _DISTINCT))
-    subject = ": ".join(filter(None, (AT_LIMITS if series.is_workload else "", role, subject)))
-    fault = fault_of(case, "request_leak", size, kept, subject)
-    if growth.memory == "host memory":  # a heap grows in steps, so the same leak's rate varies
+        text = f"keeps {format_size(size)} per {series.unit} over {series.log.count} {series.unit}s"
+        return Finding("pass", text, size, allowed)
+    headline, evidence = _headline(case, series, growth), _evidence(series, growth)
+    if case.baseline is None:
+        return no_baseline(headline, size, evidence)
+    if case.is_not_yet_recorded("rates"):  # where it may be a known fault
+        return replace(_leak(case, series, growth, allowed), needs_baseline=True)
+    before = format_size(stored.get(name, 0))
+    headline = f"{headline} (baseline {before}, allowed {format_size(allowed)})"
+    text = message(headline, [*evidence, *context_changes(case)])
+    return Finding("fail", text, size, allowed, needs_baseline=True)
+
+
+def _leak(case: Case, series: Series, growth: Growth, allowed: int) -> Finding:
+    size, subject = growth.size, series.name(growth.memory, "" if growth.held else " of a batch")
+    fault = fault_of(case, "request_leak", size, growth.kept, subject)
+    if growth.memory == HOST:  # a heap grows in steps, so the same leak's rate varies
         fault = replace(fault, tolerance_bytes=max(fault.tolerance_bytes, size // 10))
-    finding = Finding("fail", message(headline, evidence), size, allowed, fault=fault)
-    return only_a_warning(finding, growth.doubt) if growth.doubt else finding
+    headline = f"{_headline(case, series, growth)} (allowed {format_size(allowed)})"
+    return Finding("fail", message(headline, _evidence(series, growth)), size, allowed, fault=fault)
+
+
+def _headline(case: Case, series: Series, growth: Growth) -> str:
+    who = f"{case.profile.name}'s {series.role}" if series.role else case.profile.name
+    return f"{who} keeps {format_size(growth.size)} more {growth.memory} after every {series.unit}"
+
+
+def _evidence(series: Series, growth: Growth) -> list[tuple[str, str]]:
+    unit, held, kept, parts = series.unit, growth.held, growth.kept, growth.parts
+    evidence = [
+        (f"over {series.log.count} {unit}s  ", sparkline(held) if held else "sent in batches"),
+        *kept_lines("kept", kept, each=f" per {unit}"),
+        *([("request", _DISTINCT)] if series.is_workload else []),
+    ]
+    is_collected = held and 2 * series.log.collected_bytes > max(held) - held[0]
+    if is_in_cycles(kept) or (growth.memory == DEVICE and is_collected):
+        return [*evidence, *CYCLE]
+    if growth.memory == OUTSIDE_TORCH:
+        fix = "look for a library's handles, streams or buffers, made each time"
+    elif 2 * parts[CACHE] > growth.size:
+        fix = f"make enough {unit}s to fill the cache, which shows that it evicts; or record it"
+    elif growth.memory == HOST and 2 * parts.get(NATIVE, 0) > growth.size:
+        fix = "no Python object holds it; if it is a library's cache of kernels, record it"
+    else:
+        fix = f"bound the cache; if it is bounded, make enough {unit}s to fill it"
+    return [*evidence, ("fix", fix)]

@@ -11,7 +11,8 @@ from pytest_memprofile._probe.holders import attributes_of
 
 _LRU_CACHE = type(functools.lru_cache(len))
 _CONTAINERS = (dict, list, deque, set)
-_LIMIT = re.compile(r"max_?(size|len|length|entries|items|bytes)|capacity|limit|size_limit")
+_LIMIT = re.compile(r"max_?(size|entries|items|bytes)|capacity|limit|size_limit")
+_LENGTH = re.compile(r"max_?len(gth)?")  # anywhere but in a cache, it is a prompt's
 _LIMIT_WORD = re.compile(r"(^|_)(max|maxsize|size|capacity|limit)(_|$)")
 _CACHE_CLASS = re.compile(r"cache|lru|pool|ring|buffer", re.IGNORECASE)
 
@@ -55,7 +56,7 @@ def _stated_by(owner: object, cache: Sized) -> Iterator[Bound]:
     if owner is not cache and not held:
         return
     is_alone = sum(issubclass(type(value), _CONTAINERS) for value in attributes.values()) == 1
-    is_cache = owner is cache or is_alone or _CACHE_CLASS.search(type(owner).__name__)
+    is_cache = owner is cache or _CACHE_CLASS.search(type(owner).__name__)
     settings: dict[str, Any] = {**vars(type(owner)), **attributes}
     for name, limit in settings.items():
         if type(limit) not in (int, float) or not 0 < limit < 2**63:
@@ -64,7 +65,8 @@ def _stated_by(owner: object, cache: Sized) -> Iterator[Bound]:
         names_it = any(own in name for own in held) and _LIMIT_WORD.search(name)
         # A plain size may be a count of what it holds now, which would always be kept to.
         is_count = limit == len(cache) and name.endswith("size") and "max" not in name
-        if (names_it or (is_cache and _LIMIT.fullmatch(name))) and not is_count:
+        is_limit = (is_cache or is_alone) and _LIMIT.fullmatch(name)
+        if (names_it or is_limit or (is_cache and _LENGTH.fullmatch(name))) and not is_count:
             yield Bound(cache, name, int(limit), may_be_bytes=True)
 
 

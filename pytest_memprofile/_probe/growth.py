@@ -11,13 +11,12 @@ from pytest_memprofile._meters.protocol import Account, Block
 from pytest_memprofile._probe import host_inspection
 from pytest_memprofile._probe.bounds import Bound
 from pytest_memprofile._probe.containers import ContainerSizes, Grown, KnownCache, addresses_in
-from pytest_memprofile._probe.holders import Roots, apart_from
+from pytest_memprofile._probe.holders import Roots, apart_from, kept_by_test_tools
 from pytest_memprofile._probe.host_memory import HostShare
 from pytest_memprofile._probe.retention import explain_growth, held_only_by
 from pytest_memprofile._probe.tracing import Tracing
 from pytest_memprofile._processes import link
 
-HOST_NOISE = 8 * KiB  # per request
 _REQUESTS_INSPECTED = 4
 
 
@@ -29,7 +28,7 @@ class Holders:
     caches: Callable[[], Sequence[KnownCache]] = tuple
 
     def test_objects(self) -> Roots:
-        return apart_from(link.test_objects(), self.roots())
+        return {**apart_from(link.test_objects(), self.roots()), **kept_by_test_tools()}
 
     def cached(self, *, on_device: bool) -> set[int]:
         """The addresses of the tensors that the engine's own caches hold by right."""
@@ -61,6 +60,7 @@ class DeviceGrowthWatch:
         self._since, self._before = served, set(account.blocks())
         self._not_leaked: set[Block] | None = None
         self.kept: tuple[Retained, ...] = ()
+        self.blocks_gained = 0
         tracing.want(self, 1)
 
     def advance(self, served: int) -> None:
@@ -79,6 +79,8 @@ class DeviceGrowthWatch:
     def explain(self, served: int) -> None:
         requests, room = served - self._since, self._account.device.total_bytes
         blocks = sorted(self._new_blocks(), key=lambda block: block.serial)
+        freed = self._before.difference(self._account.blocks())
+        self.blocks_gained = len(blocks) - len(freed)
         lines = {block.size: block.line for block in blocks if block.line}
         named = [replace(block, line=block.line or lines.get(block.size)) for block in blocks]
         kept = explain_growth(
@@ -113,8 +115,11 @@ class OutsideTorchGrowthWatch:
 
     def advance(self, served: int) -> None:
         if served >= self._next:
-            self.confirmed = max(self._read() - self._before, 0) // (served - self._since)
-            self._next = 2 * served - self._since
+            self.confirm(served)
+
+    def confirm(self, served: int) -> None:
+        self.confirmed = max(self._read() - self._before, 0) // (served - self._since)
+        self._next = 2 * served - self._since
 
     def _read(self) -> int:
         usage = self._account.usage()
@@ -162,15 +167,15 @@ class HostGrowthWatch:
                 holders.roots(), holders.caches(), served, on_device
             )
             line = growth.kept.line if growth else None
-            if kept := on_one_side(grown, served, on_device=False, room=host_room()):
+            if kept := on_one_side(grown, served, on_device=False, room=host_room(), smallest=1):
                 self.kept = (replace(kept[0], line=line), *kept[1:])
 
 
 def on_one_side(
-    grown: Sequence[Grown], served: int, *, on_device: bool, room: int
+    grown: Sequence[Grown], served: int, *, on_device: bool, room: int, smallest: int = KiB
 ) -> tuple[Retained, ...]:
     return tuple(
         with_bound(each.kept, each.bounds, served, room)
         for each in grown
-        if each.on_device == on_device and each.kept.total_bytes >= KiB
+        if each.on_device == on_device and each.kept.total_bytes >= smallest
     )

@@ -5,6 +5,7 @@ Outward, because vLLM freezes its heap and `gc.get_referrers` does not see froze
 
 import gc
 import inspect
+import logging
 import sys
 import types
 from collections import deque
@@ -24,9 +25,10 @@ _REACH_EVERYTHING = (types.ModuleType, type, types.FrameType)
 _LEAVES = {int, float, bool, type(None), types.CodeType}
 _CONTAINERS = (dict, list, deque, set)
 _MODULE_INTERNALS = ("_modules", "_parameters", "_buffers")
+_FRAMEWORKS = ("torch", "torch_npu", "numpy", "pytest", "_pytest", "__main__")
 _OUR_PACKAGE = __name__.partition(".")[0]
 # From one object of these, a walk would reach those of the whole process.
-_SHARED_BY_ALL = (_OUR_PACKAGE, "_pytest", "logging", "asyncio", "threading")
+_SHARED_BY_ALL = (_OUR_PACKAGE, "_pytest", "logging", "asyncio", "threading", "unittest.mock")
 
 
 class Walk:
@@ -40,31 +42,41 @@ class Walk:
         avoid: Collection[object] = (),
         seen: Container[int] = (),
         longest: int | None = None,
+        most: int | None = NEARBY_OBJECTS,
     ) -> None:
         """It leaves out the ids in `seen`, and the entries of a container beyond `longest`."""
-        roots = {name: root for name, root in roots.items() if all(root is not a for a in avoid)}
+        avoided = set(map(id, avoid))
+        roots = {name: root for name, root in roots.items() if id(root) not in avoided}
+        self._most = sys.maxsize if everywhere or most is None else most
         self._everywhere, self._seen, self._longest = everywhere, seen, longest
         self._roots = {id(root): name for name, root in reversed(list(roots.items()))}
-        self._parents: dict[int, object] = dict.fromkeys([*self._roots, *map(id, avoid)])
+        self._parents: dict[int, object] = dict.fromkeys([*self._roots, *avoided])
         self._queue = deque(roots.values())
 
     def __iter__(self) -> Iterator[object]:
         parents, queue, seen, longest = self._parents, self._queue, self._seen, self._longest
         closed = (types.FrameType, types.ModuleType) if self._everywhere else _REACH_EVERYTHING
         foreign = (_OUR_PACKAGE,) if self._everywhere else _SHARED_BY_ALL
-        while queue and (self._everywhere or len(parents) < NEARBY_OBJECTS):
+        is_open: dict[type, bool] = dict.fromkeys(_LEAVES, False)
+        while queue and len(parents) < self._most:
             current = queue.popleft()
             yield current
             if longest and _is_longer(current, longest):
                 continue
             is_function = type(current) is types.FunctionType and not self._everywhere
             for child in _captured_by(current) if is_function else gc.get_referents(current):
-                kind = type(child)
-                if id(child) in parents or kind in _LEAVES or issubclass(kind, closed):
-                    continue
-                if id(child) not in seen and not str(kind.__module__).startswith(foreign):
-                    parents[id(child)] = current
+                if (enters := is_open.get(kind := type(child))) is None:
+                    is_foreign = str(kind.__module__).startswith(foreign)
+                    enters = is_open[kind] = not (is_foreign or issubclass(kind, closed))
+                if enters and (key := id(child)) not in parents and key not in seen:
+                    parents[key] = current
                     queue.append(child)
+
+    def visited(self) -> set[int]:
+        return set(self._parents)
+
+    def holder_of(self, target: object) -> object:
+        return self._parents[id(target)]
 
     def chain_to(self, target: object) -> list[object]:
         chain = [target]
@@ -135,6 +147,19 @@ def apart_from(objects: Roots, instance: Roots) -> Roots:
         }
 
 
+def kept_by_test_tools() -> dict[str, object]:
+    """The arguments that mocks remember, and the records that pytest captures of the log."""
+    handlers = (h for h in logging.root.handlers if type(h).__module__.startswith("_pytest"))
+    records = [record for handler in handlers for record in getattr(handler, "records", ())]
+    found: dict[str, object] = {
+        f"pytest's log record {at}": vars(record) for at, record in enumerate(records)
+    }
+    if call := getattr(sys.modules.get("unittest.mock"), "_Call", None):
+        calls = (value for value in gc.get_objects() if type(value) is call)
+        found |= {f"a mock's call {at}": value for at, value in enumerate(calls)}
+    return found
+
+
 def running_locals() -> dict[str, object]:
     """The local variables of the model code that is running in this thread, innermost first."""
     roots: dict[str, object] = {}
@@ -160,6 +185,30 @@ def loaded_modules() -> dict[str, object]:
         for name, module in list(sys.modules.items())
         if name != "sys" and not name.startswith(_OUR_PACKAGE)
     }
+
+
+def program_globals(packages: Container[str]) -> dict[str, object]:
+    """The modules and classes of these packages, and of all code that is not installed."""
+    found: dict[str, object] = {}
+    for name, module in sorted(loaded_modules().items(), key=lambda item: item[0]):
+        package, attributes = name.partition(".")[0], attributes_of(module) or {}
+        if package in sys.stdlib_module_names or package in _FRAMEWORKS:
+            continue
+        if package in packages or "-packages/" not in str(attributes.get("__file__", "-packages/")):
+            found[name] = module
+            found |= {
+                f"{name}.{key}": value
+                for key, value in list(attributes.items())
+                if issubclass(type(value), type) and vars(value).get("__module__") == name
+            }
+    return found
+
+
+def walk_of_program(roots: Roots, avoid: Collection[object] = ()) -> Walk:
+    """From the roots and from the globals of their code. Far shorter than a walk of everything."""
+    kinds = {kind for root in roots.values() for kind in type(root).__mro__}
+    start = program_globals({str(kind.__module__).partition(".")[0] for kind in kinds})
+    return Walk({**roots, **start}, everywhere=False, avoid=avoid, most=None)
 
 
 def modules_of(files: Container[object]) -> dict[str, object]:

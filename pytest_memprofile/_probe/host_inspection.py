@@ -5,6 +5,7 @@ import tracemalloc
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
 import torch
@@ -14,10 +15,10 @@ from pytest_memprofile._data.profile import Retained
 from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._meters.sites import describe_line, is_library_code
 from pytest_memprofile._probe.bounds import Bound, bounds_in
-from pytest_memprofile._probe.holders import Roots, Walk, loaded_modules
+from pytest_memprofile._probe.holders import Roots, Walk, loaded_modules, walk_of_program
 from pytest_memprofile._probe.tensors import address_of
 
-_WORTH_NAMING = 8 * KiB
+_WORTH_NAMING, _WORTH_A_FULL_SEARCH = KiB, 8 * KiB  # for each request
 _MOST_OBJECTS = 64
 
 
@@ -66,21 +67,23 @@ def _find_holder(
     def search(walk: Walk) -> tuple[Walk, list[object]]:
         return walk, list(islice((o for o in walk if _origin_of(o) == origin), _MOST_OBJECTS))
 
-    start, everywhere = roots, False
-    walk, found = search(Walk(roots, everywhere=False))
+    walk_from = partial(Walk, roots, everywhere=False)
+    walk, found = search(walk_from())
     if len(found) < 2:  # one may be only the latest result
         the_tests = search(Walk(test_objects, everywhere=False))
-        if len(the_tests[1]) > len(found):
-            return HostGrowth(
-                replace(kept, holder=the_tests[0].path_to(the_tests[1][-1])), (), True
-            )
-        start, everywhere = {**roots, **loaded_modules()}, True
-        walk, found = search(Walk(start, everywhere=True))
+        walk_from = partial(walk_of_program, roots)
+        walk, found = search(walk_from(avoid=list(test_objects.values())))
+        if len(the_tests[1]) > 2 * len(found):
+            holder = the_tests[0].path_to(the_tests[1][-1])
+            return HostGrowth(replace(kept, holder=holder), (), True)
+    if len(found) < 2 and kept.total_bytes >= _WORTH_A_FULL_SEARCH:
+        walk_from = partial(Walk, {**roots, **loaded_modules()}, everywhere=True)
+        walk, found = search(walk_from())
     if not found:
         return HostGrowth(kept)
     bounds = tuple(bounds_in(walk.chain_to(found[-1])))
     if bounds:  # what something else holds too is not freed by the cache's eviction
-        others = search(Walk(start, everywhere=everywhere, avoid=[b.cache for b in bounds]))
+        others = search(walk_from(avoid=[bound.cache for bound in bounds]))
         if 2 * len(others[1]) > len(found):
             (walk, found), bounds = others, ()
     kept = replace(kept, tensor=type(found[-1]).__name__, holder=walk.path_to(found[-1]))

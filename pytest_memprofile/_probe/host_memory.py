@@ -1,44 +1,28 @@
 """How much host memory this process has in use, and which instance's work made it grow."""
 
-import ctypes
-import functools
 import sys
 import tracemalloc
-from collections.abc import Callable
 
-import psutil
-
-from pytest_memprofile._data.sizes import MiB
+from pytest_memprofile._devices.host_heap import heap_reader, python_object_bytes, resident_bytes
 from pytest_memprofile._meters.protocol import Meter
 
-_SMALLEST_PYTHON_BLOCK = 16
-_MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+
+def heap_in_use(meter: Meter | None, *, with_objects: bool) -> int:
+    on_heap, in_all = meter.host_bytes_of_device() if meter else (0, 0)
+    ours = tracemalloc.get_tracemalloc_memory() if tracemalloc.is_tracing() else 0
+    if heap := heap_reader():
+        return heap() - on_heap - ours + (python_object_bytes() if with_objects else 0)
+    return resident_bytes() - in_all - ours
 
 
-class _Mallinfo(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_size_t) for name in _MALLINFO_FIELDS.split())
-
-
-@functools.cache
-def _heap_reader() -> Callable[[], int] | None:
-    """glibc's count of bytes in use, unless another allocator has taken over malloc."""
-    libc = ctypes.CDLL(None)
-    if not hasattr(libc, "mallinfo2"):
-        return None
-    libc.mallinfo2.restype = _Mallinfo
-
-    def in_use() -> int:
-        info = libc.mallinfo2()
-        return int(info.uordblks + info.hblkhd)
-
-    before = in_use()
-    trial = bytes(MiB)
-    return in_use if in_use() - before >= len(trial) // 2 else None
-
-
-def python_object_bytes() -> int:
-    """At least this much is in small objects, which bypass malloc. Takes about a millisecond."""
-    return sys.getallocatedblocks() * _SMALLEST_PYTHON_BLOCK
+def pinned_bytes() -> int:
+    """All that torch has pinned, in use or cached. The driver maps it outside the heap."""
+    for name in ("torch_npu.npu", "torch.cuda"):
+        device = sys.modules.get(name)
+        if device and hasattr(device, "host_memory_stats") and device.is_initialized():
+            stats = device.host_memory_stats()
+            return int(max(stats.get(f"{k}_bytes.current", 0) for k in ("allocated", "reserved")))
+    return 0
 
 
 class HostShare:
@@ -71,8 +55,4 @@ class HostShare:
         return self._bytes
 
     def _in_use(self) -> int:
-        on_heap, in_all = self._meter.host_bytes_of_device() if self._meter else (0, 0)
-        ours = tracemalloc.get_tracemalloc_memory() if tracemalloc.is_tracing() else 0
-        if heap := _heap_reader():
-            return heap() - on_heap - ours + (python_object_bytes() if self.counts_objects else 0)
-        return int(psutil.Process().memory_info().rss) - in_all - ours
+        return heap_in_use(self._meter, with_objects=self.counts_objects) + pinned_bytes()

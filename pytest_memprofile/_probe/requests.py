@@ -1,17 +1,22 @@
 """Samples an instance between requests, in bounded space, and looks closer if it keeps growing."""
 
 import contextlib
+import copy
+import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from pytest_memprofile._data.places import Sizes
 from pytest_memprofile._data.profile import Requests, Retained
+from pytest_memprofile._data.rates import HEAP_NOISE, growths
+from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES, request_growth
+from pytest_memprofile._devices import host_heap
 from pytest_memprofile._meters.protocol import Account, Meter
 from pytest_memprofile._probe.collector import CollectorWatch
 from pytest_memprofile._probe.containers import ContainerSizes, allowed_bytes
 from pytest_memprofile._probe.growth import (
-    HOST_NOISE,
     DeviceGrowthWatch,
     Holders,
     HostGrowthWatch,
@@ -19,12 +24,17 @@ from pytest_memprofile._probe.growth import (
     host_room,
     on_one_side,
 )
-from pytest_memprofile._probe.host_memory import HostShare, python_object_bytes
+from pytest_memprofile._probe.host_memory import HostShare
 from pytest_memprofile._probe.tracing import Tracing
+from pytest_memprofile._processes import link
 
 _MOST_SAMPLES = 64
 _FIRST_LOOK = MIN_REQUEST_SAMPLES // 2  # in requests
 _FEWEST_SAMPLES = 4  # that can show a trend
+_WORTH_A_LOOK = 8 * KiB  # for each request on the host, or less if it adds up to half the noise
+
+# The highest rates in this process so far: by memory, and by what held the growth.
+_highest_rates: dict[str, Sizes] = {}
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,10 @@ class RequestLog:
     ) -> None:
         """`in_rounds` promises enough batches for a trend, so that none is looked into."""
         self._in_rounds = in_rounds
+        if not in_rounds and os.getpid() not in link.local_gate:  # which would have said so
+            host_heap.begin_test()
+        self._earlier = copy.deepcopy(_highest_rates), host_heap.left_by_earlier_tests()
+        self._blocks_gained = 0
         self._host, self._holders, self._device = host, holders, device
         self._first_look = first_look
         self._read = device.account.reader() if device else int
@@ -112,6 +126,9 @@ class RequestLog:
             self._on_device.stop()
             if self._is_growing("device", above=0):
                 self._on_device.explain(self._count)
+                self._blocks_gained = self._on_device.blocks_gained
+        if self._outside and self._outside.confirmed is None:
+            self._outside.confirm(self._count)
         if self._container_sizes and self._count - self._container_sizes.served >= _FIRST_LOOK:
             roots, caches, served = self._holders.roots(), self._holders.caches(), self._count
             grown = self._container_sizes.grown(roots, caches, served, self._addresses())
@@ -147,6 +164,11 @@ class RequestLog:
             )
         )
         self._outlived = device, host
+        for growth in growths(log) if (log := self.summary(0)) else ():
+            highest = _highest_rates.setdefault(growth.memory, {})
+            for holder, size in growth.parts.items():
+                if 2 * size > growth.noise:
+                    highest[holder] = max(size, highest.get(holder, 0))
 
     def drop_references(self) -> None:
         self._kept = self._what_is_kept()
@@ -158,7 +180,7 @@ class RequestLog:
         if not samples:
             return None
         served, device, host, outside = zip(*samples, strict=True)
-        return Requests(
+        log = Requests(
             self._count,
             served,
             tuple(held + base_bytes for held in device),
@@ -170,6 +192,9 @@ class RequestLog:
             self._outside.confirmed if self._outside else None,
             *(self._batch or (None, None)),
         )
+        rates, left = self._earlier
+        gained = self._blocks_gained
+        return replace(log, blocks_gained=gained, earlier_rates=rates, earlier_host_bytes=left)
 
     def _what_is_kept(self) -> tuple[tuple[Retained, ...], tuple[Retained, ...]]:
         device, host = self._on_device, self._on_host
@@ -191,8 +216,8 @@ class RequestLog:
             )
 
     def _look_at_objects(self) -> None:
-        before, now = self._objects, (self._count, python_object_bytes())
-        if before and now[1] - before[1] > HOST_NOISE * (now[0] - before[0]):
+        before, now = self._objects, (self._count, host_heap.python_object_bytes())
+        if before and now[1] - before[1] > self._worth_a_look() * (now[0] - before[0]):
             self._host.count_objects()
         self._objects = now
         self._next_look_at_objects *= 2
@@ -218,8 +243,11 @@ class RequestLog:
             )
         if device and not self._outside and self._is_growing("outside_torch", above=0):
             self._outside = OutsideTorchGrowthWatch(device.account, served)
-        if not self._on_host and self._is_growing("host", above=HOST_NOISE):
+        if not self._on_host and self._is_growing("host", above=self._worth_a_look()):
             self._on_host = HostGrowthWatch(self._host, self._holders, self._addresses, served)
+
+    def _worth_a_look(self) -> int:
+        return min(_WORTH_A_LOOK, HEAP_NOISE // max(self._count, 1))
 
     def _is_growing(self, place: str, *, above: int) -> bool:
         column = _Sample._fields.index(place)

@@ -21,6 +21,7 @@ from pytest_memprofile._probe.holders import (
     Walk,
     loaded_modules,
     modules_of,
+    walk_of_program,
 )
 from pytest_memprofile._probe.place_names import place_of
 from pytest_memprofile._probe.tensors import address_of, describe, is_weak, saved_by_autograd
@@ -137,18 +138,19 @@ def find_near(blocks: Collection[Block], roots: Roots) -> _Found:
 
 
 def held_only_by(holders: Roots, blocks: Collection[Block], others: Roots) -> set[Block]:
-    """The blocks that those objects lead to, and the others do not."""
+    """The blocks that those objects lead to, and neither the others nor any global does."""
     if not holders or not blocks:
         return set()
 
-    def reached(roots: Roots, among: Collection[Block]) -> set[Block]:
+    def reached(walk: Walk, among: Collection[Block]) -> set[Block]:
         wanted = {block.address: block.size for block in among}
-        _search(Walk(roots, everywhere=False), wanted, {}, {})
+        _search(walk, wanted, {}, {})
         return {block for block in among if block.address not in wanted}
 
     with collector_paused():
-        held = reached(holders, blocks)
-        return held - reached(others, held) if held else held
+        if held := reached(Walk(holders, everywhere=False), blocks):
+            held -= reached(walk_of_program(others, list(holders.values())), held)
+        return held
 
 
 def _find(blocks: Collection[Block], roots: Roots, chains: _Chains) -> _Found:

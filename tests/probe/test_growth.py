@@ -4,9 +4,11 @@ import asyncio
 import collections
 import functools
 import gc
+import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -28,7 +30,7 @@ def verdict(check, profile, baseline=None):
 def as_released(profile, now=None):
     """The entry that the first release would have stored, as a later run reads it."""
     stacks = tuple(replace(stack, mean_growth_bytes_per_layer=None) for stack in profile.stacks)
-    entry = figures_of(replace(profile, stacks=stacks, places=None))
+    entry = figures_of(replace(profile, stacks=stacks, places=None, refusals=None))
     return upgraded({profile.key: entry}, [now or profile])[profile.key]
 
 
@@ -140,7 +142,9 @@ def test_watch_counts_all_that_the_module_holds(watch, form):
     without = figures_of(watch(nn.Identity(), print))
     assert verdict("peak", profile, without).status == "fail"
     registered = replace(without, weights_bytes=profile.weights_bytes - profile.unregistered_bytes)
-    (old,) = upgraded({profile.key: replace(registered, places=None)}, [profile]).values()
+    (old,) = upgraded(
+        {profile.key: replace(registered, places=None, refused_bytes=None)}, [profile]
+    ).values()
     assert verdict("peak", profile, old).status == "pass"
 
 
@@ -164,6 +168,14 @@ class Memo:
         self.get(object())
 
 
+class Pending:
+    def __init__(self):
+        self.max_length, self.waiting = 2048, []
+
+    def append(self, value):
+        self.waiting.append(value)
+
+
 class Both:
     def __init__(self):
         self.recent, self.history = collections.deque(maxlen=100), {"all": []}
@@ -183,20 +195,33 @@ class Cached(nn.Module):
         return value
 
 
-def serve(watch, cache, make=block_of, each=lambda result: None):
+def served(watch, cache, make=block_of, each=lambda result: None):
     model = Cached(cache, make)
-    return verdict("request_leak", watch(model, lambda: [each(model.encode()) for _ in range(32)]))
+    return watch(model, lambda: [each(model.encode()) for _ in range(32)])
+
+
+def serve(*args):
+    return verdict("request_leak", served(*args))
+
+
+def outcome(profile):
+    """Against a baseline with no growth, and then against its own."""
+    flat = replace(figures_of(profile), rates={})
+    found = [verdict("request_leak", profile, each) for each in (flat, figures_of(profile))]
+    statuses = {("pass", "pass"): "quiet", ("fail", "pass"): "held", ("fail", "fail"): "leak"}
+    return statuses[found[0].status, found[1].status], found[0].message
 
 
 CACHES = {
-    "list": (list, "fail"),
-    "deque": (lambda: collections.deque(maxlen=100), "warn"),
-    "full deque": (lambda: collections.deque(maxlen=4), "pass"),
-    "limit beyond all memory": (lambda: collections.deque(maxlen=10**9), "fail"),
-    "lru_cache": (lambda: Memo(100), "warn"),
-    "lru_cache without a size": (lambda: Memo(None), "fail"),
-    "own class": (lambda: Lru(100), "warn"),
-    "that never evicts": (lambda: Lru(20, evicts=False), "fail"),
+    "list": (list, "leak"),
+    "deque": (lambda: collections.deque(maxlen=100), "held"),
+    "full deque": (lambda: collections.deque(maxlen=4), "quiet"),
+    "limit beyond all memory": (lambda: collections.deque(maxlen=10**9), "leak"),
+    "lru_cache": (lambda: Memo(100), "held"),
+    "lru_cache without a size": (lambda: Memo(None), "leak"),
+    "own class": (lambda: Lru(100), "held"),
+    "beside a prompt's limit": (Pending, "leak"),
+    "that never evicts": (lambda: Lru(20, evicts=False), "leak"),
 }
 
 
@@ -204,9 +229,9 @@ CACHES = {
 @pytest.mark.parametrize("cache", CACHES)
 def test_a_cache_is_told_from_a_leak_by_its_holder(watch, cache, make):
     build, status = CACHES[cache]
-    found = serve(watch, build(), make)
-    assert found.status == status
-    assert status == "pass" or "held by cache" in found.message
+    found, text = outcome(served(watch, build(), make))
+    assert found == status
+    assert status == "quiet" or "held by cache" in text
 
 
 @pytest.mark.parametrize("make", [block_of, bytearray], ids=["device", "host"])
@@ -224,6 +249,33 @@ def test_a_fixtures_outputs_leak_only_if_the_model_keeps_them_too(
     monkeypatch.setattr(link, "test_objects", lambda: {"outputs": outputs})
     cache = collections.deque(maxlen=limit)
     assert serve(watch, cache, make, outputs.append).status == status
+
+
+class OnItsClass:
+    values = None
+
+    def append(self, value):
+        self.values.append(value)
+
+
+@pytest.mark.parametrize("make", [block_of, bytearray], ids=["device", "host"])
+@pytest.mark.parametrize("tool", ["mock", "log"])
+@pytest.mark.parametrize(("limit", "status"), [(1, "pass"), (None, "fail")])
+def test_what_only_a_tool_of_the_test_holds_is_no_leak(
+    watch, monkeypatch, caplog, make, tool, limit, status
+):
+    monkeypatch.setattr(OnItsClass, "values", collections.deque(maxlen=limit))
+    log = functools.partial(logging.getLogger(__name__).warning, "%.0s")
+    assert serve(watch, OnItsClass(), make, mock.Mock() if tool == "mock" else log).status == status
+
+
+@pytest.mark.parametrize(("make", "count"), [(block_of, 32), (bytearray, 1000)])
+@pytest.mark.parametrize(("limit", "status"), [(8, "quiet"), (None, "held")])
+def test_a_leak_in_small_steps_is_seen(watch, make, count, limit, status):
+    model = Cached(collections.deque(maxlen=limit), lambda size: make(KiB))
+    found, text = outcome(watch(model, lambda: [model.encode() is None for _ in range(count)]))
+    assert found == status
+    assert status == "quiet" or "held by cache" in text
 
 
 def test_a_fixture_that_is_the_engine_around_the_model_does_leak(watch, monkeypatch):
