@@ -10,12 +10,15 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from pytest_memprofile._data.faults import AT_LIMITS
+from pytest_memprofile._data.host import with_role
 from pytest_memprofile._data.messages import Command, Reading
-from pytest_memprofile._data.profile import Device, Profile
+from pytest_memprofile._data.profile import Device, HostMemory, Profile
 from pytest_memprofile._engines.vllm.parts import CORE, FRONT_END, Parts
 from pytest_memprofile._engines.vllm.probe import WorkerProbe, live_probes
 from pytest_memprofile._engines.vllm.releases import FIRST_ID
 from pytest_memprofile._probe.growth import Holders
+from pytest_memprofile._probe.host_log import HostLog
 from pytest_memprofile._probe.host_memory import HostShare
 from pytest_memprofile._probe.requests import RequestLog
 from pytest_memprofile._processes import link
@@ -49,6 +52,7 @@ def end_following(core: Any) -> "HostProbe | WorkerProbe":
         probe.ask("after_test")
         probe.ask("pause")
         probe.end()
+        probe.begin_limits()
     return probe
 
 
@@ -82,11 +86,13 @@ class HostProbe:
         self._held: list[object] = []
         self._errors: dict[str, None] = {}
         self._paused = False
+        self._host = HostLog(self.parts.roots)
         self._on_change = link.connect(self)
 
     def queue_request(self) -> None:
         with self._measuring():
             if not self._paused:
+                self._host.begin_work()
                 holders = Holders(self.parts.roots, self.parts.caches)
                 self._log = self._log or RequestLog(HostShare(), holders)
                 self._log.queue()
@@ -105,7 +111,15 @@ class HostProbe:
         with self._measuring():
             if self._log:
                 self._log.explain()
+                self._host.end_work()
         self._on_change(True)
+
+    def begin_limits(self) -> None:
+        with self._measuring():
+            self._host.begin_work()
+
+    def host_at_limits(self) -> dict[str, HostMemory]:
+        return with_role(self._role, self._host.end_other_work(AT_LIMITS))
 
     def ask(self, command: Command) -> Reading:
         with self._lock:
@@ -114,6 +128,7 @@ class HostProbe:
                     self._paused = command == "pause"
                 elif command != "peek" and self._log:
                     self._log.after_test()
+                    self._host.end_work()
             profile = Profile(
                 name=self._role,
                 pid=os.getpid(),
@@ -121,10 +136,12 @@ class HostProbe:
                 device_info=Device("host", 0, "hardware"),
                 engine="vllm",
                 requests=self._log.summary(0) if self._log else None,
+                host=with_role(self._role, self._host.moments if self._log else {}),
                 errors=tuple(self._errors),
             )
             if command in ("take", "discard"):
                 self._log, self._held = None, []
+                self._host.next_test(judged=command == "take")
             return Reading(self._engine_id, profile, active=False, closed=False, role=self._role)
 
     @contextlib.contextmanager

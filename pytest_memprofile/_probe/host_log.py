@@ -1,0 +1,142 @@
+"""Notes an instance's host memory in one process, at each moment that a baseline holds."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+
+from pytest_memprofile._data.host import CLOSE, FREED, HEAP, PINNED, REQUESTS, TOTALS
+from pytest_memprofile._data.profile import START_UP, HostMemory
+from pytest_memprofile._data.sizes import KiB, MiB
+from pytest_memprofile._meters.protocol import Account, Meter
+from pytest_memprofile._probe.holders import Roots, apart_from
+from pytest_memprofile._probe.holdings import OnDevice, holdings
+from pytest_memprofile._probe.host_memory import heap_in_use, pinned_bytes
+from pytest_memprofile._processes import link
+
+_SMALLEST_HOLDER, _SMALLEST_TOTAL = 64 * KiB, 4 * MiB  # far below their tolerances
+_ENGINES = ("vllm", "vllm_ascend")
+
+
+class HostLog:
+    """Start-up lasts until the first work, by when all of an engine's parts have been built."""
+
+    def __init__(
+        self,
+        roots: Callable[[], Roots],
+        meter: Meter | None = None,
+        on_device: Callable[[], OnDevice] = lambda: ().__contains__,
+    ) -> None:
+        self._roots, self._meter, self._on_device = roots, meter, on_device
+        self._has_process = not link.local_gate  # a fork of pytest's process has its globals too
+        is_bound = meter and meter.tensor_device_type == "cpu"  # any other would start its device
+        self._first_heap = heap_in_use(meter if is_bound else None, with_objects=True)
+        self._last_heap = self._of_other_work = 0
+        self._last: Counter[str] | None = Counter() if self._has_process else self._count({})
+        self._start_up: Counter[str] = Counter()
+        self._before_close: int | None = None
+        self._freed = 0
+        self._graphs = _graphs_compiled()
+        self._is_comparable = True  # its heap, whatever other tests and runs came before
+        self.moments: dict[str, HostMemory] = {}
+
+    def begin_work(self) -> None:
+        """What came between two tests is neither's."""
+        if START_UP not in self.moments:
+            start_up = self._note(START_UP)
+            self._start_up = Counter(start_up.held if self._has_process else start_up.added)
+        elif self._last is None:
+            self._last = self._count(self._roots())
+
+    def end_work(self) -> None:
+        if START_UP not in self.moments:
+            self.begin_work()
+        elif self._last is not None and REQUESTS not in self.moments:
+            self._note(REQUESTS)
+
+    def end_other_work(self, moment: str) -> dict[str, HostMemory]:
+        """Of work that is no test's, so its moment is given out and not kept."""
+        before = self._last_heap
+        self._note(moment)
+        self._of_other_work = max(self._last_heap - before, 0)
+        return {moment: self.moments.pop(moment)}
+
+    def begin_close(self) -> None:
+        self.begin_work()
+        self._before_close = self._heap()
+
+    def end_close(self) -> None:
+        if self._before_close is not None:
+            self._freed = self._before_close - self._heap()
+
+    def note_closed(self) -> None:
+        """Call once the test has let go of the instance, and of its results."""
+        if CLOSE in self.moments or self._last is None:
+            return
+        left = self._note(CLOSE)
+        # In a shared process this is the only total that has no library's one-time set-up in it.
+        if not self._has_process and self._freed >= _SMALLEST_TOTAL:
+            gained = (self._before_close or 0) - self._first_heap  # others' garbage is freed too
+            left.held[FREED] = self._freed
+            if self._is_comparable:  # the workload may have been reused in the baseline's run
+                left.added[FREED] = min(self._freed, gained) - self._of_other_work
+
+    def next_test(self, *, judged: bool = True) -> None:
+        """Work that was not judged is a shared fixture's, and so is part of start-up."""
+        if not judged and (work := self.moments.get(REQUESTS)):
+            held, added = Counter(self._start_up), Counter(self.moments[START_UP].added)
+            held.update(work.held)
+            added.update(work.added)
+            self._start_up.update(work.held if self._has_process else work.added)
+            self.moments[START_UP] = HostMemory(dict(+held), dict(added))
+        self.moments = {name: each for name, each in self.moments.items() if name == START_UP}
+        self._last, self._is_comparable = None, False
+
+    def _note(self, moment: str) -> HostMemory:
+        before = self._last or Counter()
+        now = self._count({} if moment == CLOSE else self._roots())
+        added = Counter(now)
+        added.subtract(before)
+        compiled, self._graphs = self._graphs != _graphs_compiled(), _graphs_compiled()
+        if compiled:  # what that leaves depends on what the compiler's cache had
+            added.pop(HEAP, None)
+            self._is_comparable = False
+        held = Counter(now)
+        held.subtract(self._start_up)
+        added = Counter({name: min(size, max(held[name], 0)) for name, size in added.items()})
+        self._last = now
+        self.moments[moment] = memory = HostMemory(
+            {name: size for name, size in held.items() if size >= _smallest(name)},
+            {name: size for name, size in added.items() if abs(size) >= _smallest(name)},
+        )
+        return memory
+
+    def _count(self, roots: Roots) -> Counter[str]:
+        self._last_heap = heap = self._heap() - self._first_heap  # before the walk
+        sizes = holdings(
+            roots, lambda: apart_from(link.test_objects(), roots), _ENGINES, self._on_device()
+        )
+        sizes[PINNED] = pinned_bytes()
+        if self._has_process:
+            sizes[HEAP] = heap
+        return sizes
+
+    def _heap(self) -> int:
+        return heap_in_use(self._meter, with_objects=True)
+
+
+def device_tensors(meter: Meter, account: Account, engine: str) -> OnDevice:
+    """Where CPU tensors stand in for the device's, only vLLM has some that are the host's."""
+    if meter.tensor_device_type != "cpu":
+        return ().__contains__
+    if engine != "vllm":
+        return lambda address: True
+    return {block.address for block in account.blocks()}.__contains__
+
+
+def _smallest(name: str) -> int:
+    return _SMALLEST_TOTAL if name in TOTALS else _SMALLEST_HOLDER
+
+
+def _graphs_compiled() -> int:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
