@@ -8,10 +8,11 @@ from pytest_memprofile._checks.at_limits import kv_leak, step_peak, worst_reques
 from pytest_memprofile._checks.budget import fraction, neighbour, profile_covers_run
 from pytest_memprofile._checks.case import NOT_YET_RECORDED, Case, Finding, not_measured
 from pytest_memprofile._checks.causes import symptoms
+from pytest_memprofile._checks.host import host
 from pytest_memprofile._checks.known_faults import excused, gone
 from pytest_memprofile._checks.layer_growth import layer_growth
 from pytest_memprofile._checks.limits import tolerance
-from pytest_memprofile._checks.request_leak import own_series, request_leak
+from pytest_memprofile._checks.request_leak import request_leak
 from pytest_memprofile._checks.room import headroom, out_of_memory
 from pytest_memprofile._checks.undercharge import undercharge
 from pytest_memprofile._checks.unreleased import sleep, stray_device, teardown
@@ -19,6 +20,7 @@ from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import Figures, figures_of
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Profile
+from pytest_memprofile._data.rates import own_series
 from pytest_memprofile._data.report import Verdict
 
 # Causes come before their symptoms, since failures are shown in this order.
@@ -40,13 +42,14 @@ CHECKS: dict[str, Callable[[Case], Finding]] = {
         load_peak,
         fragmentation,
         headroom,
+        host,
         teardown,
         sleep,
         stray_device,
     )
 }
 _OF_ANY_OWNER = ("out_of_memory", "peak", "teardown")
-OF_WORKLOAD = ("step_peak", "worst_request", "kv_leak", "request_leak")
+OF_WORKLOAD = ("step_peak", "worst_request", "kv_leak", "request_leak", "host")
 
 
 def judge(

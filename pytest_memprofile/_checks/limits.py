@@ -8,9 +8,11 @@ from typing import Any
 from pytest_memprofile._checks.case import Case
 from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import ANY_PEAK, HELD_AS_SUMS, MEAN, TABLES, Figures
+from pytest_memprofile._data.host import steady_host
 from pytest_memprofile._data.places import Sizes
 from pytest_memprofile._data.policy import Policy, Tolerance
 from pytest_memprofile._data.profile import Profile, Retained
+from pytest_memprofile._data.rates import steady_rates
 from pytest_memprofile._data.sections import Sections, abridged, added
 from pytest_memprofile._data.sizes import KiB, MiB
 from pytest_memprofile._data.steps import ASLEEP, abridged_steps
@@ -30,6 +32,7 @@ DEFAULTS = {
     "fragmentation": (Tolerance(150 * MiB, 0.10), Tolerance(150 * MiB, 0.10)),
     "profile_covers_run": (Tolerance(4 * MiB, 0.02), Tolerance(150 * MiB, 0.02)),
     "request_leak": (Tolerance(16 * KiB), Tolerance(16 * KiB)),
+    "host": (Tolerance(512 * KiB), Tolerance(512 * KiB)),
     "teardown": (Tolerance(8 * MiB, 0.05), Tolerance(150 * MiB, 0.05)),
     "sleep": (Tolerance(4 * MiB, 0.05), Tolerance(150 * MiB, 0.05)),
     "headroom": (Tolerance(150 * MiB), Tolerance(150 * MiB, 0.02)),
@@ -199,6 +202,10 @@ def figures_to_store(
         changes[name] = (
             new if None in (old, new) else _steady_table(name, old, new, profile, policy)
         )
+    if stored.rates is not None:
+        changes["rates"] = steady_rates(stored.rates, profile)
+    if stored.host is not None and measured.host is not None:
+        changes["host"] = steady_host(stored.host, profile, tolerance("host", profile, policy))
     updated = replace(stored, **changes)
     if updated == stored:
         return stored

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields, replace
 
 from pytest_memprofile._data.faults import Fault
+from pytest_memprofile._data.host import host_of, of_instance
 from pytest_memprofile._data.places import OTHER, Sizes
 from pytest_memprofile._data.profile import (
     REST_OF_START_UP,
@@ -11,6 +12,7 @@ from pytest_memprofile._data.profile import (
     Phase,
     Profile,
 )
+from pytest_memprofile._data.rates import at_limits, rates_of
 from pytest_memprofile._data.sections import Sections, added, places_in, sections_of
 from pytest_memprofile._data.steps import sections_of_workload
 
@@ -55,6 +57,8 @@ class Figures:
     calls: Sections = field(default_factory=dict)  # each method's highest call, by place
     left: Sizes | None = None  # what outlives it, by place
     headroom: Sizes | None = None  # the device's least free memory, by phase
+    rates: Sizes | None = None  # growth for each request
+    host: Sizes | None = None  # by moment and holder
     known_faults: tuple[Fault, ...] = ()
     context: dict[str, str] = field(default_factory=dict)
     # What the run measured and the entry is too old to have. The upgrade sets it; no file has it.
@@ -80,6 +84,8 @@ class Figures:
             sleep_left_bytes=None,
             request_count=None,
             calls={name: n for name, n in self.calls.items() if name == REST_OF_START_UP},
+            rates=at_limits(self.rates or {}) or None,
+            host=self.host and of_instance(self.host),
             headroom=None,
             growth_bytes_per_layer=growth,
             context={},
@@ -90,6 +96,7 @@ SIZES = tuple(each.name for each in fields(Figures) if each.name.endswith("_byte
 COUNTS = ("kv_cache_tokens", "request_count")
 # The fields that are sizes by name, each with the check that holds it.
 TABLES = {"undercharged": "undercharge", "left": "teardown", "headroom": "headroom"}
+TABLES |= {"rates": "request_leak", "host": "host"}
 HELD_AS_SUMS = ("undercharged", "left")  # in the others, each size is a figure of its own
 
 
@@ -141,6 +148,8 @@ def figures_of(profile: Profile) -> Figures:
         },
         left=profile.teardown.places if profile.teardown else None,
         headroom=profile.headroom or None,
+        rates=rates_of(profile),
+        host=host_of(profile),
         growth_bytes_per_layer=growth,
         undercharged=_undercharged(profile),
         limits=sections_of_workload(profile),

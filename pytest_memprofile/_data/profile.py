@@ -31,6 +31,7 @@ StepKind = Literal["encoder", "prefill", "decode", "mixed", "sampler", "pooler",
 EngineKind = Literal["vllm", "factory", "watch", "test", "child"]
 Shape = Literal["flat", "step", "steady", "sawtooth"]
 
+START_UP = "after start-up"  # as a moment at which host memory is counted
 GARBAGE = "a reference cycle that waits for the garbage collector"  # as a holder
 THE_TEST = "the test"  # as the owner of what no instance owns
 # As calls.
@@ -164,6 +165,22 @@ class Requests:
     batch_on_host: tuple[Retained, ...] | None = None
     # The host memory of the engine's processes that have no worker, by what runs in them.
     processes: "dict[str, Requests]" = field(default_factory=dict)
+    blocks_gained: int = 0  # on the device, since its growth was noticed
+    # Of earlier tests in the process: their highest rates, by memory and holder, and all they left.
+    earlier_rates: dict[str, Sizes] = field(default_factory=dict)
+    earlier_host_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    """An instance's host memory in one process, by holder. After start-up, beyond start-up's.
+
+    What is made once for a whole process is added by whichever test comes first. So a baseline
+    stores what is held, and a run is judged by what it added.
+    """
+
+    held: Sizes
+    added: Sizes
 
 
 @dataclass(frozen=True)
@@ -276,6 +293,7 @@ class Workload:
         ""  # the first scenario that left any; empty for the tests' requests
     )
     requests: Requests | None = None
+    host: dict[str, HostMemory] = field(default_factory=dict)
     unbounded_caches: Sizes = field(default_factory=dict)  # what each gained with a request
     places: dict[str, Place] = field(default_factory=dict)
     seconds: float = 0.0
@@ -328,6 +346,7 @@ class Profile:
     headroom: Sizes = field(default_factory=dict)  # by phase, where it shared the device with them
     sleep: Sleep | None = None
     teardown: Teardown | None = None
+    host: dict[str, HostMemory] | None = None  # by moment; None in an older report
     workload: Workload | None = None  # None where the engine is not to be taken to its limits
     strays: tuple[Stray, ...] | None = None  # None where only one device is visible
 
@@ -376,4 +395,5 @@ def without_requests(profile: Profile) -> Profile:
         refusals=profile.refusals and tuple(r for r in profile.refusals if r.phase not in SERVING),
         occupancy=tuple(each for each in profile.occupancy if each.phase not in SERVING),
         sleep=None,
+        host=profile.host and {at: m for at, m in profile.host.items() if at.startswith(START_UP)},
     )

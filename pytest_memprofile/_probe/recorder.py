@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ from pytest_memprofile._probe.calls import CallLog, OpenCall
 from pytest_memprofile._probe.containers import KnownCache
 from pytest_memprofile._probe.growth import Holders
 from pytest_memprofile._probe.holders import Roots, Walk
+from pytest_memprofile._probe.host_log import HostLog, device_tensors
 from pytest_memprofile._probe.host_memory import HostShare
 from pytest_memprofile._probe.leftovers import by_holder, explain_left, left_outside
 from pytest_memprofile._probe.occupancy import OccupancyLog
@@ -142,6 +144,8 @@ class Recorder:
         self._notes: dict[str, None] = {}
         self._first_test = self._active = True
         self._test_has_returned = self._has_input = False
+        on_device = partial(device_tensors, self.meter, self.account, engine)
+        self.host_log = HostLog(lambda: self.roots(), self.meter, on_device)
 
     def bind(self) -> None:
         """Take the current device as the instance's own. Call it inside `charged`."""
@@ -283,6 +287,8 @@ class Recorder:
 
     def _begin_nested(self, name: PhaseName, *, repeats: bool) -> None:
         self._active = True
+        if name in SERVING:
+            self.host_log.begin_work()
         if repeats:
             if name not in self._repeats:
                 self._repeats[name] = self._new_log(self._host, first_look=_REPEATS_BEFORE_A_LOOK)
@@ -414,6 +420,7 @@ class Recorder:
 
     def begin_requests(self) -> None:
         with self._lock:
+            self.host_log.begin_work()
             self._begin("requests")
             self._requests = self._new_log(self._host)
             if self._open and self._engine != "vllm":  # whose steps are told apart at its limits
@@ -466,6 +473,8 @@ class Recorder:
             self._sample_device(self._open.name)
         if not self._test_has_returned:
             self._note_places()
+            if not self.facts.raised:
+                self.host_log.end_work()
         self._tracing.want(self, None)
         self.work_has_ended = True
 
@@ -491,6 +500,7 @@ class Recorder:
         with self._after_the_work("could not end the tests' requests"):
             before = set(self.account.blocks())
             self.process.begin_workload()
+            self.host_log.begin_work()
             steps = StepLog(self.account, self._tracing, self._last_of_startup, self.roots)
             try:
                 yield steps, self._new_log(HostShare(self.meter), in_rounds=True)
@@ -512,12 +522,15 @@ class Recorder:
         with self._after_the_work("could not measure the close"):
             self.closed = self._active = True
             self.on_change(True)  # the process may be killed before the close is over
+            with self.measuring("could not measure the close"):
+                self.host_log.begin_close()
             try:
                 yield
             finally:
                 if collect:
                     with self.measuring("could not measure the close"), self._lock:
                         self._collect()
+                        self.host_log.end_close()
 
     def ask(self, command: Command) -> Reading:
         with self._lock:
@@ -610,6 +623,7 @@ class Recorder:
         self._take_refusal()
         if not (self._is_over or self._test_has_returned or self._nested or is_starting):
             self._note_places()
+            self.host_log.end_work()
         if self._logs() and not self._test_has_returned:
             self._test_has_returned = True
             for log in self._logs():
@@ -640,6 +654,7 @@ class Recorder:
                 places = by_holder(groups, left + more.left_bytes)
                 outside = usage.outside_torch if self._shares_process else 0
                 self._teardown = replace(closed, places=added(places, {OUTSIDE_TORCH: outside}))
+                self.host_log.note_closed()
 
     def _collect(self) -> None:
         if self.account.usage().requested:
@@ -658,6 +673,7 @@ class Recorder:
             self._refusals.pop(True, None)
             self._occupancy.next_test()
             self.process.next_test()
+            self.host_log.next_test(judged=judged)
             self.context.pop("input", None)
             self._fragmentation, self.indirect_work = self._startup_fragmentation, False
         self._active = self._test_has_returned = self._has_input = False
@@ -720,6 +736,7 @@ class Recorder:
             occupancy=self._occupancy.fullest,
             least_others_bytes=self._occupancy.least_others_bytes,
             teardown=self._teardown,
+            host=dict(self.host_log.moments),
             strays=None if self._strays is None else tuple(self._strays.values()),
             errors=tuple(errors),
             notes=tuple(self._notes),

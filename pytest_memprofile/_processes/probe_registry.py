@@ -69,6 +69,7 @@ class ProbeRegistry:
             if other is None:
                 continue
             profile = replace(profile, errors=(*profile.errors, *other.profile.errors))
+            profile = replace(profile, host={**(profile.host or {}), **(other.profile.host or {})})
             if profile.requests and other.profile.requests:
                 processes, name = profile.requests.processes, other.profile.name
                 name = f"{name} (pid {other.profile.pid})" if name in processes else name

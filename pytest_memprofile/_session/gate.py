@@ -19,6 +19,7 @@ from pytest_memprofile._checks.unfinished import refused_before_skip
 from pytest_memprofile._data.messages import Reading
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.report import NOT_SIMULATED, SKIP, TestRecord
+from pytest_memprofile._devices import host_heap
 from pytest_memprofile._errors import MemoryGateFailure, MemprofileError
 from pytest_memprofile._processes import last_work, link
 from pytest_memprofile._processes.launchers import Launchers
@@ -86,6 +87,7 @@ class Gate(GateState):
     def pytest_runtest_setup(self, item: pytest.Item) -> _Wrapper:
         self._attempt = _Attempt(MarkerOptions(self.settings.policy))
         self.sharing.begin_test()
+        host_heap.begin_test()
         problem = None
         try:
             if self._environment.follow_fork():  # as under pytest-forked

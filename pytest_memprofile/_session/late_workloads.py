@@ -59,7 +59,7 @@ def judged(terms: Terms, ended: Sequence[Profile]) -> Iterator[LateWorkload]:
         start_up = tuple(phase for phase in rank.phases if phase.name not in SERVING)
         profile = replace(rank, workload=workload, phases=start_up, requests=None, first_test=True)
         found = judge(
-            [profile],
+            [replace(profile, host={})],
             terms.baselines,
             terms.policy,
             recording=terms.recording,

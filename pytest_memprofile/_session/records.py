@@ -290,7 +290,7 @@ def _as_it_ended(profile: Profile, blank: TestRecord) -> Profile:
         return profile
     refusals = tuple(replace(each, survived=False) for each in profile.refusals or ())
     # Its traceback holds on to memory.
-    return replace(profile, teardown=None, requests=None, refusals=refusals)
+    return replace(profile, teardown=None, requests=None, host=None, refusals=refusals)
 
 
 def _is_start_up_due(

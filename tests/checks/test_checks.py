@@ -7,6 +7,7 @@ from pytest_memprofile._checks.limits import DEFAULTS, figures_to_store
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.policy import Policy, Tolerance
 from pytest_memprofile._data.profile import (
+    HostMemory,
     Occupancy,
     Refusal,
     Requests,
@@ -21,7 +22,7 @@ from tests.checks.profiles import ACTIVATION, BUDGET, CACHE, WEIGHTS, engine, ph
 
 OWN = WEIGHTS + ACTIVATION
 BASELINE = replace(
-    figures_of(engine(fragmentation_bytes=GiB, workload=workload())),
+    figures_of(engine(fragmentation_bytes=GiB, workload=workload(), host={})),
     undercharged={"the rest": 0},
     headroom={"sleep": 8 * GiB},
     refused_bytes=GiB,
@@ -59,7 +60,7 @@ EDGES = {
     "layer_growth": (growing(16 * KiB), growing(17 * KiB)),
     "neighbour": tuple({"sizing": Sizing(OWN + n * MiB, OWN, GiB, GiB)} for n in (160, 170)),
     "profile_covers_run": tuple({"phases": phases(requests=n * MiB)} for n in (320, 330)),
-    "request_leak": (leaking(16 * KiB), leaking(17 * KiB)),
+    "request_leak": (leaking(0), leaking(1)),
     "fraction": tuple({"peak_bytes": BUDGET + n * MiB} for n in (320, 330)),
     "peak": tuple({"phases": phases(profile_run=n)} for n in (MiB, MiB + 1)),
     "kv_floor": tuple({"kv_cache_bytes": CACHE - n} for n in (MiB, MiB + 1)),
@@ -79,6 +80,10 @@ EDGES = {
     "headroom": tuple(
         {"headroom": {"sleep": 8 * GiB - n * MiB}, "occupancy": (Occupancy("sleep", BUDGET, 0),)}
         for n in (150, 151)
+    ),
+    "host": tuple(
+        {"host": {"after start-up": HostMemory({"table": n}, {"table": n})}}
+        for n in (512 * KiB, 512 * KiB + 1)
     ),
     "stray_device": ({"strays": ()}, {"strays": (Stray(1, 512, "load"),)}),
 }

@@ -95,6 +95,8 @@ class _Run:
                 self._exercise(self._front_end)
         except Exception as error:
             self._left_out["the rest" if self._reached else EVERY_LIMIT] = summarise(error)
+        if not isinstance(self._probe, WorkerProbe):
+            self._result = replace(self._result, host=self._probe.host_at_limits())
         self._tell("finish", replace(self._result, seconds=time.monotonic() - began))
 
     def _make_idle(self) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from pytest_memprofile._data.faults import AT_LIMITS
 from pytest_memprofile._data.places import IDLE, OTHER, Sizes
 from pytest_memprofile._data.profile import Scenario, StepKind, Workload
 from pytest_memprofile._data.sizes import parse_size
@@ -127,6 +128,8 @@ class WorkerSide:
             outside_torch_bytes=own.outside_torch_bytes,
             between_steps=own.between_steps,
             asleep=own.asleep,
+            host=self._recorder.host_log.end_other_work(AT_LIMITS)
+            | ({} if self._worker.rank else of_core.host),
             requests=requests,
             places=own.places,
         )
