@@ -25,7 +25,7 @@ DEMO_ASCEND := $(NEWEST)/pytest examples/ascend --memprofile --memprofile-dry-ru
 .PHONY: venv venv-ascend venv-ascend-newest demo demo-ascend demo-compare demo-dry-run test test-long \
 	test-vllm test-slow test-ascend test-ascend-newest test-ascend-short gate-kinds test-newest \
 	test-releases test-install test-gpu gallery soak bench bench-ascend bench-compare census replay \
-	bench-limits truth lint lock
+	mutate bench-limits truth lint lock
 
 venv: .venv/installed
 
@@ -126,6 +126,9 @@ census: venv-ascend-newest
 
 replay: venv-ascend-newest
 	$(NEWEST)/python -m benchmarks.replay $(ARGS)
+
+mutate: venv-ascend-newest
+	$(NEWEST)/python -m benchmarks.mutate $(ARGS)
 
 bench-ascend: venv-ascend-newest
 	$(NEWEST)/python -m benchmarks.ascend_cost
