@@ -107,7 +107,7 @@ class Campaign:
         allocating = [each for each in ran if f"{each.file}:{each.name}" in places]
         chosen = {*chance.sample(ran, _HARMLESS_DRAWN), *allocating}
         files, edits = {}, Counter[str]()
-        for file in sorted({source.WORKER, *(function.file for function in chosen)}):
+        for file in sorted({*source.ALWAYS_CHANGED, *(function.file for function in chosen)}):
             lines = {function.line for function in chosen if function.file == file}
             text, made = harmless.edited(released(file), lines, chance)
             files[file] = source.mutated(file, text, {})  # with all that comes with a mutant
@@ -116,7 +116,7 @@ class Campaign:
 
     def _try(self, group: Sequence[Mutant], name: Path, recorded: dict[str, Run]) -> Trial:
         engine, files, lines = group[0].engine, {}, {mutant.number: [] for mutant in group}
-        for file in {source.WORKER, *(mutant.function.file for mutant in group)}:
+        for file in {*source.ALWAYS_CHANGED, *(mutant.function.file for mutant in group)}:
             numbers = {m.function.line: m.number for m in group if m.function.file == file}
             files[file] = source.mutated(file, released(file), numbers)
             for number, line in source.allocating_lines(file, files[file]):

@@ -93,6 +93,10 @@ def take(number: int, tensor: torch.Tensor) -> None:
         _count(number, tensor.numel())
 
 
+def as_released(source: str) -> str:
+    return "".join(line for line in source.splitlines(True) if "_mutants." not in line)
+
+
 def _has_device() -> bool:
     npu = sys.modules.get("torch_npu.npu")
     return bool(getattr(npu, "_initialized", False))

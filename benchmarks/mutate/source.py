@@ -8,7 +8,10 @@ from dataclasses import dataclass
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
-WORKER = "vllm_ascend/worker/worker.py"
+_WORKER = "vllm_ascend/worker/worker.py"
+# It interprets the text of kernels' dispatch functions, and refuses all but assignments there.
+_INTERPRETER, _READS = "vllm/model_executor/warmup/jit_warmup.py", "inspect.getsource(source_fn)"
+ALWAYS_CHANGED = (_WORKER, _INTERPRETER)
 _PHASES = {
     "NPUWorker.init_device": "init",
     "NPUWorker.load_model": "load",
@@ -65,11 +68,13 @@ def is_kernel(definition: Definition) -> bool:
 
 def mutated(file: str, source: str, numbers: Mapping[int, int]) -> str:
     """`numbers` gives a mutant's number by its function's line. The worker's phases are marked."""
+    if file == _INTERPRETER:
+        source = source.replace(_READS, f"_mutants.as_released({_READS})")
     tree, lines = parse(source), source.split("\n")
     first = next(node for node in tree.body if not _is_preamble(node))
     before = [(_start(first), ["import _mutants"])]
     for name, node, _ in definitions(tree):
-        if file == WORKER and name in _PHASES:
+        if file == _WORKER and name in _PHASES:
             before.append((_start(node), [f"@_mutants.phase({_PHASES[name]!r})"]))
         if node.lineno in numbers:
             new = [line.format(numbers[node.lineno]) for line in _MUTANT]
