@@ -101,7 +101,7 @@ class Campaign:
 
     def _control(self, engine: str, name: Path, pool: drawing.Survey, recorded: Run) -> Control:
         """Functions drawn at random, and each that the baseline can name."""
-        chance, profile = random.Random(f"{self._seed} {engine}"), recorded.record.instances[0]
+        chance, profile = random.Random(f"{self._seed} {engine}"), recorded.profile
         ran = sorted(function for function in pool if engine in pool[function])
         places = {":".join(n.split(": ")[:2]) for n in (*profile.places, *profile.workload.places)}
         allocating = [each for each in ran if f"{each.file}:{each.name}" in places]
@@ -121,7 +121,7 @@ class Campaign:
             files[file] = source.mutated(file, released(file), numbers)
             for number, line in source.allocating_lines(file, files[file]):
                 lines[number].append(line)
-        rises = drawing.rises_of(recorded[engine].record.instances[0])
+        rises = drawing.rises_of(recorded[engine].profile)
         log, slots = name.with_suffix(".log"), len(self.results)
         run = gate(engine, log, self._baselines, files, slots=slots, mutants=group, rises=rises)
         return Trial(lines, run)

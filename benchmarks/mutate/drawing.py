@@ -59,7 +59,7 @@ def draw(
         engine = chance.choice(sorted(survey[function]))
         calls, scale = survey[function][engine], 1 + extra / grains
         on_device, on_host = _in_grains(DEVICE_BYTES * scale), _in_grains(host_bytes * scale)
-        phases = sorted({each.phase for each in calls if each.on_device} - {"set-up"})
+        phases = sorted({each.phase for each in calls if each.on_device} - {"import", "set-up"})
         phase = chance.choice(phases) if phases else None
         kind: Kind = chance.choice(("once", "every"))
         if phase and taken[engine, stage_of(phase)] < temporaries:

@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import Report, TestRecord
 from tests.ascend.checkout import Edit, check_out
 from tests.project import ROOT
@@ -50,10 +51,14 @@ class Run:
     seconds: float
 
     @property
+    def profile(self) -> Profile | None:
+        instances = self.record.instances if self.record else ()
+        return next((each for each in instances if each.engine == "vllm"), None)
+
+    @property
     def engine_ran(self) -> bool:
-        record = self.record
-        is_whole = bool(record and record.body_passed and record.instances)
-        return is_whole and not any(each.raised or each.died for each in record.instances)
+        profile = self.profile
+        return bool(profile and self.record.body_passed and not (profile.raised or profile.died))
 
 
 def installed() -> Path:
@@ -111,9 +116,11 @@ def gate(
 
 
 def calls_in(folder: Path) -> Iterator[Calls]:
-    for file in sorted(folder.iterdir()):
-        process, *setting = json.loads(file.name)
-        process = "front end" if process == "MainProcess" else process
+    settings = {file: json.loads(file.name) for file in sorted(folder.iterdir())}
+    # A child has its parent's name until it has begun.
+    names = {pid: name for name, pid, *_ in settings.values() if name != "MainProcess"}
+    for file, (_, *setting) in settings.items():
+        process = names.get(setting[0], "front end")
         counters = memoryview(file.read_bytes()).cast("Q")
         for number, count in enumerate(counters[::2]):
             if count:

@@ -20,6 +20,7 @@ import torch
 _PLAN = json.loads(Path(__file__).with_suffix(".json").read_bytes())
 _MUTANTS = {mutant["number"]: mutant for mutant in _PLAN["mutants"]}  # none in a survey
 _OF_START_UP = ("init", "load", "profile_run", "kv_cache", "warm_up")
+_imports_under_way = sys.modules["_frozen_importlib"]._module_locks
 
 is_traced = torch.compiler.is_dynamo_compiling
 real_tensors = torch._C._DisableTorchDispatch  # a compiler's passes run among fake ones
@@ -108,10 +109,10 @@ def _allocated() -> int:
 
 def _count(number: int, kept_bytes: int) -> None:
     is_main = threading.get_ident() == threading.main_thread().ident
-    context = os.getpid(), _phase, _has_device(), is_main
+    now = "import" if _phase == "set-up" and _imports_under_way else _phase
+    context = multiprocessing.current_process().name, os.getpid(), now, _has_device(), is_main
     if (counters := _counters.get(context)) is None:
-        name = json.dumps([multiprocessing.current_process().name, *context])
-        with Path(_PLAN["counts"], name).open("a+b") as file:
+        with Path(_PLAN["counts"], json.dumps(context)).open("a+b") as file:
             file.truncate(16 * _PLAN["slots"])
             counters = _counters[context] = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
     counters[2 * number] += 1
