@@ -39,6 +39,8 @@ def join_run() -> None:
         _use_configs_alone()
     if spec and (parent := os.environ.get(PARENT_VARIABLE)):
         _join_parent_with_torch(spec, parent)
+    if spec and spec.driver:
+        when_imported("torch", lambda _: _follow_host_tensors())
     if spec and spec.driver == "ascend":
         from pytest_memprofile._engines.vllm import ascend as vllm_ascend
         from pytest_memprofile._simulation import ascend
@@ -52,6 +54,12 @@ def join_run() -> None:
 
         cuda.install(spec)
         compilers.install()
+
+
+def _follow_host_tensors() -> None:
+    from pytest_memprofile._meters.native import host_sites
+
+    host_sites.follow()
 
 
 @functools.cache  # Python may read a .pth file twice

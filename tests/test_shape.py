@@ -30,7 +30,7 @@ MAY_IMPORT = {
     "_processes": {"_devices"},
     "_probe": {"_devices", "_meters", "_processes", "_simulation"},
     "_engines": {"_devices", "_meters", "_probe", "_processes", "_simulation"},
-    "_startup": {"_devices", "_engines", "_processes", "_simulation"},
+    "_startup": {"_devices", "_engines", "_meters", "_processes", "_simulation"},
     "_checks": set(),
     "_baselines": {"_checks"},
     "_reports": set(),

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from pytest_memprofile._data.places import HELD_BY, OTHER, Place, Sizes
+from pytest_memprofile._data.places import HELD_BY, OTHER, Change, Place, Sizes
 from pytest_memprofile._data.sizes import GiB
 
 Mode = Literal["hardware", "virtual", "dry_run"]
@@ -181,6 +181,7 @@ class HostMemory:
 
     held: Sizes
     added: Sizes
+    lines: dict[str, tuple[Change, ...]] = field(default_factory=dict)  # of what each holder added
 
 
 @dataclass(frozen=True)

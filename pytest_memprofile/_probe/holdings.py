@@ -6,13 +6,15 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._data.host import GLOBAL
 from pytest_memprofile._data.sizes import KiB
+from pytest_memprofile._meters.native.host_sites import site_of
+from pytest_memprofile._meters.sites import Site
 from pytest_memprofile._probe.holders import Roots, Walk, attributes_of, program_globals
 from pytest_memprofile._probe.tensors import address_of
 
@@ -21,25 +23,31 @@ _TEXT = (bytes, bytearray, str, array.array)
 _COMPILERS = ("torch._dynamo", "torch._inductor", "torch._functorch", "vllm.compilation")
 
 OnDevice = Callable[[int], bool]  # of a CPU tensor's address
+Holdings = Counter[tuple[str, Site | None]]  # bytes, by holder and by where they were allocated
+
+
+class _Buffer(NamedTuple):
+    value: object
+    address: int
+    size: int
 
 
 def holdings(
     roots: Roots, the_tests: Callable[[], Roots], packages: Container[str], on_device: OnDevice
-) -> Counter[str]:
+) -> Holdings:
     """What a global leads to is named after that, since it may be there before the instance."""
     counted: set[int] = set()
     with collector_paused():
         start = program_globals(packages)
         shared = Walk(start, everywhere=False, avoid=_parts(roots, packages), most=None)
-        held = _by_holder(shared, list(_buffers(shared, counted, on_device)))
-        sizes = Counter({GLOBAL + name: size for name, size in held.items()})
+        sizes = _by_holder(shared, list(_buffers(shared, counted, on_device)), GLOBAL)
         seen = shared.visited()
         if len(roots) == 1:  # a default name depends on which other instances there are
             roots = dict.fromkeys(["instance"], *roots.values())
         own = Walk(roots, everywhere=False, seen=seen, most=None)
         if found := list(_buffers(own, counted, on_device)):
             theirs = set(map(id, Walk(the_tests(), everywhere=False, seen=seen)))
-            sizes += _by_holder(own, [pair for pair in found if id(pair[0]) not in theirs])
+            sizes += _by_holder(own, [each for each in found if id(each.value) not in theirs])
     return sizes
 
 
@@ -50,15 +58,15 @@ def _parts(roots: Roots, packages: Container[str]) -> list[object]:
     return [*roots.values(), *own]
 
 
-def _by_holder(walk: Walk, buffers: Iterable[tuple[object, int]]) -> Counter[str]:
-    sizes: Counter[str] = Counter()
+def _by_holder(walk: Walk, buffers: Iterable[_Buffer], prefix: str = "") -> Holdings:
+    sizes = Holdings()
     names: dict[int, str] = {}  # a path takes a search of each container along it
-    for value, size in buffers:
+    for value, address, size in buffers:
         holder = id(walk.holder_of(value))
         name = names.get(holder) or _alike(walk.path_to(value))
         if name.endswith("]"):  # and so is every other entry's
             names[holder] = name
-        sizes[name] += size
+        sizes[prefix + name, site_of(address)] += size
     return sizes
 
 
@@ -67,7 +75,7 @@ def _alike(path: str) -> str:
     return re.sub(r"(^|(?<=\.))\d+\b", "*", path)
 
 
-def _buffers(walk: Walk, counted: set[int], on_device: OnDevice) -> Iterator[tuple[object, int]]:
+def _buffers(walk: Walk, counted: set[int], on_device: OnDevice) -> Iterator[_Buffer]:
     measure_of: Callable[[Any], Any] = functools.cache(_measure_of)
     for value in walk:
         if (measure := measure_of(type(value))) is None:
@@ -78,7 +86,7 @@ def _buffers(walk: Walk, counted: set[int], on_device: OnDevice) -> Iterator[tup
             if measure is _of_tensor and on_device(address):
                 continue
             if measure is not _of_text or not _is_a_compilers(walk.chain_to(value)):
-                yield value, size
+                yield _Buffer(value, address, size)
 
 
 def _is_a_compilers(chain: Iterable[object]) -> bool:

@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Callable
 
 from pytest_memprofile._data.host import CLOSE, FREED, HEAP, PINNED, REQUESTS, TOTALS
+from pytest_memprofile._data.places import Change
 from pytest_memprofile._data.profile import START_UP, HostMemory
 from pytest_memprofile._data.sizes import KiB, MiB
 from pytest_memprofile._meters.protocol import Account, Meter
 from pytest_memprofile._probe.holders import Roots, apart_from
-from pytest_memprofile._probe.holdings import OnDevice, holdings
+from pytest_memprofile._probe.holdings import Holdings, OnDevice, holdings
 from pytest_memprofile._probe.host_memory import heap_in_use, pinned_bytes
+from pytest_memprofile._probe.place_names import place_of
 from pytest_memprofile._processes import link
 
 _SMALLEST_HOLDER, _SMALLEST_TOTAL = 64 * KiB, 4 * MiB  # far below their tolerances
@@ -31,7 +33,7 @@ class HostLog:
         is_bound = meter and meter.tensor_device_type == "cpu"  # any other would start its device
         self._first_heap = heap_in_use(meter if is_bound else None, with_objects=True)
         self._last_heap = self._of_other_work = 0
-        self._last: Counter[str] | None = Counter() if self._has_process else self._count({})
+        self._last: Holdings | None = Holdings() if self._has_process else self._count({})
         self._start_up: Counter[str] = Counter()
         self._before_close: int | None = None
         self._freed = 0
@@ -87,15 +89,17 @@ class HostLog:
             held.update(work.held)
             added.update(work.added)
             self._start_up.update(work.held if self._has_process else work.added)
-            self.moments[START_UP] = HostMemory(dict(+held), dict(added))
+            lines = work.lines | self.moments[START_UP].lines
+            self.moments[START_UP] = HostMemory(dict(+held), dict(added), lines)
         self.moments = {name: each for name, each in self.moments.items() if name == START_UP}
         self._last, self._is_comparable = None, False
 
     def _note(self, moment: str) -> HostMemory:
-        before = self._last or Counter()
-        now = self._count({} if moment == CLOSE else self._roots())
+        before = self._last or Holdings()
+        self._last = self._count({} if moment == CLOSE else self._roots())
+        now = _by_holder(self._last)
         added = Counter(now)
-        added.subtract(before)
+        added.subtract(_by_holder(before))
         compiled, self._graphs = self._graphs != _graphs_compiled(), _graphs_compiled()
         if compiled:  # what that leaves depends on what the compiler's cache had
             added.pop(HEAP, None)
@@ -103,21 +107,21 @@ class HostLog:
         held = Counter(now)
         held.subtract(self._start_up)
         added = Counter({name: min(size, max(held[name], 0)) for name, size in added.items()})
-        self._last = now
         self.moments[moment] = memory = HostMemory(
             {name: size for name, size in held.items() if size >= _smallest(name)},
             {name: size for name, size in added.items() if abs(size) >= _smallest(name)},
+            _lines(self._last - before),
         )
         return memory
 
-    def _count(self, roots: Roots) -> Counter[str]:
+    def _count(self, roots: Roots) -> Holdings:
         self._last_heap = heap = self._heap() - self._first_heap  # before the walk
         sizes = holdings(
             roots, lambda: apart_from(link.test_objects(), roots), _ENGINES, self._on_device()
         )
-        sizes[PINNED] = pinned_bytes()
+        sizes[PINNED, None] = pinned_bytes()
         if self._has_process:
-            sizes[HEAP] = heap
+            sizes[HEAP, None] = heap
         return sizes
 
     def _heap(self) -> int:
@@ -131,6 +135,23 @@ def device_tensors(meter: Meter, account: Account, engine: str) -> OnDevice:
     if engine != "vllm":
         return lambda address: True
     return {block.address for block in account.blocks()}.__contains__
+
+
+def _by_holder(holdings: Holdings) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for (holder, _), size in holdings.items():
+        sizes[holder] += size
+    return sizes
+
+
+def _lines(added: Holdings) -> dict[str, tuple[Change, ...]]:
+    lines: dict[str, tuple[Change, ...]] = {}
+    for (holder, site), size in added.most_common():
+        if site and size >= _SMALLEST_HOLDER:
+            place = place_of(site)
+            change = Change(place.name, "grown", size, place.line, f"held by {holder}")
+            lines[holder] = (*lines.get(holder, ()), change)
+    return lines
 
 
 def _smallest(name: str) -> int:
