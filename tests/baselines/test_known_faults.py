@@ -128,7 +128,7 @@ FAULTS = {
     "neighbour": charged,
     "request_leak": leaking,
     "layer_growth": lambda size: engine(stacks=(recording(size),)),
-    "teardown": lambda size: encoder(teardown=Teardown(size)),
+    "teardown": lambda size: encoder(engine="factory", teardown=Teardown(size)),
     "sleep": lambda size: engine(sleep=Sleep(1, 924 * MiB - size)),
     "stray_device": lambda size: encoder(strays=(Stray(1, size, "load"),)),
 }
