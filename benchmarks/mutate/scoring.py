@@ -8,11 +8,13 @@ from typing import Literal
 
 from benchmarks.mutate.drawing import Mutant
 from benchmarks.mutate.running import Calls, Run
+from pytest_memprofile._checks.limits import DEFAULTS
 from pytest_memprofile._data.report import Verdict
 
 Outcome = Literal["named", "unnamed", "survived", "did not fire", "broke the engine"]
 
 _MOST_IN_A_RUN = 64
+_OF_SEVERAL_FIGURES = ("peak", "host")  # their changes add up to more than one figure's rise
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,8 @@ def _mentions(text: str, lines: Iterable[str]) -> bool:
 
 def _slack(verdict: Verdict) -> float:
     """The most that the figure could have risen, and passed."""
+    if verdict.check in _OF_SEVERAL_FIGURES:
+        return DEFAULTS[verdict.check][0].of(0)
     if verdict.measured_bytes is None or verdict.allowed_bytes is None:
         return float("inf")
     excess = abs(verdict.measured_bytes - verdict.allowed_bytes)

@@ -26,7 +26,9 @@ SERVING: tuple[PhaseName, ...] = ("requests", "sleep", "weight_update")  # the r
 # own. The graphs' trial and the sampler's warm-up would hide a rise in all the rest.
 START_UP_PEAKS: tuple[PhaseName, ...] = ("profile_run", "kv_cache", "graph_capture", "warm_up")
 # Prefill, decode and mixed are the model's forward pass, by what the step holds.
-StepKind = Literal["encoder", "prefill", "decode", "mixed", "sampler", "pooler", "draft", "sleep"]
+StepKind = Literal[
+    "encoder", "prefill", "decode", "mixed", "sampler", "pooler", "draft", "adapters", "sleep"
+]
 # The last two are no instances, but own what no instance does.
 EngineKind = Literal["vllm", "factory", "watch", "test", "child"]
 Shape = Literal["flat", "step", "steady", "sawtooth"]

@@ -14,7 +14,7 @@ EVERY_LIMIT = "every limit"  # what is left out of a workload that could not beg
 
 _IN = " in "
 _PLACES_STORED = 10
-_KINDS = {"mixed": "a mixed forward pass", "sleep": "waking"}
+_KINDS = {"mixed": "a mixed forward pass", "adapters": "loading adapters", "sleep": "waking"}
 
 
 def step_name(scenario: Scenario, step: Step) -> str:

@@ -10,6 +10,7 @@ from pytest_memprofile._data.sizes import MiB
 _SMALLEST_PYTHON_BLOCK = 16
 _MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
+tests_begun = 0
 _as_tests_began: list[int] = []  # the first, and the latest
 
 
@@ -46,6 +47,8 @@ def python_object_bytes() -> int:
 
 
 def begin_test() -> None:
+    global tests_begun
+    tests_begun += 1
     _as_tests_began[1:] = [(heap_reader() or resident_bytes)()]
 
 

@@ -5,12 +5,14 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., int])
 
 _OURS = f"{Path(__file__).parent.parent}{os.sep}"
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
@@ -92,6 +94,14 @@ def short_path(filename: str) -> str:
     return inside if installed else filename.removeprefix(f"{Path.cwd()}{os.sep}")
 
 
+def never_compiled(function: _Function) -> _Function:
+    """An allocation between two compiled graphs would otherwise have torch.compile trace it."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 class SiteTable:
     """Numbers sites, so that native code can tag a block with one. 0 is no site."""
 
@@ -102,6 +112,7 @@ class SiteTable:
     def site(self, number: int) -> Site | None:
         return self._sites[number]
 
+    @never_compiled
     def number_of_caller(self) -> int:
         site = site_of_caller()
         if site not in self._numbers:
@@ -120,11 +131,3 @@ def _outwards(frame: FrameType | None) -> Iterable[tuple[str, int, str]]:
         if can_be_a_site(code.co_filename):  # a line number takes a search
             yield code.co_filename, frame.f_lineno or 0, code.co_name
         frame = frame.f_back
-
-
-# An allocation between two compiled graphs would otherwise have torch.compile trace this method.
-_frames = torch._C._dynamo.eval_frame
-_SKIP = _frames._FrameAction.SKIP
-_frames.set_code_exec_strategy(
-    SiteTable.number_of_caller.__code__, _frames._FrameExecStrategy(_SKIP, _SKIP)
-)

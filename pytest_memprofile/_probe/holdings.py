@@ -13,8 +13,7 @@ import torch
 from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._data.host import GLOBAL
 from pytest_memprofile._data.sizes import KiB
-from pytest_memprofile._meters.native.host_sites import site_of
-from pytest_memprofile._meters.sites import Site
+from pytest_memprofile._meters.native.host_sites import Origin, origin_of
 from pytest_memprofile._probe.holders import Roots, Walk, attributes_of, program_globals
 from pytest_memprofile._probe.tensors import address_of
 
@@ -23,7 +22,7 @@ _TEXT = (bytes, bytearray, str, array.array)
 _COMPILERS = ("torch._dynamo", "torch._inductor", "torch._functorch", "vllm.compilation")
 
 OnDevice = Callable[[int], bool]  # of a CPU tensor's address
-Holdings = Counter[tuple[str, Site | None]]  # bytes, by holder and by where they were allocated
+Holdings = Counter[tuple[str, Origin | None]]  # bytes, by holder and by what allocated them
 
 
 class _Buffer(NamedTuple):
@@ -66,7 +65,7 @@ def _by_holder(walk: Walk, buffers: Iterable[_Buffer], prefix: str = "") -> Hold
         name = names.get(holder) or _alike(walk.path_to(value))
         if name.endswith("]"):  # and so is every other entry's
             names[holder] = name
-        sizes[prefix + name, site_of(address)] += size
+        sizes[prefix + name, origin_of(address)] += size
     return sizes
 
 

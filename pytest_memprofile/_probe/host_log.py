@@ -4,15 +4,17 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 
-from pytest_memprofile._data.host import CLOSE, FREED, HEAP, PINNED, REQUESTS, TOTALS
+from pytest_memprofile._data.host import CLOSE, FREED, GLOBAL, HEAP, PINNED, REQUESTS, TOTALS
 from pytest_memprofile._data.places import Change
 from pytest_memprofile._data.profile import START_UP, HostMemory
 from pytest_memprofile._data.sizes import KiB, MiB
+from pytest_memprofile._devices import host_heap
+from pytest_memprofile._meters.native.host_sites import Origin
 from pytest_memprofile._meters.protocol import Account, Meter
 from pytest_memprofile._probe.holders import Roots, apart_from
 from pytest_memprofile._probe.holdings import Holdings, OnDevice, holdings
 from pytest_memprofile._probe.host_memory import heap_in_use, pinned_bytes
-from pytest_memprofile._probe.place_names import place_of
+from pytest_memprofile._probe.place_names import package_path, place_of
 from pytest_memprofile._processes import link
 
 _SMALLEST_HOLDER, _SMALLEST_TOTAL = 64 * KiB, 4 * MiB  # far below their tolerances
@@ -33,7 +35,7 @@ class HostLog:
         is_bound = meter and meter.tensor_device_type == "cpu"  # any other would start its device
         self._first_heap = heap_in_use(meter if is_bound else None, with_objects=True)
         self._last_heap = self._of_other_work = 0
-        self._last: Holdings | None = Holdings() if self._has_process else self._count({})
+        self._last: Holdings | None = Holdings() if self._has_process else self._of_others()
         self._start_up: Counter[str] = Counter()
         self._before_close: int | None = None
         self._freed = 0
@@ -94,6 +96,10 @@ class HostLog:
         self.moments = {name: each for name, each in self.moments.items() if name == START_UP}
         self._last, self._is_comparable = None, False
 
+    def _of_others(self) -> Holdings:
+        """The globals so far, save what the engine has made as it was imported and configured."""
+        return Holdings({key: n for key, n in self._count({}).items() if not _is_engines(*key)})
+
     def _note(self, moment: str) -> HostMemory:
         before = self._last or Holdings()
         self._last = self._count({} if moment == CLOSE else self._roots())
@@ -137,6 +143,15 @@ def device_tensors(meter: Meter, account: Account, engine: str) -> OnDevice:
     return {block.address for block in account.blocks()}.__contains__
 
 
+def _is_engines(holder: str, origin: Origin | None) -> bool:
+    """Made by its code, and not in an earlier test."""
+    if origin is None:
+        package = holder.removeprefix(GLOBAL).partition(".")[0]
+        return package in _ENGINES and host_heap.tests_begun <= 1
+    package = package_path(origin.site.frame.filename).partition("/")[0]
+    return package in _ENGINES and origin.test in (0, host_heap.tests_begun)
+
+
 def _by_holder(holdings: Holdings) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for (holder, _), size in holdings.items():
@@ -146,9 +161,9 @@ def _by_holder(holdings: Holdings) -> Counter[str]:
 
 def _lines(added: Holdings) -> dict[str, tuple[Change, ...]]:
     lines: dict[str, tuple[Change, ...]] = {}
-    for (holder, site), size in added.most_common():
-        if site and size >= _SMALLEST_HOLDER:
-            place = place_of(site)
+    for (holder, origin), size in added.most_common():
+        if origin and size >= _SMALLEST_HOLDER:
+            place = place_of(origin.site)
             change = Change(place.name, "grown", size, place.line, f"held by {holder}")
             lines[holder] = (*lines.get(holder, ()), change)
     return lines

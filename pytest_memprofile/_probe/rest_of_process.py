@@ -27,6 +27,9 @@ class RestOfProcess:
     def calls(self) -> tuple[Call, ...]:
         return tuple(call for call in (self._start_up, self._serving) if call.peak_bytes >= LARGE)
 
+    def on_device(self) -> int:
+        return self.memory.on_device() if self.memory else 0
+
     def end_start_up_phase(self) -> None:
         if memory := self.memory:
             if (highest := memory.highest()).peak_bytes > self._start_up.peak_bytes:

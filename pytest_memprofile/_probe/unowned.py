@@ -27,6 +27,9 @@ class Unowned:
     def held_bytes(self) -> int:
         return self._account.usage().requested
 
+    def on_device(self) -> int:
+        return self._account.usage().on_device
+
     def adopt(self, addresses: Collection[int]) -> None:
         """An instance counts the blocks at these addresses from now on."""
         self.highest(addresses)

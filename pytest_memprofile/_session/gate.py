@@ -65,6 +65,7 @@ class Gate(GateState):
         self._records = Records(
             settings, self.spec, BaselineStore(settings.baselines, config.rootpath), collection
         )
+        self.own_memory = self._records.own_memory
         self._attempt = _Attempt(MarkerOptions(settings.policy))
 
     @contextlib.contextmanager

@@ -50,7 +50,7 @@ def start(config: pytest.Config) -> None:
     gate = Gate(config, settings, environment, collection)
     config.add_cleanup(gate.close)
     config.pluginmanager.register(gate, GATE)
-    config.pluginmanager.register(gate._records.own_memory, "memprofile-own-memory")
+    config.pluginmanager.register(gate.own_memory, "memprofile-own-memory")
     config.pluginmanager.register(collection, "memprofile-collection")
     if not hasattr(config, "workerinput"):
         controller = Controller(config, settings, environment.spec, collection)

@@ -242,8 +242,8 @@ class WorkerProbe:
 
     def _others(self) -> int:
         account = self.recorder.account
-        usage = account.usage()
-        return max(self.recorder.meter.device_used_bytes(account.device.index) - usage.on_device, 0)
+        own = account.usage().on_device + self.recorder.process.on_device()
+        return max(self.recorder.meter.device_used_bytes(account.device.index) - own, 0)
 
     def _note_sizing(self, worker: Any, available: int | None) -> None:
         facts, estimate = self.recorder.facts, releases.graph_estimate(worker)
@@ -260,7 +260,7 @@ class WorkerProbe:
         usage = self.recorder.account.usage()
         # The allocator's idle cache is the engine's own too, whatever its arithmetic calls it.
         outside = usage.on_device - usage.requested - facts.driver_bytes
-        outside += self._first_snapshot.gained_since
+        outside += self._first_snapshot.gained_since + self.recorder.process.on_device()
         facts.sizing = Sizing(
             charged_bytes=facts.budget_bytes - left - releases.set_aside_bytes(worker),
             own_bytes=self._last_phase().peak_bytes + outside,

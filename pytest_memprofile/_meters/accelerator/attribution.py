@@ -138,7 +138,7 @@ class Attribution:
         self._reconcile()
 
     def empty_history(self) -> None:
-        if self._tracing:
+        if self._is_recording:
             self.list_blocks()
 
     def trace(self, owner: Owner, min_size: int | None) -> None:

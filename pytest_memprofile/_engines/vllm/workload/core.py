@@ -121,7 +121,7 @@ class _Run:
         undo = around_method(self._scheduler, "schedule", self._note_reach)
         try:
             if limits.adapters:
-                self._tell("fill_adapter_slots")
+                self._fill_adapter_slots()
             self._serve(scenarios.first_plan(limits))
             for plan in scenarios.plans(limits):
                 self._scenario(front_end.accepted(plan))
@@ -226,6 +226,12 @@ class _Run:
             self._result, requests=log.summary(0) if log else None, unbounded_caches=caches
         )
         self._note_idle_blocks("distinct requests")
+
+    def _fill_adapter_slots(self) -> None:
+        self._tell("begin_scenario")
+        self._tell("fill_adapter_slots")
+        code = "llm.llm_engine.add_lora(adapter)  # max_loras times, each of the highest rank"
+        self._tell("end_scenario", Scenario("empty LoRA slots", code))
 
     def _sleep(self, limits: Limits) -> None:
         """Level 2 would give back no more of the device, and would lose the weights."""

@@ -63,8 +63,7 @@ class WorkerSide:
     def fill_adapter_slots(self) -> None:
         from pytest_memprofile._engines.vllm.workload.adapters import fill_slots  # imports vLLM
 
-        with self._recorder.charged():
-            fill_slots(self._worker)
+        self.run("adapters", fill_slots, (self._worker,), {})
 
     def begin_scenario(self) -> None:
         self._steps.trace(True)
@@ -87,13 +86,7 @@ class WorkerSide:
         if max(kept.values(), default=0) > reuse.ALIKE_BYTES:
             self._steps.describe_kept()
         outside = recorder.mapped_beside_kv_cache() - self._outside_before
-        between, places = recorder.process.during_workload()
-        self._update(
-            kept=kept,
-            outside_torch_bytes=max(outside, 0),
-            between_steps=between,
-            places=places | self._steps.places,
-        )
+        self._update(kept=kept, outside_torch_bytes=max(outside, 0), places=self._steps.places)
 
     def arrive(self, count: int) -> None:
         self._steps.trace(False)
@@ -120,18 +113,19 @@ class WorkerSide:
         own, requests = self._workload, self._workload.requests
         if requests and of_core.requests and self._worker.rank == 0:
             requests = replace(requests, processes={"scheduler": of_core.requests})
+        between_steps, places = self._recorder.process.during_workload()
         self._recorder.facts.workload = whole = replace(
             of_core,
             engine_id=own.engine_id,
             scenarios=own.scenarios,
             kept=own.kept,
             outside_torch_bytes=own.outside_torch_bytes,
-            between_steps=own.between_steps,
+            between_steps=between_steps,
             asleep=own.asleep,
             host=self._recorder.host_log.end_other_work(AT_LIMITS)
             | ({} if self._worker.rank else of_core.host),
             requests=requests,
-            places=own.places,
+            places=places | own.places,
         )
         if self._worker.rank:  # or each rank would fail for the one scheduler
             self._update(idle_kv_blocks=None, unbounded_caches={})
