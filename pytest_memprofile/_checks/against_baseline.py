@@ -111,7 +111,11 @@ def load_peak(case: Case) -> Finding:
         ("fix", "convert one tensor at a time, and free each original as you go"),
     ]
     subject = "above the weights that stay, loading briefly takes"
-    return _ceiling(case, subject, "load_overshoot_bytes", evidence)
+    found, loader = _ceiling(case, subject, "load_overshoot_bytes", evidence), case.profile.loader
+    if loader and loader.skipped and found.status == "pass" and not found.gained:
+        why = f"the model's own load_weights did not run: {loader.skipped}"
+        return not_measured(f"{why}; the rest of loading is within its baseline")
+    return found
 
 
 def fragmentation(case: Case) -> Finding:

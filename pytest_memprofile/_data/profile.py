@@ -187,6 +187,14 @@ class HostMemory:
 
 
 @dataclass(frozen=True)
+class Loader:
+    """The model's own `load_weights`, in a dry run."""
+
+    rise_bytes: int = 0  # by how much it raised the peak of loading
+    skipped: str | None = None  # why it did not run
+
+
+@dataclass(frozen=True)
 class Sleep:
     """The sleep that gave back the least, read from the device's free memory."""
 
@@ -347,6 +355,7 @@ class Profile:
     least_others_bytes: int | None = None  # of the device, whenever it looked
     beside: Sizes = field(default_factory=dict)  # the most that each other owner in the test held
     headroom: Sizes = field(default_factory=dict)  # by phase, where it shared the device with them
+    loader: Loader | None = None
     sleep: Sleep | None = None
     teardown: Teardown | None = None
     host: dict[str, HostMemory] | None = None  # by moment; None in an older report

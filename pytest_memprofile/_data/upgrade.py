@@ -90,7 +90,12 @@ def _newly_counted(entry: Figures, profile: Profile) -> Sizes:
     ]
     figures = ("requests_peak_bytes", "requests_activation_bytes", "requests_kept_bytes")
     adopted = profile.unregistered_bytes if profile.engine == "factory" else 0
-    return added(dict.fromkeys(figures, max(unseen, default=0)), {ANY_PEAK: adopted})
+    loading = ("load_overshoot_bytes", "startup_peak_bytes")
+    return added(
+        dict.fromkeys(figures, max(unseen, default=0)),
+        dict.fromkeys(loading, profile.loader.rise_bytes if profile.loader else 0),
+        {ANY_PEAK: adopted},
+    )
 
 
 def _has(figures: Figures, name: str) -> bool:

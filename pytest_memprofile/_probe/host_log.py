@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Callable
 
 from pytest_memprofile._data.host import CLOSE, FREED, GLOBAL, HEAP, PINNED, REQUESTS, TOTALS
-from pytest_memprofile._data.places import Change
+from pytest_memprofile._data.places import Change, Place
 from pytest_memprofile._data.profile import START_UP, HostMemory
 from pytest_memprofile._data.sizes import KiB, MiB
 from pytest_memprofile._devices import host_heap
 from pytest_memprofile._meters.native.host_sites import Origin
 from pytest_memprofile._meters.protocol import Account, Meter
+from pytest_memprofile._meters.sites import Site
 from pytest_memprofile._probe.holders import Roots, apart_from
 from pytest_memprofile._probe.holdings import Holdings, OnDevice, holdings
 from pytest_memprofile._probe.host_memory import heap_in_use, pinned_bytes
@@ -160,10 +161,13 @@ def _by_holder(holdings: Holdings) -> Counter[str]:
 
 
 def _lines(added: Holdings) -> dict[str, tuple[Change, ...]]:
+    sizes: Counter[tuple[str, Place]] = Counter()
+    for (holder, origin), size in added.items():
+        if origin:
+            sizes[holder, place_of(Site(origin.site.frame))] += size
     lines: dict[str, tuple[Change, ...]] = {}
-    for (holder, origin), size in added.most_common():
-        if origin and size >= _SMALLEST_HOLDER:
-            place = place_of(origin.site)
+    for (holder, place), size in sizes.most_common():
+        if size >= _SMALLEST_HOLDER:
             change = Change(place.name, "grown", size, place.line, f"held by {holder}")
             lines[holder] = (*lines.get(holder, ()), change)
     return lines

@@ -19,6 +19,7 @@ from pytest_memprofile._data.places import OUTSIDE_TORCH
 from pytest_memprofile._data.profile import (
     SERVING,
     EngineKind,
+    Loader,
     Phase,
     PhaseName,
     Profile,
@@ -77,6 +78,7 @@ class EngineFacts:
     driver_bytes: int = 0
     graph_bytes: int = 0
     sizing: Sizing | None = None
+    loader: Loader | None = None
     sleep: Sleep | None = None
     workload: Workload | None = None
     raised: str | None = None
@@ -508,6 +510,11 @@ class Recorder:
                 steps.trace(False)
                 self.account.take_refused()  # the step has it
                 self._made_by_workload = set(self.account.blocks()) - before
+
+    def peak_so_far(self) -> int:
+        """Of the phase that is open."""
+        with self._lock:
+            return self._so_far(self._open).peak_bytes if self._open else 0
 
     def idle_bytes(self) -> int:
         """What it held in torch's allocator as start-up ended."""

@@ -1,5 +1,6 @@
 """Measures one vLLM worker, from around its methods. It changes nothing that the engine sees."""
 
+import contextlib
 import inspect
 import math
 import os
@@ -18,6 +19,7 @@ from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._data.steps import EVERY_LIMIT
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines.vllm import caches, compiled_layers, graph_lines, releases
+from pytest_memprofile._engines.vllm.checkpoint import loaded_from_shapes
 from pytest_memprofile._engines.vllm.first_snapshot import FirstSnapshot
 from pytest_memprofile._engines.vllm.parts import WORKER, Parts
 from pytest_memprofile._engines.vllm.sleeping import Sleeping
@@ -164,7 +166,8 @@ class WorkerProbe:
         try:
             if name == "init":
                 return self._init_device(method, args, kwargs)
-            with recorder.phase(name):
+            loading = loaded_from_shapes(recorder) if name == "load" else contextlib.nullcontext()
+            with recorder.phase(name), loading:
                 result = method(*args, **kwargs)
             return result
         finally:
