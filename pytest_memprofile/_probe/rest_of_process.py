@@ -17,7 +17,8 @@ from pytest_memprofile._probe.unowned import Unowned
 class RestOfProcess:
     def __init__(self, meter: Meter | None) -> None:
         """With no meter, the process is not the instance's, and this has nothing."""
-        self.memory = Unowned(meter, REST_OF_PROCESS) if meter else None
+        # It allocates little as a rule, so even the smallest block can have its line.
+        self.memory = Unowned(meter, REST_OF_PROCESS, trace_from=1) if meter else None
         self._start_up = self._serving = self._before_workload = Call("", 0, 0)
         self.kept_bytes = 0
         self.refusals: tuple[Refusal, ...] = ()

@@ -12,10 +12,12 @@ from pytest_memprofile._probe.tracing import LARGE
 
 
 class Unowned:
-    def __init__(self, meter: Meter, name: str, *, from_the_start: bool = False) -> None:
+    def __init__(
+        self, meter: Meter, name: str, *, from_the_start: bool = False, trace_from: int = LARGE
+    ) -> None:
         self.meter, self._name = meter, name
         self._account = meter.open_default_account(from_the_start=from_the_start)
-        self._account.trace(LARGE)
+        self._account.trace(trace_from)
         self._places = PlaceLog(self._account)
         self._highest = Call(name, 0, 0)
         self.refusals: tuple[Refusal, ...] = ()
