@@ -7,9 +7,11 @@ import functools
 import os
 
 from pytest_memprofile import _import_log as import_log
+from pytest_memprofile._backends import backend_of
 from pytest_memprofile._data.messages import PARENT_VARIABLE
 from pytest_memprofile._devices.spec import DeviceSpec, spec_from_environment
 from pytest_memprofile._engines.factory import join_parent
+from pytest_memprofile._engines.vllm import platforms
 from pytest_memprofile._patching import when_imported
 from pytest_memprofile._processes import last_work
 from pytest_memprofile._simulation.models import hubs
@@ -17,17 +19,7 @@ from pytest_memprofile._simulation.models import hubs
 
 def device_environment(spec: DeviceSpec) -> dict[str, str]:
     """What every process of a run on this device needs. Builds the stand-in driver, once."""
-    if spec.driver == "ascend":
-        from pytest_memprofile._simulation import ascend
-
-        return spec.environment() | ascend.environment(spec)
-    if spec.driver == "cuda":
-        from pytest_memprofile._simulation import cuda
-
-        return spec.environment() | cuda.environment(spec)
-    if spec.kind == "virtual":  # torch would import torch_npu, which fails without CANN
-        return spec.environment() | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    return spec.environment()
+    return spec.environment() | backend_of(spec).environment()
 
 
 def join_run() -> None:
@@ -35,31 +27,14 @@ def join_run() -> None:
     import_log.start()
     last_work.precede_signals()
     spec = spec_from_environment()
-    if spec and (spec.dry_run or os.environ.get(hubs.MODELS_VARIABLE)):
+    if spec is None:
+        return
+    if spec.dry_run or os.environ.get(hubs.MODELS_VARIABLE):
         _use_configs_alone()
-    if spec and (parent := os.environ.get(PARENT_VARIABLE)):
+    if parent := os.environ.get(PARENT_VARIABLE):
         _join_parent_with_torch(spec, parent)
-    if spec and spec.driver:
-        when_imported("torch", lambda _: _follow_host_tensors())
-    if spec and spec.driver == "ascend":
-        from pytest_memprofile._engines.vllm import ascend as vllm_ascend
-        from pytest_memprofile._simulation import ascend
-        from pytest_memprofile._simulation.ascend.chips import chip_of
-
-        ascend.install(chip_of(spec))
-        vllm_ascend.install(spec)
-    elif spec and spec.driver == "cuda":
-        from pytest_memprofile._simulation import cuda
-        from pytest_memprofile._simulation.cuda import compilers
-
-        cuda.install(spec)
-        compilers.install()
-
-
-def _follow_host_tensors() -> None:
-    from pytest_memprofile._meters.native import host_sites
-
-    host_sites.follow()
+    backend_of(spec).enter_process()
+    platforms.enter_process(spec)
 
 
 @functools.cache  # Python may read a .pth file twice

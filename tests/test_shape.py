@@ -27,14 +27,16 @@ MAY_IMPORT = {
     "_devices": set(),
     "_meters": {"_devices"},
     "_simulation": {"_devices", "_meters"},
+    "_backends": {"_devices", "_meters", "_simulation"},
     "_processes": {"_devices"},
-    "_probe": {"_devices", "_meters", "_processes", "_simulation"},
-    "_engines": {"_devices", "_meters", "_probe", "_processes", "_simulation"},
-    "_startup": {"_devices", "_engines", "_meters", "_processes", "_simulation"},
+    "_probe": {"_backends", "_devices", "_meters", "_processes"},
+    "_engines": {"_backends", "_devices", "_meters", "_probe", "_processes", "_simulation"},
+    "_startup": {"_backends", "_devices", "_engines", "_processes", "_simulation"},
     "_checks": set(),
     "_baselines": {"_checks"},
     "_reports": set(),
     "_session": {
+        "_backends",
         "_baselines",
         "_checks",
         "_devices",
@@ -46,6 +48,7 @@ MAY_IMPORT = {
     },
     "_revisions": {"_checks", "_engines", "_reports", "_session"},
     "_cli": {
+        "_backends",
         "_baselines",
         "_checks",
         "_devices",
@@ -58,7 +61,7 @@ MAY_IMPORT = {
     "plugin": {"_session"},
     "__init__": {"_session"},
 }
-MAY_IMPORT_TORCH = {"_meters", "_simulation", "_probe", "_engines"}
+MAY_IMPORT_TORCH = {"_backends", "_meters", "_simulation", "_probe", "_engines"}
 
 
 # Where a process starts, where vLLM makes our objects by name, and what outlives a run.
@@ -72,6 +75,10 @@ MAY_READ_THE_DEVICE = {
     "_engines.vllm.generic.worker",
     "_simulation.refusals",
 }
+# Where the device is named and chosen, and vLLM's side of each back end.
+MAY_ASK_THE_KIND = ("_devices.spec", "_backends", "_engines.vllm.platforms")
+# An estimate starts vLLM itself, and the generic device takes after a preset's vendor.
+ALSO_ASK = ("_engines.vllm.estimate", "_engines.vllm.generic", "_engines.vllm.cuda")
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
     for file in PACKAGE.rglob("*.py")
@@ -133,6 +140,17 @@ def test_no_import_runs_in_a_circle_or_names_a_missing_module():
 def test_an_import_is_seen_in_a_function_and_in_a_string():
     source = 'def f():\n    import a\n    return f"{__package__}.b.C", "pytest_memprofile.d"'
     assert set(names_in(source, "p")) == {"a", "p.b.C", "pytest_memprofile.d"}
+
+
+def asks_the_kind(source):
+    return bool(re.search(r"(spec|device)\.backend\b|\.vendor\b|isinstance\(.*backend", source))
+
+
+def test_only_the_back_ends_ask_which_kind_of_device_it_is():
+    asking = (m for m, file in FILES.items() if asks_the_kind(file.read_text(encoding="utf-8")))
+    allowed = MAY_ASK_THE_KIND + ALSO_ASK
+    assert [m for m in asking if not m.partition(".")[2].startswith(allowed)] == []
+    assert asks_the_kind('if self._spec.backend == "npu":')
 
 
 def test_the_device_is_passed_in():

@@ -10,8 +10,8 @@ import transformers
 
 from benchmarks.speed.drivers import write_result
 from benchmarks.speed.rows import on_against_off
+from pytest_memprofile._backends import open_meter
 from pytest_memprofile._data.sizes import KiB, MiB
-from pytest_memprofile._meters import open_meter
 from tests import full_size
 
 LIVE_BLOCKS, STEPS, SETTLING_STEPS, SEQUENCES = 2000, 16, 34, 8

@@ -7,13 +7,14 @@ import platform
 import tempfile
 from importlib import metadata
 
+from pytest_memprofile._backends import open_meter
+from pytest_memprofile._backends.detect import resolve_device
+from pytest_memprofile._backends.leases import DeviceLeases
 from pytest_memprofile._data.sizes import format_size
-from pytest_memprofile._devices.detect import resolve_device
-from pytest_memprofile._devices.leases import DeviceLeases
 from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._engines.vllm.platforms import plugins_needed
 from pytest_memprofile._engines.vllm.supported import newer_than_tested
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._meters import open_meter
 from pytest_memprofile._startup import enter_device
 
 _PACKAGES = ("pytest-memprofile", "pytest", "torch", "torch-npu", "vllm", "vllm-ascend")
@@ -53,7 +54,7 @@ def _examine(spec: DeviceSpec) -> None:
     leases = DeviceLeases(spec)
     os.environ.update(leases.acquire(1, _LEASE_SECONDS))  # before torch reads the variable
     with tempfile.TemporaryDirectory(prefix="memprofile-") as folder:
-        if spec.kind == "virtual":
+        if spec.is_virtual:
             spec = dataclasses.replace(spec, ledger=f"{folder}/ledger")
         enter_device(spec)
         from pytest_memprofile._meters.proof import prove
@@ -81,7 +82,7 @@ def _examine(spec: DeviceSpec) -> None:
 def _plugin_problems(spec: DeviceSpec) -> list[str]:
     """VLLM_PLUGINS is one allow-list for every kind of plugin, and vLLM obeys it silently."""
     needed = {"memprofile": "vllm.general_plugins"}
-    if spec.kind == "virtual":
+    if spec.is_virtual:
         needed["memprofile_virtual"] = "vllm.platform_plugins"
     problems = [
         f"vLLM cannot find the plugin {name}; install pytest-memprofile in this environment"
@@ -90,7 +91,7 @@ def _plugin_problems(spec: DeviceSpec) -> list[str]:
     ]
     allowed = os.environ.get("VLLM_PLUGINS")
     if allowed is not None:
-        names = [*needed, "ascend"] if spec.kind == "npu" else [*needed]
+        names = plugins_needed(spec)
         if missing := ",".join(name for name in names if name not in allowed.split(",")):
             problems.append(f"VLLM_PLUGINS={allowed} shuts out {missing}; add that, or unset it")
     return problems

@@ -12,6 +12,8 @@ from pytest_memprofile._data.sizes import GiB, MiB, format_size, parse_size
 from pytest_memprofile._devices.presets import GENERIC_CUDA, PRESETS, Preset, presets_named
 from pytest_memprofile._errors import MemprofileError
 
+BackendName = Literal["npu", "cuda", "generic"]
+
 DEVICE_VARIABLE = "MEMPROFILE_DEVICE_SPEC"
 DEFAULT_VIRTUAL_BYTES = 4 * GiB
 MAX_VIRTUAL_DEVICES = 16  # kDevices in native/ledger.h
@@ -24,33 +26,27 @@ _FORMS = (
 
 @dataclass(frozen=True)
 class DeviceSpec:
-    kind: Literal["npu", "cuda", "virtual"]
+    backend: BackendName
     # The rest describes a virtual device.
     total_bytes: int = 0
     count: int = 1
     preset_name: str | None = None
     dry_run: bool = False
     ledger: str | None = None  # the file through which processes share its free memory
-    driver: Literal["ascend", "cuda"] | None = None  # the stand-in that serves it, if one does
     one_rank: bool = False  # whether rank 0 stands for the ranks that are like it
 
     @property
-    def is_generic(self) -> bool:
-        """Whether its tensors are CPU tensors, with no vendor's allocator behind them."""
-        return self.kind == "virtual" and self.driver is None
-
-    @property
-    def is_ascend(self) -> bool:
-        return self.kind == "npu" or self.driver == "ascend"
+    def is_virtual(self) -> bool:
+        return self.total_bytes > 0
 
     @property
     def preset(self) -> Preset | None:
         return PRESETS[self.preset_name] if self.preset_name else None
 
     def virtual_device(self, index: int = 0) -> Device:
-        generic = GENERIC_CUDA.model if self.driver == "cuda" else "generic"
+        generic = GENERIC_CUDA.model if self.backend == "cuda" else "generic"
         model = self.preset.model if self.preset else generic
-        if self.is_generic and self.preset and self.preset.vendor == "ascend":
+        if self.backend == "generic" and self.preset and self.preset.vendor == "ascend":
             # The name is in a baseline's key, and these figures are not the virtual NPU's.
             model = f"generic {model}"
         return Device(model, self.total_bytes, "dry_run" if self.dry_run else "virtual", index)
@@ -113,8 +109,8 @@ def _parse_virtual(details: str, dry_run: bool) -> DeviceSpec:
                 f"each process's context takes {format_size(context)} of a virtual CUDA device; "
                 "ask for more, as in virtual:cuda:4GiB"
             )
-        return DeviceSpec("virtual", total, count, dry_run=dry_run, driver="cuda")
-    return DeviceSpec("virtual", total, count, preset_name, dry_run)
+        return DeviceSpec("cuda", total, count, dry_run=dry_run)
+    return DeviceSpec("generic", total, count, preset_name, dry_run)
 
 
 def _preset_name(name: str) -> str | None:

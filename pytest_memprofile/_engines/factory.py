@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from pytest_memprofile._backends import backend_of
 from pytest_memprofile._data.messages import InstanceTag
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._simulation import execution_mode
 
 __tracebackhide__ = True  # a failing test shows its own frames and the engine's
 
@@ -57,7 +57,7 @@ class _Built:
             gc.collect()  # an earlier instance's garbage would take up room
         recorder.on_change = link.connect(recorder)
         try:
-            with recorder.phase("load"), execution_mode(spec):
+            with recorder.phase("load"), backend_of(spec).execution_mode():
                 self.target = engine.factory()
                 models = modules_in(self.target)
                 recorder.track(models)
@@ -85,7 +85,7 @@ class _Built:
         if arriving:
             recorder.note_input(args, kwargs)
         try:
-            with execution_mode(self._spec):
+            with backend_of(self._spec).execution_mode():
                 result = recorder.call(function, args, kwargs, arriving=arriving, is_direct=direct)
             self._claim_backward(result, self._further_work)
             return result

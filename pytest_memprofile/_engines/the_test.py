@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from pytest_memprofile._backends import backend_of, open_meter
 from pytest_memprofile._data.profile import THE_TEST, Profile
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._meters import open_meter
 from pytest_memprofile._processes import link
 
 if TYPE_CHECKING:  # it imports torch
@@ -43,7 +43,7 @@ class TheTest:
             self._error = f"could not measure the test's own memory: {error}"
 
     def _can_allocate(self) -> bool:
-        package = "torch_npu" if self._spec.is_ascend else "torch"
+        package = backend_of(self._spec).torch_package
         return os.getpid() == self._pid and package in sys.modules
 
     before_instance = open

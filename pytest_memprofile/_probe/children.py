@@ -7,11 +7,11 @@ import threading
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
+from pytest_memprofile._backends import open_meter
 from pytest_memprofile._data.messages import CHILD, PARENT_VARIABLE, Command, Reading
 from pytest_memprofile._data.profile import Device, Profile
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._environment import changed_environment
-from pytest_memprofile._meters import open_meter
 from pytest_memprofile._patching import wrapping
 from pytest_memprofile._probe.threads import running_recorder
 from pytest_memprofile._probe.unowned import Unowned

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pytest_memprofile._backends import backend_of, open_meter
 from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._data.figures import THREADS
 from pytest_memprofile._data.messages import Command, InstanceTag, Reading
@@ -34,7 +35,7 @@ from pytest_memprofile._data.profile import (
 from pytest_memprofile._data.sections import added
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._meters import first_use, open_meter
+from pytest_memprofile._meters import first_use
 from pytest_memprofile._meters.proof import prove
 from pytest_memprofile._meters.protocol import Block
 from pytest_memprofile._probe import layers, thread_limit
@@ -90,15 +91,16 @@ class Recorder:
         if link.unowned:
             link.unowned.before_instance()
         self.spec, self.tag, self._engine = spec, tag, engine
-        self.meter = open_meter(spec)
-        self._shares_a_lock = not spec.is_generic  # with the engine: a vendor allocator's
+        self.backend, self.meter = backend_of(spec), open_meter(spec)
+        self._shares_a_lock = self.backend.has_caching_allocator  # with the engine
         self.account = self.meter.open_account()
         self._tracing = Tracing(self.account)
         self._places = PlaceLog(self.account)
         self._occupancy = OccupancyLog(self.meter, self.account)
         self._shares_process = os.getpid() in link.local_gate
         # On the generic device, the tensors of the rest of vLLM's process are meant for the host.
-        has_the_rest = not self._shares_process and not (spec.is_generic and engine == "vllm")
+        has_host_tensors = self.backend.computes_on_cpu and engine == "vllm"
+        has_the_rest = not self._shares_process and not has_host_tensors
         self.process = RestOfProcess(self.meter if has_the_rest else None)
         self._errors: dict[str, None] = {}
         fail = self._errors.setdefault  # not a method of ours, which the model would keep alive
@@ -427,7 +429,8 @@ class Recorder:
             self._requests = self._new_log(self._host)
             if self._open and self._engine != "vllm":  # whose steps are told apart at its limits
                 self._calls = CallLog(self.account, self._open, self._places, self.meter)
-            self._traced_calls = None if self.spec.is_generic else TracedCalls(self.account)
+            has_history = self.backend.has_caching_allocator
+            self._traced_calls = TracedCalls(self.account) if has_history else None
 
     def queue_request(self) -> None:
         """A request has been handed in, and will arrive later, perhaps with others."""
@@ -564,7 +567,7 @@ class Recorder:
     def _begin(self, name: PhaseName) -> None:
         with self._lock:
             self._active = True
-            if self.spec.is_generic:
+            if self.backend.computes_on_cpu:
                 self.context[THREADS] = str(thread_limit.apply())
             if name in _AFTER_SIZING:
                 self._named = set(self.account.blocks())
@@ -572,7 +575,7 @@ class Recorder:
                 name, self.account, since_last=self.has_threads, places=self._places
             )
             self.layers.begin(name)
-            if name != "init" or self.spec.kind == "virtual":
+            if name != "init" or self.spec.is_virtual:
                 self._tracing.want(self, 1 if name in ("init", "load") else LARGE)
 
     def _end_phase(self) -> None:

@@ -11,7 +11,6 @@ from pytest_memprofile._patching import wrapping
 from pytest_memprofile._probe.layers import LayerLog, running
 from pytest_memprofile._probe.recorder import Recorder
 from pytest_memprofile._processes.steps import steps_of
-from pytest_memprofile._simulation import execution_mode
 
 __tracebackhide__ = True  # a failing test shows its own frames and the engine's
 
@@ -42,7 +41,7 @@ def shield_this_thread(recorder: Recorder) -> None:
     On the generic device, a thread that is charged to nobody works for whoever began last. That
     must not make the test's own tensors those of an instance whose thread is running.
     """
-    if running.log is not None or not recorder.spec.is_generic:
+    if running.log is not None or not recorder.backend.computes_on_cpu:
         return
     if _at_work and _this.shield is None and threading.current_thread() is threading.main_thread():
         from pytest_memprofile._meters.native.library import scope
@@ -66,7 +65,7 @@ def _charged(recorder: Recorder, function: Callable[..., Any], /, *args: Any, **
         return function(*args, **kwargs)
     recorder.indirect_work |= recorder.layers.phase == "requests"
     try:
-        with recorder.charged(), execution_mode(recorder.spec):
+        with recorder.charged(), recorder.backend.execution_mode():
             return function(*args, **kwargs)
     finally:
         shield_this_thread(recorder)

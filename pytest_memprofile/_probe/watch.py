@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pytest_memprofile._backends import backend_of
 from pytest_memprofile._data.messages import InstanceTag
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
@@ -17,7 +18,6 @@ from pytest_memprofile._probe.interception import around_forward, around_module_
 from pytest_memprofile._probe.recorder import Recorder
 from pytest_memprofile._probe.stacks import compiles_its_inside, find_stacks
 from pytest_memprofile._processes import link
-from pytest_memprofile._simulation import execution_mode
 
 
 @contextlib.contextmanager
@@ -44,7 +44,7 @@ def watching(spec: DeviceSpec, tag: InstanceTag, module: object) -> Iterator[Rec
         undo.append(around_forward(module, requests.forward))
     undo += [around_forward(part, requests.method) for part in _parts(module)]
     try:
-        with recorder.charged(), execution_mode(spec):
+        with recorder.charged(), backend_of(spec).execution_mode():
             recorder.begin_requests()
             yield recorder
     finally:

@@ -57,7 +57,7 @@ class SeparateProcess:
         self.alive = True
         env = {**os.environ, **self._env}
         # A driver may not survive a fork, so on hardware nothing is imported ahead of it.
-        imports = engine.imports if spec.kind == "virtual" else ()
+        imports = engine.imports if spec.is_virtual else ()
         try:
             with their_control, their_channel:
                 ends = [their_control.fileno(), their_channel.fileno(), self._fault_log.fileno()]

@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from pytest_memprofile._backends import backend_of, cards_of
 from pytest_memprofile._baselines import BaselineStore, recordable
 from pytest_memprofile._baselines.unrecorded import BY_CHOICE, why_not_recorded
 from pytest_memprofile._checks import OF_WORKLOAD
@@ -15,7 +16,6 @@ from pytest_memprofile._data.profile import MODE_NAMES
 from pytest_memprofile._data.report import Report
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._devices.visible import visible_devices
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._printable import log_line
 from pytest_memprofile._reports import write_report
@@ -50,14 +50,14 @@ class Controller:
         spec, settings = self._spec, self._settings
         doing = "updating baselines" if settings.update else "gating"
         doing = "reporting only" if settings.report_only and not settings.update else doing
-        if spec.kind != "virtual":
-            return f"memprofile: {doing} on {spec.kind} (real device)"
+        if not spec.is_virtual:
+            return f"memprofile: {doing} on {cards_of(spec).product} (real device)"
         device = spec.virtual_device()
         count = f"{spec.count} × " if spec.count > 1 else ""
         size = f"{count}{device.model} {format_size(device.total_bytes)}"
         header = f"memprofile: {doing} on {size} ({MODE_NAMES[device.mode]})"
-        if spec.driver:
-            header += ", a virtual driver that leaves out workspaces and graphs' own cost"
+        if left_out := backend_of(spec).left_out:
+            header += f", a virtual driver that leaves out {left_out}"
         return header
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -134,11 +134,11 @@ class Controller:
     def _update_baselines(self, report: Report) -> None:
         settings = self._settings
         spec, device, cards = self._spec, None, 1
-        if spec.kind == "virtual":
+        if spec.is_virtual:
             device, cards = spec.virtual_device().label, spec.count
         else:
             with contextlib.suppress(MemprofileError):  # a failing driver must not cost the update
-                cards = len(visible_devices(spec.kind))
+                cards = len(cards_of(spec).visible_devices())
         # Before the update, whose new files would make a wrong root look right.
         try:
             modules = self._collection.whole_modules()

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from pytest_memprofile._devices.leases import DeviceLeases
+from pytest_memprofile._backends.leases import DeviceLeases
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._errors import MemprofileError
@@ -13,7 +13,7 @@ _WAIT_SECONDS = 4 * 3600.0  # others' whole suites may be ahead
 class DeviceUse:
     def __init__(self, spec: DeviceSpec, *, in_parallel: bool) -> None:
         self._leases = DeviceLeases(spec)
-        self._is_virtual = spec.kind == "virtual"
+        self._is_virtual = spec.is_virtual
         self._in_parallel = in_parallel
         self._environment = contextlib.ExitStack()
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from pytest_memprofile._backends import backend_of
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines import AROUND_INSTANCES
 from pytest_memprofile._errors import MemprofileError, NoWeights
 from pytest_memprofile._processes.transport import ChildTraceback
-from pytest_memprofile._simulation.refusals import missing_for_lack_of_cann
 
 # An error that came through one of these was raised by a model or its engine.
 _ENGINE_PACKAGES = ("vllm", "vllm_ascend", "torch_npu", "torch.nn")
@@ -44,8 +44,7 @@ def where_it_stopped(error: BaseException, module: Path) -> str:
 def not_simulated(error: BaseException, spec: DeviceSpec, *, has_engines: bool) -> list[str]:
     """What the test asked for that a virtual device cannot give it."""
     reasons = [str(cause) for cause in _causes(error) if isinstance(cause, NoWeights)]
-    if spec.driver == "ascend":
-        reasons += filter(None, (missing_for_lack_of_cann(str(cause)) for cause in _causes(error)))
+    reasons += filter(None, map(backend_of(spec).not_simulated, map(str, _causes(error))))
     if spec.dry_run and not has_engines and _came_through(error, ["torch.testing"]):
         reasons.append("it starts no engine, and compares values that a dry run does not compute")
     return reasons

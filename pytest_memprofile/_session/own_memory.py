@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from pytest_memprofile._backends import backend_of
 from pytest_memprofile._baselines import BaselineStore
 from pytest_memprofile._data.figures import THREADS
 from pytest_memprofile._data.messages import THREADS_VARIABLE
@@ -26,14 +27,15 @@ class OwnMemory:
         self._spec, self._store = spec, store
         self._test: TheTest | None = None
         self._shared_fixtures: set[str] = set()
-        if spec.is_generic:  # a device's allocator remembers what came before, and this one cannot
+        self._is_on_cpu = backend_of(spec).computes_on_cpu
+        if not backend_of(spec).has_caching_allocator:  # which remembers what came before
             when_imported("torch", self._open)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> _Wrapper:
         __tracebackhide__ = True
         self._end()
-        if self._spec.is_generic:
+        if self._is_on_cpu:
             os.environ[THREADS_VARIABLE] = self._threads_of(collected_id(item))
         if "benchmark" not in getattr(item, "fixturenames", ()):  # timed rounds run unmeasured
             link.unowned = self._test = TheTest(self._spec)
@@ -56,7 +58,7 @@ class OwnMemory:
 
     def profile(self, instances: list[Profile], *, body_passed: bool) -> Profile | None:
         # On the generic device, its tensors cannot be told from those of vLLM's front end.
-        has_front_end = self._spec.is_generic and any(p.engine == "vllm" for p in instances)
+        has_front_end = self._is_on_cpu and any(p.engine == "vllm" for p in instances)
         if self._test is None or has_front_end:
             return None
         fixtures = {n: v for n, v in link.test_objects().items() if n not in self._shared_fixtures}

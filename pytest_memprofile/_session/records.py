@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from pytest_memprofile._backends import cards_of
 from pytest_memprofile._baselines import BaselineStore
 from pytest_memprofile._baselines.file_format import Entries, Key
 from pytest_memprofile._baselines.layout import split_id
@@ -51,7 +52,7 @@ class Records:
         self._collection = collection
         self.own_memory = OwnMemory(spec, store)
         # A real device's label is not known until something has been measured on it.
-        self._devices = {spec.virtual_device().label} if spec.kind == "virtual" else set()
+        self._devices = {spec.virtual_device().label} if spec.is_virtual else set()
 
     def judged(
         self, blank: TestRecord, uses: Sequence[Use], marked: MarkerOptions, *, counts: bool
@@ -243,7 +244,7 @@ class Records:
         if self._devices:
             return label in self._devices
         is_real = label.endswith(f"({MODE_NAMES['hardware']})")
-        return is_real and ("ascend" in label.lower()) == (self._spec.kind == "npu")
+        return is_real and cards_of(self._spec).makes(label)
 
     def _with_remedies(self, verdicts: Sequence[Verdict], target: str) -> tuple[Verdict, ...]:
         blocking = sorted({v.check for v in verdicts if v.fails and not v.needs_baseline})

@@ -23,15 +23,13 @@ class RunEnvironment:
         self._pid = os.getpid()
         self._folder = folder = self._undo.enter_context(run_folder(parent))
         # A virtual device is this process's own, so parallel workers never share one.
-        self.spec = replace(spec, ledger=str(folder / "ledger")) if spec.kind == "virtual" else spec
+        self.spec = replace(spec, ledger=str(folder / "ledger")) if spec.is_virtual else spec
         self.probes = ProbeRegistry(folder / "probes")
         self._undo.callback(self.probes.close)
         variables = {**device_environment(self.spec), PROBE_VARIABLE: str(folder / "probes")}
         variables[LIMITS_VARIABLE] = "0"
         if models:
             variables[MODELS_VARIABLE] = models
-        if spec.kind == "cuda":  # or torch.cuda.is_available() would fix the devices before a lease
-            variables["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         self._undo.enter_context(changed_environment(variables))
         join_run()
 
@@ -59,7 +57,7 @@ class RunEnvironment:
 
 def excluded_by_vllm_plugins(spec: DeviceSpec, allowed: str | None) -> str | None:
     """The complaint, if this value of VLLM_PLUGINS keeps the gate out of vLLM."""
-    needed = ["memprofile", *(["memprofile_virtual"] if spec.kind == "virtual" else [])]
+    needed = ["memprofile", *(["memprofile_virtual"] if spec.is_virtual else [])]
     if allowed is None or set(needed) <= set(allowed.split(",")):
         return None
     return f"VLLM_PLUGINS={allowed!r} shuts the gate out of vLLM; add {','.join(needed)} to it"

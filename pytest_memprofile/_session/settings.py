@@ -12,9 +12,9 @@ from typing import Any, Literal
 import msgspec
 import pytest
 
+from pytest_memprofile._backends.detect import resolve_device
 from pytest_memprofile._data.faults import parse_reason
 from pytest_memprofile._data.policy import Policy
-from pytest_memprofile._devices.detect import resolve_device
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._session.config_file import Given, read_keys

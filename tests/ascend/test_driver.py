@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_memprofile import MemprofileError
-from pytest_memprofile._devices.detect import resolve_device
+from pytest_memprofile._backends.detect import resolve_device
 from pytest_memprofile._devices.presets import PRESETS
 from pytest_memprofile._devices.spec import parse_device
 from pytest_memprofile._simulation.ascend.chips import chip_of
@@ -87,30 +87,30 @@ def install(tmp_path, monkeypatch):
     return install
 
 
-def driver_of(device):
-    return resolve_device(device, dry_run=True).driver
+def backend_for(device):
+    return resolve_device(device, dry_run=True).backend
 
 
 def test_an_ascend_preset_is_generic_without_torch_npu(install):
     install()
-    assert driver_of("virtual:910b3") is None
+    assert backend_for("virtual:910b3") == "generic"
 
 
 def test_the_driver_serves_ascend_presets_only(install, monkeypatch):
     install("torch-npu", "vllm-ascend")
-    assert [driver_of(f"virtual:{name}") for name in ("a3", "h100", "4GiB")] == [
-        "ascend",
-        None,
-        None,
+    assert [backend_for(f"virtual:{name}") for name in ("a3", "h100", "4GiB")] == [
+        "npu",
+        "generic",
+        "generic",
     ]
     monkeypatch.setenv("VLLM_PLUGINS", "memprofile,memprofile_virtual")
-    assert driver_of("virtual:a3") is None
+    assert backend_for("virtual:a3") == "generic"
 
 
 def test_vllm_ascend_without_torch_npu_is_an_error(install):
     install("vllm-ascend")
     with pytest.raises(MemprofileError, match="without torch-npu"):
-        driver_of("virtual:910b3")
+        backend_for("virtual:910b3")
 
 
 @pytest.mark.parametrize("preset", [name for name, p in PRESETS.items() if p.vendor == "ascend"])

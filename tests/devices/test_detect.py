@@ -5,10 +5,10 @@ from types import ModuleType
 
 import pytest
 
+from pytest_memprofile._backends import cards_of
+from pytest_memprofile._backends.detect import resolve_device
 from pytest_memprofile._data.sizes import GiB
-from pytest_memprofile._devices.detect import resolve_device
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._devices.visible import visible_devices
 from pytest_memprofile._errors import MemprofileError
 from tests.devices.stand_in_drivers import NvmlError, install_npu_smi, install_nvml, install_program
 
@@ -40,22 +40,22 @@ def auto():
 
 
 def test_auto_is_virtual_without_an_accelerator():
-    assert auto() == DeviceSpec("virtual", 4 * GiB)
+    assert auto() == DeviceSpec("generic", 4 * GiB)
 
 
 def test_auto_prefers_the_npu_and_passes_over_what_is_hidden(npus, gpus, monkeypatch):
-    assert auto().kind == "npu"
+    assert auto() == DeviceSpec("npu")
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "")
-    assert auto().kind == "cuda"
+    assert auto() == DeviceSpec("cuda")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
-    assert auto().kind == "virtual"
+    assert auto().is_virtual
     with pytest.raises(MemprofileError, match="CUDA_VISIBLE_DEVICES hides every"):
         resolve_device("cuda", dry_run=False)
 
 
 def test_a_dry_run_is_virtual_even_beside_a_broken_device(machine):
     (machine / "davinci0").touch()
-    assert resolve_device(" AUTO ", dry_run=True) == DeviceSpec("virtual", 4 * GiB, dry_run=True)
+    assert resolve_device(" AUTO ", dry_run=True) == DeviceSpec("generic", 4 * GiB, dry_run=True)
 
 
 @pytest.mark.parametrize("kind", ["npu", "cuda"])
@@ -118,7 +118,9 @@ def test_a_gpu_with_a_cpu_build_of_torch(gpus, machine):
 def test_visible_devices(npus, gpus, monkeypatch, kind, variable, identities):
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", variable)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", variable)
-    assert [device.identity for device in visible_devices(kind)] == identities
+    assert [
+        device.identity for device in cards_of(DeviceSpec(kind)).visible_devices()
+    ] == identities
 
 
 @pytest.mark.parametrize(
@@ -137,7 +139,7 @@ def test_detecting_and_leasing_import_no_torch(npus, machine):
     (machine / "torch_npu.py").write_text("raise SystemExit('imported')")
     script = (
         "import sys\n"
-        "from pytest_memprofile._devices import detect, leases\n"
+        "from pytest_memprofile._backends import detect, leases\n"
         "print(leases.DeviceLeases(detect.resolve_device('npu', dry_run=False)).acquire(2, 5))\n"
         "assert 'torch' not in sys.modules"
     )

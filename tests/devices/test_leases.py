@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from pytest_memprofile._backends import leases
+from pytest_memprofile._backends.host_locks import FILE_VARIABLE, HostLocks
+from pytest_memprofile._backends.leases import DeviceLeases
 from pytest_memprofile._data.sizes import GiB
-from pytest_memprofile._devices import leases
-from pytest_memprofile._devices.host_locks import FILE_VARIABLE, HostLocks
-from pytest_memprofile._devices.leases import DeviceLeases
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
 from tests.devices.stand_in_drivers import install_npu_smi, install_nvml
@@ -253,7 +253,7 @@ def test_gpus_keep_the_names_that_the_user_gave_them(machine, monkeypatch):
 
 
 def test_virtual_devices_need_no_lease():
-    own = DeviceLeases(DeviceSpec("virtual", GiB, 2))
+    own = DeviceLeases(DeviceSpec("generic", GiB, 2))
     assert (own.visible_count, own.acquire(2, 0)) == (2, {})
     own.release()
     with pytest.raises(MemprofileError, match="virtual:4GiBx3"):

@@ -4,8 +4,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from pytest_memprofile._backends.npu import npu_smi
 from pytest_memprofile._data.sizes import MiB
-from pytest_memprofile._devices import npu_smi
 from pytest_memprofile._errors import MemprofileError
 from tests.devices.stand_in_drivers import install_program, npu_smi_text
 

@@ -1,8 +1,8 @@
 import pytest
 
+from pytest_memprofile._backends.detect import resolve_device
 from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._devices import host
-from pytest_memprofile._devices.detect import resolve_device
 from pytest_memprofile._devices.presets import PRESETS
 from pytest_memprofile._devices.spec import DeviceSpec, parse_device, spec_from_environment
 from pytest_memprofile._errors import MemprofileError
@@ -13,17 +13,17 @@ from pytest_memprofile._errors import MemprofileError
     [
         ("npu", DeviceSpec("npu")),
         (" CUDA ", DeviceSpec("cuda")),
-        ("virtual", DeviceSpec("virtual", 4 * GiB)),
-        ("virtual:512MiB", DeviceSpec("virtual", 512 * MiB)),
-        ("Virtual: 1.5 gib x 2", DeviceSpec("virtual", 1536 * MiB, 2)),
-        ("virtual:910B3", DeviceSpec("virtual", PRESETS["910b3"].total_bytes, 1, "910b3")),
-        ("virtual:910b3:8GiBx4", DeviceSpec("virtual", 8 * GiB, 4, "910b3")),
-        ("virtual:2Gix2", DeviceSpec("virtual", 2 * GiB, 2)),
-        ("virtual:1048576", DeviceSpec("virtual", MiB)),
-        ("virtual:cuda", DeviceSpec("virtual", 4 * GiB, driver="cuda")),
-        ("virtual:CUDAx2", DeviceSpec("virtual", 4 * GiB, 2, driver="cuda")),
-        ("virtual:cuda:80GiBx8", DeviceSpec("virtual", 80 * GiB, 8, driver="cuda")),
-        ("virtual:h100", DeviceSpec("virtual", PRESETS["h100"].total_bytes, 1, "h100")),
+        ("virtual", DeviceSpec("generic", 4 * GiB)),
+        ("virtual:512MiB", DeviceSpec("generic", 512 * MiB)),
+        ("Virtual: 1.5 gib x 2", DeviceSpec("generic", 1536 * MiB, 2)),
+        ("virtual:910B3", DeviceSpec("generic", PRESETS["910b3"].total_bytes, 1, "910b3")),
+        ("virtual:910b3:8GiBx4", DeviceSpec("generic", 8 * GiB, 4, "910b3")),
+        ("virtual:2Gix2", DeviceSpec("generic", 2 * GiB, 2)),
+        ("virtual:1048576", DeviceSpec("generic", MiB)),
+        ("virtual:cuda", DeviceSpec("cuda", 4 * GiB)),
+        ("virtual:CUDAx2", DeviceSpec("cuda", 4 * GiB, 2)),
+        ("virtual:cuda:80GiBx8", DeviceSpec("cuda", 80 * GiB, 8)),
+        ("virtual:h100", DeviceSpec("generic", PRESETS["h100"].total_bytes, 1, "h100")),
     ],
 )
 def test_forms(text, spec):
@@ -74,8 +74,8 @@ def test_bad_forms(text, complaint):
 )
 def test_a_card_by_any_of_its_names(name, preset):
     total = PRESETS[preset].total_bytes
-    assert parse_device(f"virtual:{name}") == DeviceSpec("virtual", total, 1, preset)
-    assert parse_device(f"virtual:{name} x2") == DeviceSpec("virtual", total, 2, preset)
+    assert parse_device(f"virtual:{name}") == DeviceSpec("generic", total, 1, preset)
+    assert parse_device(f"virtual:{name} x2") == DeviceSpec("generic", total, 2, preset)
 
 
 def test_a_dry_run_needs_a_virtual_device():
@@ -84,7 +84,7 @@ def test_a_dry_run_needs_a_virtual_device():
 
 
 def test_a_spec_travels_in_the_environment(monkeypatch):
-    spec = DeviceSpec("virtual", GiB, 2, "910b3", dry_run=True, ledger="/a b/内存")
+    spec = DeviceSpec("generic", GiB, 2, "910b3", dry_run=True, ledger="/a b/内存")
     for name, value in spec.environment().items():
         monkeypatch.setenv(name, value)
     assert spec_from_environment() == spec

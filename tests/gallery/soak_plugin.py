@@ -11,7 +11,7 @@ from pytest_memprofile._session.fixture import Memprofile
 NEIGHBOUR = """
 import random, sys, torch
 from pytest_memprofile._devices.spec import spec_from_environment
-from pytest_memprofile._meters import open_meter
+from pytest_memprofile._backends import open_meter
 open_meter(spec_from_environment()).open_account().enter()
 for line in sys.stdin:
     held = torch.empty(random.randrange(64 << 20), dtype=torch.uint8)

@@ -8,9 +8,9 @@ from pytest_memprofile._devices.spec import spec_from_environment
 KiB, MiB = 2**10, 2**20
 
 _SPEC = spec_from_environment()
-ON_HARDWARE = bool(_SPEC) and _SPEC.kind != "virtual"
+ON_HARDWARE = bool(_SPEC) and not _SPEC.is_virtual
 # Where the run's driver wants its tensors. With none, torch's default will do.
-ON = _SPEC.kind if ON_HARDWARE else {"cuda": "cuda", "ascend": "npu"}.get(_SPEC and _SPEC.driver)
+ON = _SPEC.backend if _SPEC and _SPEC.backend != "generic" else None
 
 
 class Block(nn.Module):

@@ -10,17 +10,18 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from pytest_memprofile._backends import open_meter
+from pytest_memprofile._backends.detect import resolve_device
 from pytest_memprofile._data.sizes import GiB
-from pytest_memprofile._devices.detect import resolve_device
 from pytest_memprofile._devices.spec import DeviceSpec, spec_from_environment
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._meters import open_meter
 from pytest_memprofile._meters.native import library as native
 from pytest_memprofile._meters.protocol import Meter
 from tests.meters import forked, native_statistics
 
 SPEC = spec_from_environment()
-DRIVER = SPEC and SPEC.driver  # the stand-in that --memprofile-device has put under this pytest
+# The stand-in that --memprofile-device has put under this pytest.
+DRIVER = SPEC.backend if SPEC and SPEC.is_virtual and SPEC.backend != "generic" else None
 only_on_cuda = pytest.mark.skipif(DRIVER != "cuda", reason="needs the stand-in CUDA driver")
 
 
@@ -35,7 +36,7 @@ class Rig:
     @property
     def api(self):
         """torch.cuda or torch.npu."""
-        return self.meter.backend.api
+        return self.meter.allocator.api
 
     def allocate(self, size):
         return torch.empty(size, dtype=torch.uint8, device=self.meter.tensor_device_type)
@@ -117,7 +118,7 @@ def build_rig(name, folder):
         return _hardware(name)
     if name != "cpu":
         return _accelerator(open_meter(SPEC), SPEC.count)
-    spec = DeviceSpec("virtual", 2 * GiB, 2, ledger=str(folder / "ledger"))
+    spec = DeviceSpec("generic", 2 * GiB, 2, ledger=str(folder / "ledger"))
     engine = native_statistics.memory_stats, native_statistics.reset_peak
     return Rig(open_meter(spec), spec.count, native.library().mp_select_device, *engine)
 
@@ -129,13 +130,13 @@ def _hardware(kind):
         if "this machine has no" not in str(error):
             raise
         pytest.skip(f"no {kind} hardware")
-    rig = _accelerator(meter, meter.backend.device_count())
+    rig = _accelerator(meter, meter.allocator.device_count())
     rig.select(0)
     rig.api.empty_cache()
     return rig
 
 
 def _accelerator(meter, count):
-    api = meter.backend.api
+    api = meter.allocator.api
     engine = api.memory_stats_as_nested_dict, api.reset_peak_memory_stats
     return Rig(meter, count, api.set_device, *engine)

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 import torch
 
+from pytest_memprofile._backends.npu.allocator import NpuAllocator
 from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters.accelerator import history
 from pytest_memprofile._meters.accelerator.attribution import STEADY_AFTER_TURNS
-from pytest_memprofile._meters.accelerator.backend import NpuBackend
 from pytest_memprofile._meters.accelerator.counters import Counters
 from pytest_memprofile._meters.proof import prove
 from tests.meters import forked
@@ -37,7 +37,7 @@ def test_nothing_but_bind_initialises_the_device(stand_in):
         account.bind()
         kept = stand_in.allocate(5)
         account.usage()
-    assert isinstance(stand_in.meter.backend.process_bytes(0, 0), str)  # not listed on device 0
+    assert isinstance(stand_in.meter.allocator.process_bytes(0, 0), str)  # not listed on device 0
     assert [(block.size, bool(block.line)) for block in account.blocks()] == [(kept.nbytes, True)]
     assert account.device == SPEC.virtual_device(1)
 
@@ -60,9 +60,9 @@ def test_a_lone_worker_takes_few_snapshots_and_asks_no_driver(stand_in, monkeypa
     with charged(account):
         weights = stand_in.allocate(GiB)
     make_steady(stand_in, account)
-    backend = stand_in.meter.backend
-    snapshots = count_calls(monkeypatch, backend, "snapshot")
-    asked = [count_calls(monkeypatch, backend, name) for name in ("process_bytes", "used_bytes")]
+    allocator = stand_in.meter.allocator
+    snapshots = count_calls(monkeypatch, allocator, "snapshot")
+    asked = [count_calls(monkeypatch, allocator, name) for name in ("process_bytes", "used_bytes")]
     with ThreadPoolExecutor(1) as other_thread:
         for step in range(1, 200):
             with charged(account):
@@ -90,7 +90,7 @@ def test_a_strangers_frees_between_steps_do_not_hide_a_leak(stand_in):
 
 def test_two_engines_taking_turns_never_ask_the_driver(stand_in, monkeypatch):
     accounts = stand_in.account(), stand_in.account()
-    asked = count_calls(monkeypatch, stand_in.meter.backend, "process_bytes")
+    asked = count_calls(monkeypatch, stand_in.meter.allocator, "process_bytes")
     for step in range(20):
         with charged(accounts[step % 2]):
             stand_in.allocate_outside_torch(2 * MiB)
@@ -331,21 +331,23 @@ def test_a_users_history_is_neither_wiped_nor_stopped(stand_in, user_first):
         kept = stand_in.allocate(123)
     assert "rigs.py" in account.blocks()[0].line
     account.close()
-    assert stand_in.meter.backend.is_recording()
-    events = stand_in.meter.backend.snapshot()["device_traces"][0]
+    assert stand_in.meter.allocator.is_recording()
+    events = stand_in.meter.allocator.snapshot()["device_traces"][0]
     assert [event["size"] for event in events if event["action"] == "alloc"] == [kept.nbytes]
 
 
 def test_the_history_is_no_growth_of_host_memory(stand_in, monkeypatch):
-    backend = stand_in.meter.backend
+    allocator = stand_in.meter.allocator
     with charged(stand_in.account()) as account:
         account.trace(1)
         stand_in.allocate(9000)
         stand_in.meter.host_bytes_of_device()
-        assert "alloc" not in {event["action"] for event in backend.snapshot()["device_traces"][0]}
+        assert "alloc" not in {
+            event["action"] for event in allocator.snapshot()["device_traces"][0]
+        }
         assert [block.size for block in account.take_peak_blocks()] == [9000]
         account.trace(None)
-        snapshots = count_calls(monkeypatch, backend, "snapshot")
+        snapshots = count_calls(monkeypatch, allocator, "snapshot")
         stand_in.allocate(9000)
         stand_in.meter.host_bytes_of_device()
         assert snapshots == []
@@ -357,9 +359,9 @@ def test_history_runs_only_while_someone_traces(stand_in):
         with charged(account):
             account.trace(1)
     first.close()
-    assert stand_in.meter.backend.is_recording()
+    assert stand_in.meter.allocator.is_recording()
     second.close()
-    assert not stand_in.meter.backend.is_recording()
+    assert not stand_in.meter.allocator.is_recording()
 
 
 def test_an_idle_owner_keeps_no_history_on_for_a_busy_one(stand_in):
@@ -367,7 +369,7 @@ def test_an_idle_owner_keeps_no_history_on_for_a_busy_one(stand_in):
     with charged(idle):
         idle.trace(1)
     with charged(busy):
-        assert not stand_in.meter.backend.is_recording()
+        assert not stand_in.meter.allocator.is_recording()
     with charged(idle):
         kept = stand_in.allocate(123)
     assert [(b.size, "rigs.py" in b.line) for b in idle.blocks()] == [(kept.nbytes, True)]
@@ -384,12 +386,12 @@ def test_a_peak_that_the_history_no_longer_reaches_is_not_explained(stand_in, mo
 
 
 def test_an_operators_workspace_in_the_history_is_no_allocation(stand_in, monkeypatch):
-    def as_with_a_task_queue(real=stand_in.meter.backend.snapshot):
+    def as_with_a_task_queue(real=stand_in.meter.allocator.snapshot):
         snapshot, actions = real(), ("workspace_snapshot", "segment_alloc", "alloc")
         snapshot["device_traces"][0][:0] = [{"action": a, "addr": 64, "size": GiB} for a in actions]
         return snapshot
 
-    monkeypatch.setattr(stand_in.meter.backend, "snapshot", as_with_a_task_queue)
+    monkeypatch.setattr(stand_in.meter.allocator, "snapshot", as_with_a_task_queue)
     with charged(stand_in.account()) as account:
         account.trace(1)
         stand_in.allocate(500)
@@ -410,14 +412,14 @@ def test_owners_in_two_threads_at_once_are_reported(stand_in):
 
 
 def test_what_is_allocated_just_before_a_snapshot_is_counted_once(stand_in, monkeypatch):
-    def snapshot_after_a_helpers_allocation(real=stand_in.meter.backend.snapshot):
+    def snapshot_after_a_helpers_allocation(real=stand_in.meter.allocator.snapshot):
         kept.append(stand_in.allocate(700))
         return real()
 
     with charged(stand_in.account()) as account:
         kept = [stand_in.allocate(50)]
         with monkeypatch.context() as patch:
-            patch.setattr(stand_in.meter.backend, "snapshot", snapshot_after_a_helpers_allocation)
+            patch.setattr(stand_in.meter.allocator, "snapshot", snapshot_after_a_helpers_allocation)
             account.blocks()
         assert account.reader()() == account.take_peak() == 750
 
@@ -459,7 +461,7 @@ def test_the_proof_fails_where_the_statistics_are_wrong(stand_in, monkeypatch, f
 
 def test_the_full_proof_fails_where_free_memory_does_not_move(stand_in, monkeypatch):
     stand_in.select(0)
-    monkeypatch.setattr(stand_in.meter.backend.api, "mem_get_info", lambda index: (GiB, 2 * GiB))
+    monkeypatch.setattr(stand_in.meter.allocator.api, "mem_get_info", lambda index: (GiB, 2 * GiB))
     with pytest.raises(MemprofileError, match="grow by 0 B for 256 MiB"):
         prove(stand_in.meter, quick=False)
 
@@ -468,7 +470,7 @@ def test_an_allocator_without_snapshots_is_an_error(stand_in, monkeypatch):
     def refuse():
         raise RuntimeError("cudaMallocAsync does not yet support snapshot")
 
-    monkeypatch.setattr(stand_in.meter.backend.api.memory, "_snapshot", refuse)
+    monkeypatch.setattr(stand_in.meter.allocator.api.memory, "_snapshot", refuse)
     with pytest.raises(MemprofileError, match="cannot list its blocks"):
         prove(stand_in.meter, quick=True)
 
@@ -476,4 +478,4 @@ def test_an_allocator_without_snapshots_is_an_error(stand_in, monkeypatch):
 def test_a_missing_torch_npu_is_an_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", None)
     with pytest.raises(MemprofileError, match="cannot import torch_npu"):
-        NpuBackend(DeviceSpec("npu"))
+        NpuAllocator(DeviceSpec("npu"))

@@ -12,9 +12,9 @@ import psutil
 import pytest
 import torch
 
+from pytest_memprofile._backends.cuda import nvml
+from pytest_memprofile._backends.host_locks import FILE_VARIABLE
 from pytest_memprofile._data.sizes import GiB, MiB
-from pytest_memprofile._devices import nvml
-from pytest_memprofile._devices.host_locks import FILE_VARIABLE
 from pytest_memprofile._devices.presets import GENERIC_CUDA
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._simulation import cuda

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from pytest_memprofile._backends import open_meter
 from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._meters import open_meter
 from pytest_memprofile._meters.native import library as native
 from pytest_memprofile._meters.sites import SiteTable
 from tests.meters.rigs import charged
@@ -122,7 +122,7 @@ def test_a_full_device_raises_torchs_error_and_counts_nothing(cpu, size):
 
 def test_what_the_host_cannot_back_is_refused_unless_it_stays_untouched(monkeypatch, tmp_path):
     monkeypatch.setattr(native, "host_memory_bytes", lambda: GiB)
-    meter = open_meter(DeviceSpec("virtual", 8 * GiB, ledger=str(tmp_path / "ledger")))
+    meter = open_meter(DeviceSpec("generic", 8 * GiB, ledger=str(tmp_path / "ledger")))
     with charged(meter.open_account()):
         with pytest.raises(torch.OutOfMemoryError, match="this host does not"):
             torch.empty(GiB, dtype=torch.uint8)
@@ -144,12 +144,12 @@ def test_processes_share_the_device_and_a_killed_one_gives_its_share_back(cpu):
 
 
 def test_a_fresh_interpreter_joins_through_the_environment(tmp_path):
-    spec = DeviceSpec("virtual", GiB, ledger=str(tmp_path / "a ledger 内存"))
+    spec = DeviceSpec("generic", GiB, ledger=str(tmp_path / "a ledger 内存"))
     with charged(open_meter(spec).open_account()):
         kept = torch.empty(1234, dtype=torch.uint8)
     script = (
         "from pytest_memprofile._devices.spec import spec_from_environment as spec\n"
-        "from pytest_memprofile._meters import open_meter\n"
+        "from pytest_memprofile._backends import open_meter\n"
         "print(open_meter(spec()).device_used_bytes(0))"
     )
     environment = {**os.environ, **spec.environment()}
@@ -183,7 +183,7 @@ def test_a_hopeless_request_is_never_seen_by_another_process(cpu):
 
 
 def test_a_ledger_that_cannot_be_opened_is_an_error(tmp_path):
-    spec = DeviceSpec("virtual", GiB, ledger=str(tmp_path / "absent" / "ledger"))
+    spec = DeviceSpec("generic", GiB, ledger=str(tmp_path / "absent" / "ledger"))
     with pytest.raises(MemprofileError, match="No such file or directory; set TMPDIR"):
         open_meter(spec)
     assert open_meter(dataclasses.replace(spec, ledger=str(tmp_path / "ledger")))

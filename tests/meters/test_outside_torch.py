@@ -8,13 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from pytest_memprofile._backends.cuda import nvml
+from pytest_memprofile._backends.npu import npu_smi
+from pytest_memprofile._backends.npu.allocator import NpuAllocator
 from pytest_memprofile._data.sizes import GiB, MiB
-from pytest_memprofile._devices import npu_smi, nvml
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters import first_use
 from pytest_memprofile._meters.accelerator import own_row
-from pytest_memprofile._meters.accelerator.backend import NpuBackend
 from pytest_memprofile._meters.accelerator.own_row import OwnRow, Row
 from tests.devices.stand_in_drivers import npu_smi_text
 from tests.meters.rigs import Neighbour, charged, count_calls, only_on_cuda
@@ -88,7 +89,7 @@ def test_another_thread_can_ask_and_makes_no_context_elsewhere(stand_in, index):
     grow(stand_in, account, 40 * MiB)
     with ThreadPoolExecutor(1) as other_thread:
         assert other_thread.submit(outside, account).result() == about(40 * MiB)
-    assert isinstance(stand_in.meter.backend.process_bytes(1 - index, 0), str)  # not listed there
+    assert isinstance(stand_in.meter.allocator.process_bytes(1 - index, 0), str)  # not listed there
 
 
 def test_a_context_on_another_device_is_the_processs_owners(stand_in):
@@ -97,7 +98,7 @@ def test_a_context_on_another_device_is_the_processs_owners(stand_in):
     stand_in.api.synchronize()
     stand_in.select(1)
     account = stand_in.account(owns_process=True)
-    assert account.elsewhere()[0] == stand_in.meter.backend.process_bytes(0, 0) > 0
+    assert account.elsewhere()[0] == stand_in.meter.allocator.process_bytes(0, 0) > 0
     assert first_use.lines[0].endswith("in test_a_context_on_another_device_is_the_processs_owners")
     assert stand_in.account(owns_process=False).elsewhere() == {0: 0}
 
@@ -118,7 +119,7 @@ def test_growth_between_turns_is_the_processs_owners(stand_in):
 def test_a_leak_in_every_step_is_counted_and_can_be_sampled(stand_in, monkeypatch, owns_process):
     account = stand_in.account(owns_process)
     (before,) = outside(account)
-    asked = count_calls(monkeypatch, stand_in.meter.backend, "process_bytes")
+    asked = count_calls(monkeypatch, stand_in.meter.allocator, "process_bytes")
     samples = []
     for _ in range(50):
         with charged(account):
@@ -162,12 +163,12 @@ def test_sleep_unmaps_what_torch_still_counts(stand_in):
 
 
 def test_a_tensor_made_while_the_driver_answers_is_not_outside_torch(stand_in, monkeypatch):
-    def answer_after_an_allocation(*args, real=stand_in.meter.backend.process_bytes):
+    def answer_after_an_allocation(*args, real=stand_in.meter.allocator.process_bytes):
         kept.append(stand_in.allocate(300 * MiB))
         return real(*args)
 
     kept = []
-    monkeypatch.setattr(stand_in.meter.backend, "process_bytes", answer_after_an_allocation)
+    monkeypatch.setattr(stand_in.meter.allocator, "process_bytes", answer_after_an_allocation)
     with charged(stand_in.account(owns_process=True)) as account:
         found = outside(account)
     assert found == about(stand_in.meter.device_used_bytes(0) - stand_in.api.memory_reserved(0))
@@ -176,7 +177,7 @@ def test_a_tensor_made_while_the_driver_answers_is_not_outside_torch(stand_in, m
 
 def test_the_driver_is_asked_only_if_free_memory_moved(stand_in, monkeypatch):
     account = stand_in.account()
-    asked = count_calls(monkeypatch, stand_in.meter.backend, "process_bytes")
+    asked = count_calls(monkeypatch, stand_in.meter.allocator, "process_bytes")
     outside(account, account)
     assert len(asked) == 0
     grow(stand_in, account, 2 * MiB)
@@ -243,25 +244,25 @@ def test_a_driver_that_stops_answering_is_an_error(stand_in, monkeypatch):
 
 
 def reading_npu_smi(monkeypatch, chips):
-    """A backend that can only read this table, for which it needs nothing of torch_npu."""
+    """An allocator that can only read this table, for which it needs nothing of torch_npu."""
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu=None, _C=None))
     monkeypatch.setattr(npu_smi, "read_npu_smi", lambda: npu_smi.parse_listing(npu_smi_text(chips)))
     monkeypatch.delenv("ASCEND_RT_VISIBLE_DEVICES", raising=False)
-    return NpuBackend(DeviceSpec("npu"))
+    return NpuAllocator(DeviceSpec("npu"))
 
 
 def test_a_truncated_list_is_reported(monkeypatch):
     rows = [(HOST_PID + number, 100) for number in range(8)]
-    backend = reading_npu_smi(monkeypatch, [[*rows, (os.getpid(), 30)]])
-    assert "npu-smi lists only 8" in backend.process_bytes(0, 0)
+    allocator = reading_npu_smi(monkeypatch, [[*rows, (os.getpid(), 30)]])
+    assert "npu-smi lists only 8" in allocator.process_bytes(0, 0)
 
 
 def test_the_chip_follows_the_visible_devices(monkeypatch):
-    backend = reading_npu_smi(monkeypatch, [[(os.getpid(), 3)], [(os.getpid(), 5)]])
+    allocator = reading_npu_smi(monkeypatch, [[(os.getpid(), 3)], [(os.getpid(), 5)]])
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "1")
-    assert backend.process_bytes(0, 0) == 5 * MiB
+    assert allocator.process_bytes(0, 0) == 5 * MiB
     with pytest.raises(MemprofileError, match="no chip for npu:1"):
-        backend.process_bytes(1, 0)
+        allocator.process_bytes(1, 0)
 
 
 @pytest.mark.usefixtures("container")

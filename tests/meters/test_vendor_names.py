@@ -14,10 +14,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pytest_memprofile._devices import nvml
+from pytest_memprofile._backends.cuda import nvml
+from pytest_memprofile._backends.cuda.allocator import CudaAllocator
+from pytest_memprofile._backends.npu.allocator import NpuAllocator
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._meters import accelerator
-from pytest_memprofile._meters.accelerator import backend
+from pytest_memprofile._meters.accelerator.allocator import Allocator
 from pytest_memprofile._meters.accelerator.counters import Levels
 
 TORCH_NPU = "torch-npu==2.10.0.post4"
@@ -57,7 +59,7 @@ def test_every_key_that_the_meter_looks_up_is_listed_here():
 
 
 def test_torch_cuda_has_the_functions():
-    names = api_names(backend.Backend, backend.CudaBackend)
+    names = api_names(Allocator, CudaAllocator)
     assert "memory._snapshot" in names
     for name in names:
         assert callable(operator.attrgetter(name)(torch.cuda))
@@ -66,7 +68,7 @@ def test_torch_cuda_has_the_functions():
 @pytest.mark.skipif(not torch.version.cuda, reason="torch is not a CUDA build")
 def test_a_cuda_build_has_the_bindings_and_keys():
     real = set(dir(torch._C))
-    assert bindings_of(backend.CudaBackend(DeviceSpec("cuda"))) < real
+    assert bindings_of(CudaAllocator(DeviceSpec("cuda"))) < real
     assert "_cuda_getDeviceCount" in real
     assert hasattr(torch._C._CudaDeviceProperties, "uuid")
     library = (Path(torch.__file__).parent / "lib" / "libtorch_python.so").read_bytes()
@@ -108,7 +110,7 @@ def test_torch_npu_has_the_functions(wheel):
         r"__all__ = (\[.*?\])", wheel.read("torch_npu/npu/__init__.py").decode(), re.S
     )
     defined = functions_in(wheel, "__init__.py", "utils.py", "memory.py")
-    for name in api_names(backend.Backend, backend.NpuBackend):
+    for name in api_names(Allocator, NpuAllocator):
         if name.startswith("memory."):
             assert name.removeprefix("memory.") in functions_in(wheel, "memory.py")
         else:
@@ -119,7 +121,7 @@ def test_torch_npu_has_the_functions(wheel):
 @pytest.mark.slow
 def test_torch_npu_has_the_bindings_and_keys(wheel, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu=None, _C=None))
-    bindings = bindings_of(backend.NpuBackend(DeviceSpec("npu")))
+    bindings = bindings_of(NpuAllocator(DeviceSpec("npu")))
     own = {name for name in bindings if not name.startswith("_accelerator")}
     wanted = own | KEYS | BYTE_STATISTICS | {"workspace_snapshot"}
     library = wheel.read("torch_npu/lib/libtorch_npu.so")

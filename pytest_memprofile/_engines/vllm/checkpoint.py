@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from pytest_memprofile._data.profile import Loader
+from pytest_memprofile._engines.vllm.platforms import runs_weight_loaders
 from pytest_memprofile._patching import Function, wrapping
 from pytest_memprofile._probe.layers import summarise
 from pytest_memprofile._probe.recorder import Recorder
@@ -31,7 +32,7 @@ def loaded_from_shapes(recorder: Recorder) -> Iterator[None]:
     """Put this around a worker's `load_model`."""
     if not recorder.spec.dry_run:
         yield
-    elif recorder.spec.driver != "ascend":
+    elif not runs_weight_loaders(recorder.spec):
         recorder.facts.loader = Loader(skipped="only the virtual NPU's dry run calls it")
         yield
     else:

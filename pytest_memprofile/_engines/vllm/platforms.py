@@ -1,9 +1,9 @@
-"""Decides which vLLM platform runs on the virtual device."""
+"""What vLLM needs on each back end."""
 
 import os
 from importlib.metadata import entry_points
 
-from pytest_memprofile._devices.spec import spec_from_environment
+from pytest_memprofile._devices.spec import DeviceSpec, spec_from_environment
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._patching import before_import
 
@@ -16,14 +16,33 @@ _VLLM_DEFAULTS = {
 }
 
 
+def enter_process(spec: DeviceSpec) -> None:
+    """Call as a process joins a run. vLLM's own hooks come too late for vllm-ascend."""
+    if spec.is_virtual and spec.backend == "npu":
+        from pytest_memprofile._engines.vllm import ascend
+
+        ascend.install(spec)
+
+
+def plugins_needed(spec: DeviceSpec) -> list[str]:
+    """The names that VLLM_PLUGINS must have, if it is set."""
+    vendors = ["ascend"] if spec.backend == "npu" else []
+    return ["memprofile", *(["memprofile_virtual"] if spec.is_virtual else vendors)]
+
+
+def runs_weight_loaders(spec: DeviceSpec) -> bool:
+    """In a dry run."""
+    return spec.backend == "npu"
+
+
 def choose_platform() -> str | None:
     """The platform that this plugin offers vLLM. None leaves the choice to the other plugins."""
     spec = spec_from_environment()
-    if spec is None or spec.kind != "virtual":
+    if spec is None or not spec.is_virtual:
         return None
     for name, value in _VLLM_DEFAULTS.items():
         os.environ.setdefault(name, value)
-    if not spec.is_generic:
+    if spec.backend != "generic":
         return None
     if _vllm_loads_ascend():
         # vLLM swallows what a platform plugin raises, so the error waits for this import.

@@ -216,7 +216,7 @@ class WorkerProbe:
             if recorder.layers.compiled:
                 compiled_layers.mark_layers()
                 graph_lines.install()
-            if recorder.spec.kind == "virtual":
+            if recorder.spec.is_virtual:
                 device_type, usage = recorder.meter.tensor_device_type, recorder.account.usage()
                 require_weights(worker.get_model(), device_type, usage.requested)
             if releases.captures_graphs(worker):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 
 from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._meters.accelerator.addresses import Addresses, Gap
-from pytest_memprofile._meters.accelerator.backend import Backend
+from pytest_memprofile._meters.accelerator.allocator import Allocator
 from pytest_memprofile._meters.accelerator.counters import Reading
 from pytest_memprofile._meters.accelerator.history import History
 from pytest_memprofile._meters.accelerator.owners import Owner
@@ -30,19 +30,19 @@ class Attribution:
     """Call everything with the lock held."""
 
     def __init__(
-        self, backend: Backend, lock: threading.RLock, note: Callable[[str], None]
+        self, allocator: Allocator, lock: threading.RLock, note: Callable[[str], None]
     ) -> None:
         self.peaks = SharedPeaks(
-            backend, lock, before_reset=self.read, before_use=self._catch_start
+            allocator, lock, before_reset=self.read, before_use=self._catch_start
         )
         self.running: Owner | None = None
         self.default: Owner | None = None
         self.initialiser: Owner | None = None  # in whose turn the runtime started
         self.readings: list[Reading] = []  # by device; empty until the runtime has started
         self.snapshots = 0  # the serial of a block is the number of the first that had it
-        self._backend = backend
+        self._allocator = allocator
         self._note = note
-        self._history = History(backend)
+        self._history = History(allocator)
         self._tracing: set[Owner] = set()
         self._is_recording = False
         self._addresses: list[Addresses] = []
@@ -98,7 +98,7 @@ class Attribution:
 
     def read(self) -> None:
         """Bring the running owner up to date with the statistics."""
-        if not self._backend.is_initialised():
+        if not self._allocator.is_initialised():
             return
         if not self.readings:
             self._start()
@@ -121,7 +121,7 @@ class Attribution:
     def make_workspaces(self, index: int) -> None:
         """Call in a gap."""
         before = self.readings[index].now.requested
-        self._backend.make_workspaces(index)
+        self._allocator.make_workspaces(index)
         self.read()
         self._workspaces += self.readings[index].now.requested - before
 
@@ -147,7 +147,7 @@ class Attribution:
         self.list_blocks()
         owner.trace_from = min_size
         (self._tracing.discard if min_size is None else self._tracing.add)(owner)
-        if self._backend.is_initialised():  # recording would initialise it
+        if self._allocator.is_initialised():  # recording would initialise it
             self._restart_history()
 
     def _restart_history(self) -> None:
@@ -174,11 +174,11 @@ class Attribution:
             self.read()
 
     def _start(self) -> None:
-        count = self._backend.device_count()
+        count = self._allocator.device_count()
         self.initialiser = self.running
         self.readings = [Reading()] * count
         self._addresses = [Addresses(index, self._note) for index in range(count)]
-        self._backend.on_refusal(self._note_refusal)
+        self._allocator.on_refusal(self._note_refusal)
         self._restart_history()
 
     def _account_for(self, index: int, before: Reading, after: Reading) -> None:
@@ -232,12 +232,12 @@ class Attribution:
         return held - self._workspaces
 
     def _reconcile(self) -> None:
-        if (self._ran or self._gaps) and self._backend.is_initialised():
+        if (self._ran or self._gaps) and self._allocator.is_initialised():
             with collector_paused():
                 self._take_snapshot()
 
     def _take_snapshot(self) -> None:
-        snapshot = self._backend.snapshot()
+        snapshot = self._allocator.snapshot()
         self.snapshots += 1
         for index, addresses in enumerate(self._addresses):
             events = self._history.events(snapshot, index)

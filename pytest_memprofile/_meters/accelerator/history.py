@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from operator import itemgetter
 from typing import Any
 
-from pytest_memprofile._meters.accelerator.backend import Backend
+from pytest_memprofile._meters.accelerator.allocator import Allocator
 from pytest_memprofile._meters.sites import Site, site_among
 
 EVENTS_KEPT = 20_000  # between two snapshots; it bounds their cost
@@ -17,10 +17,10 @@ _FRAME = itemgetter("filename", "line", "name")
 class History:
     """There is one history for the process. Once the user records it, it is theirs."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator = allocator
         self._ours = False
-        for module, name in backend.history_switches:
+        for module, name in allocator.history_switches:
             if real := getattr(module, name, None):
                 setattr(module, name, functools.partial(self._switch, real))
 
@@ -30,8 +30,8 @@ class History:
 
     def restart(self, wanted: bool) -> None:
         """Drop the events that have been read, and record or not from here on."""
-        if self._ours or (wanted and not self._backend.is_recording()):
-            self._backend.record(EVENTS_KEPT if wanted else None)
+        if self._ours or (wanted and not self._allocator.is_recording()):
+            self._allocator.record(EVENTS_KEPT if wanted else None)
             self._ours = wanted
 
     def events(self, snapshot: Any, index: int) -> list[Event]:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterator
 from pytest_memprofile._data.profile import Device
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters.accelerator.addresses import NEGLIGIBLE
+from pytest_memprofile._meters.accelerator.allocator import Allocator
 from pytest_memprofile._meters.accelerator.attribution import Attribution
-from pytest_memprofile._meters.accelerator.backend import Backend
 from pytest_memprofile._meters.accelerator.outside import OutsideTorch
 from pytest_memprofile._meters.accelerator.owners import Owner, OwnerUsage
 from pytest_memprofile._meters.protocol import Account, Block, Refused, Usage
@@ -21,12 +21,12 @@ _MOST_NOTES = 16
 class AcceleratorMeter:
     tells_threads_apart = False
 
-    def __init__(self, backend: Backend) -> None:
-        self.tensor_device_type = backend.tensor_device_type
-        self.description = backend.description
-        self.backend = backend
+    def __init__(self, allocator: Allocator) -> None:
+        self.tensor_device_type = allocator.tensor_device_type
+        self.description = allocator.description
+        self.allocator = allocator
         self.lock = threading.RLock()
-        self.attribution = Attribution(backend, self.lock, self._note)
+        self.attribution = Attribution(allocator, self.lock, self._note)
         self.outside: dict[int, OutsideTorch] = {}  # of the devices that have been bound
         self._scopes: list[tuple[Owner, int]] = []  # of all threads, each with its thread's id
         self._notes: list[str] = []
@@ -34,19 +34,19 @@ class AcceleratorMeter:
         os.register_at_fork(after_in_child=self._leave_parents_scopes)
 
     def open_account(self) -> Account:
-        if not self.backend.is_initialised():
-            self.backend.before_initialisation()
+        if not self.allocator.is_initialised():
+            self.allocator.before_initialisation()
         return AcceleratorAccount(self)
 
     def open_default_account(self, *, from_the_start: bool = False) -> Account:
         return _DefaultAccount(self, from_the_start)
 
     def _open_device(self) -> int | None:
-        index = self.backend.current_device() if self.backend.is_initialised() else None
-        return index if index is not None and self.backend.has_context(index) else None
+        index = self.allocator.current_device() if self.allocator.is_initialised() else None
+        return index if index is not None and self.allocator.has_context(index) else None
 
     def used_if_open(self) -> int | None:
-        return None if (index := self._open_device()) is None else self.backend.used_bytes(index)
+        return None if (index := self._open_device()) is None else self.allocator.used_bytes(index)
 
     def context_bytes(self) -> int:
         if (index := self._open_device()) is None:
@@ -54,7 +54,7 @@ class AcceleratorMeter:
         with self.lock:
             self.attribution.read()
             reserved = self.attribution.readings[index].now.reserved
-        size = self.backend.process_bytes(index, reserved)
+        size = self.allocator.process_bytes(index, reserved)
         return max(size - reserved, 0) if isinstance(size, int) else 0
 
     @contextlib.contextmanager
@@ -75,18 +75,18 @@ class AcceleratorMeter:
                 self._unseen -= 1
                 attribution.read()
                 if sum(reading.now.reserved for reading in attribution.readings) > reserved:
-                    self.backend.empty_cache()
+                    self.allocator.empty_cache()
                     attribution.read()
                 for index in range(len(attribution.readings)):
                     attribution.peaks.put_back(index, seen.get(index, {}))
 
     def device_used_bytes(self, index: int) -> int:
-        if not self.backend.is_initialised():
+        if not self.allocator.is_initialised():
             raise MemprofileError(
                 "the device cannot be read: this process never initialised it, "
                 "or was forked from one that had"
             )
-        return self.backend.used_bytes(index)
+        return self.allocator.used_bytes(index)
 
     def host_bytes_of_device(self) -> tuple[int, int]:
         with self.lock:
@@ -102,14 +102,14 @@ class AcceleratorMeter:
             self.attribution.read()
             if owns_process is None:
                 owns_process = self.attribution.initialiser is owner and not self.outside
-            index = self.backend.current_device()
+            index = self.allocator.current_device()
             self.attribution.read()
             if not owns_process and not self._unseen:
                 self._reset_device_state(index)
             if index not in self.outside:
                 process_owner = owner if owns_process else None
                 self.outside[index] = OutsideTorch(
-                    self.backend, self.attribution, index, self._note, process_owner=process_owner
+                    self.allocator, self.attribution, index, self._note, process_owner=process_owner
                 )
         return index
 
@@ -120,7 +120,7 @@ class AcceleratorMeter:
         default = self.attribution.set_default(None)
         try:
             with self.unseen():
-                self.backend.empty_cache()
+                self.allocator.empty_cache()
                 if index not in self.outside:
                     self.attribution.make_workspaces(index)
         finally:
@@ -157,7 +157,7 @@ class AcceleratorMeter:
         if owner is self.attribution.running:
             return
         self.attribution.switch(owner)
-        if self.backend.is_initialised():
+        if self.allocator.is_initialised():
             for outside in self.outside.values():
                 outside.switch(owner)
 
@@ -187,7 +187,7 @@ class AcceleratorAccount:
 
     def bind(self, *, owns_process: bool | None = None) -> None:
         self._index = self._meter.bind(self._owner, owns_process)
-        self._device = self._meter.backend.describe(self._index)
+        self._device = self._meter.allocator.describe(self._index)
 
     def enter(self) -> None:
         self._meter.enter(self._owner)
@@ -218,7 +218,7 @@ class AcceleratorAccount:
         return self._owner.on[self._index]
 
     def _outside(self) -> OutsideTorch | None:
-        is_live = self._device and self._meter.backend.is_initialised()
+        is_live = self._device and self._meter.allocator.is_initialised()
         return self._meter.outside[self._index] if is_live else None
 
     def usage(self) -> Usage:
@@ -281,10 +281,10 @@ class AcceleratorAccount:
 
     def _context_on(self, index: int) -> int:
         """A context costs hundreds of MiB with no tensor in it. It is the whole process's."""
-        outside, backend = self._outside(), self._meter.backend
-        if not (outside and outside.process_owner is self._owner and backend.has_context(index)):
+        outside, allocator = self._outside(), self._meter.allocator
+        if not (outside and outside.process_owner is self._owner and allocator.has_context(index)):
             return 0
-        size = backend.process_bytes(index, 0)
+        size = allocator.process_bytes(index, 0)
         return size if isinstance(size, int) else 1  # the driver cannot say how much
 
     def trace(self, min_size: int | None) -> None:
@@ -343,4 +343,4 @@ class _DefaultAccount(AcceleratorAccount):
             super().close()
             if self._listed().highest > NEGLIGIBLE:  # what comes next finds the device as it was
                 with meter.unseen():
-                    meter.backend.empty_cache()
+                    meter.allocator.empty_cache()

@@ -8,22 +8,22 @@ growth came; the driver says how much of it was this process's.
 from collections import Counter
 from collections.abc import Callable
 
+from pytest_memprofile._meters.accelerator.allocator import Allocator
 from pytest_memprofile._meters.accelerator.attribution import Attribution
-from pytest_memprofile._meters.accelerator.backend import Backend
 from pytest_memprofile._meters.accelerator.owners import Owner
 
 
 class OutsideTorch:
     def __init__(
         self,
-        backend: Backend,
+        allocator: Allocator,
         attribution: Attribution,
         index: int,
         note: Callable[[str], None],
         *,
         process_owner: Owner | None,
     ) -> None:
-        self._backend, self._attribution = backend, attribution
+        self._allocator, self._attribution = allocator, attribution
         self._index, self._note = index, note
         self.process_owner = process_owner  # has the context, and what comes between turns
         self._unexplained = self._read_unexplained()
@@ -82,14 +82,14 @@ class OutsideTorch:
         self._unexplained = unexplained
 
     def _read_unexplained(self) -> int:
-        return self._backend.used_bytes(self._index) - self._reserved()
+        return self._allocator.used_bytes(self._index) - self._reserved()
 
     def _reserved(self) -> int:
         return self._attribution.readings[self._index].now.reserved
 
     def _ask_driver(self) -> int | None:
         before = self._reserved()
-        answer = self._backend.process_bytes(self._index, before)
+        answer = self._allocator.process_bytes(self._index, before)
         self._attribution.read()  # the driver is slow, and the engine may have allocated meanwhile
         self._ask_again = self._reserved() != before
         self._doubt = answer if isinstance(answer, str) else None

@@ -9,29 +9,31 @@ import threading
 from collections.abc import Callable, Sequence
 from operator import le
 
-from pytest_memprofile._meters.accelerator.backend import Backend
+from pytest_memprofile._meters.accelerator.allocator import Allocator
 from pytest_memprofile._meters.accelerator.counters import Counters, Reading, Statistics
 
 
 class SharedPeaks:
     def __init__(
         self,
-        backend: Backend,
+        allocator: Allocator,
         lock: threading.RLock,
         before_reset: Callable[[], None],
         before_use: Callable[[], None],
     ) -> None:
-        self._real_statistics: Callable[[int], Statistics] = getattr(*backend.statistics_readers[0])
-        self._real_reset: Callable[[int], None] = getattr(*backend.peak_resetters[0])
-        self.counters = Counters(self._real_statistics, backend.tensor_device_type)
+        self._real_statistics: Callable[[int], Statistics] = getattr(
+            *allocator.statistics_readers[0]
+        )
+        self._real_reset: Callable[[int], None] = getattr(*allocator.peak_resetters[0])
+        self.counters = Counters(self._real_statistics, allocator.tensor_device_type)
         self._lock = lock
         self._before_reset, self._before_use = before_reset, before_use
         self._taken: dict[int, Statistics] = {}  # by device: the peaks that our resets took away
         self._known: dict[int, Sequence[int]] = {}  # the same, as `Counters` lists them
         for bindings, wrapper in (
-            (backend.statistics_readers, self._read_for_others),
-            (backend.peak_resetters, self._reset_for_others),
-            (backend.cache_emptiers, self._exclude_readers),
+            (allocator.statistics_readers, self._read_for_others),
+            (allocator.peak_resetters, self._reset_for_others),
+            (allocator.cache_emptiers, self._exclude_readers),
         ):
             for module, name in bindings:
                 if real := getattr(module, name, None):

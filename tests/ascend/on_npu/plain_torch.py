@@ -16,8 +16,8 @@ import triton.language as tl
 from torch.testing import assert_close
 
 from pytest_memprofile import MemprofileError
+from pytest_memprofile._backends.npu.npu_smi import read_npu_smi
 from pytest_memprofile._data.sizes import GiB, MiB
-from pytest_memprofile._devices.npu_smi import read_npu_smi
 from pytest_memprofile._devices.spec import active_spec
 from pytest_memprofile._simulation.refusals import take_refusals
 
@@ -129,7 +129,7 @@ def test_processes_share_a_device_and_a_dead_one_gives_its_share_back():
 def test_visible_devices_are_renumbered():
     source = """
         import torch
-        from pytest_memprofile._devices.npu_smi import read_npu_smi
+        from pytest_memprofile._backends.npu.npu_smi import read_npu_smi
         import os
         torch.ones(1, device="npu:0")
         cards = [p.card for p in read_npu_smi().processes if p.pid == os.getpid()]

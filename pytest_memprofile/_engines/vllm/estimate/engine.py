@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_memprofile._backends.detect import with_driver
 from pytest_memprofile._data.sizes import format_size
-from pytest_memprofile._devices.detect import with_driver
 from pytest_memprofile._devices.spec import MAX_VIRTUAL_DEVICES, DeviceSpec
 from pytest_memprofile._engines.vllm import cuda
 from pytest_memprofile._engines.vllm.estimate import command, modelslim, notes, suggestions
@@ -52,11 +52,11 @@ def import_engine(device: DeviceSpec, scratch: Path, enter: Enter) -> DeviceSpec
         )
     )
     if cuda.serves(spec):
-        spec = dataclasses.replace(spec, driver="cuda")
+        spec = dataclasses.replace(spec, backend="cuda")
     enter(spec)
-    if spec.driver == "cuda":
+    if spec.backend == "cuda":
         cuda.install(spec)
-    elif spec.driver == "ascend":
+    elif spec.backend == "npu":
         modelslim.install()
         # It would leave a folder of settings wherever the command is run.
         replacing(
@@ -64,7 +64,7 @@ def import_engine(device: DeviceSpec, scratch: Path, enter: Enter) -> DeviceSpec
         ).apply_on_import()
     for module in ENGINE_MODULES:
         importlib.import_module(module)
-    if spec.driver != "ascend":
+    if spec.backend != "npu":
         inspect_models_here.apply()
     return spec
 

@@ -20,7 +20,7 @@ def stated(spec: DeviceSpec, starts: Sequence[Start]) -> dict[str, str]:
     """The figures that only closed libraries know, each with where ours comes from."""
     sources = {}
     if spec.preset and spec.preset.outside_torch_bytes is not None:
-        hccl = " and HCCL's settings" * (spec.driver == "ascend")
+        hccl = " and HCCL's settings" * (spec.backend == "npu")
         sources["outside_torch_bytes"] = f"stated, from logs of such devices{hccl}."
     if spec.preset and (in_driver := max(start.stated_graph_bytes for start in starts)):
         graph, kernel, spread = spec.preset.graph_cost
@@ -39,7 +39,7 @@ def notes(spec: DeviceSpec, starts: Sequence[Start]) -> Iterator[str]:
         which = "the first rank of each stage" if len(starts) > 1 else "rank 0"
         yield f"Only {which} was run: the others hold the same shapes."
     yield from _rest_of_budget(spec, first)
-    if preset and preset.vendor == "ascend" and spec.is_generic:
+    if preset and preset.vendor == "ascend" and spec.backend == "generic":
         yield from _without_vllm_ascend(spec, first)
     if spec.preset_name == "310p3" and first.settings["dtype"] == "bfloat16":
         yield "vllm-ascend's guide gives the 310P no bfloat16; a real one needs --dtype float16."
@@ -49,7 +49,7 @@ def notes(spec: DeviceSpec, starts: Sequence[Start]) -> Iterator[str]:
         yield "Memory outside torch is not known for this device, and is left out."
     elif ranks > 1 and preset.collective_bytes is None:
         yield "Communication buffers are not known for this device, and are left out."
-    if spec.driver == "cuda":
+    if spec.backend == "cuda":
         yield f"{' and '.join(LEFT_OUT)} were turned off, and vLLM's own kernels took their place."
         if first.trial_graph_bytes > _NOTICED_BYTES and first.stated_graph_bytes:
             yield (
@@ -59,12 +59,12 @@ def notes(spec: DeviceSpec, starts: Sequence[Start]) -> Iterator[str]:
             )
         if first.compile_cache:
             yield _COMPILE_CACHE[first.compile_cache]
-    elif spec.driver == "ascend" and first.graphs:
+    elif spec.backend == "npu" and first.graphs:
         yield (
             "Graphs count torch's pool alone. What CANN takes for them is left out, and comes from "
             "outside the budget: logs show up to 3 GiB."
         )
-    elif spec.is_generic:
+    elif spec.backend == "generic":
         yield "Graph capture and warm-up are left out, so it fits only as far as its KV cache."
 
 

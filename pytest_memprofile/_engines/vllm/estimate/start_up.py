@@ -99,7 +99,7 @@ class _Sized(Exception):
 class StartUp:
     def __init__(self, trial: Trial, scratch: Path, progress: Progress) -> None:
         self._trial, self._scratch, self._progress = trial, scratch, progress
-        self._on_cuda = trial.device.driver == "cuda"
+        self._on_cuda = trial.device.backend == "cuda"
         if self._on_cuda:
             compiling.start_without_cache(Path(tempfile.mkdtemp(dir=scratch)))
         self._config = _configure(trial)
@@ -265,7 +265,7 @@ class StartUp:
         """The engine's own where it has them, since users compare them with its log."""
         logged = profile.sizing.engine_figures if profile.sizing else engine_figures(self._worker)
         work = profile.phase("profile_run") or profile.phase("warm_up")
-        on_ascend = self._trial.device.driver == "ascend"
+        on_ascend = self._trial.device.backend == "npu"
         outside = (
             profile.outside_torch_bytes - profile.driver_bytes - self._kept_from_trial_graphs()
         )
@@ -312,7 +312,7 @@ class StartUp:
         }
 
     def _name_worker(self) -> str:
-        if self._trial.device.driver == "ascend":
+        if self._trial.device.backend == "npu":
             version = importlib.metadata.version("vllm-ascend")
             return f"vllm-ascend {version}'s {type(self._worker).__name__}"
         runner = "V2" if getattr(self._worker, "use_v2_model_runner", True) else "V1"
@@ -335,7 +335,7 @@ def _configure(trial: Trial) -> Any:
             "a dry run cannot model a KV connector, whose peers and buffers are outside the "
             "engine; leave --kv-transfer-config out"
         )
-    if not trial.device.is_generic:
+    if trial.device.backend != "generic":
         one_rank.stand_for_stage(config, trial.stage)
     config.load_config.use_tqdm_on_load = False
     return config

@@ -6,14 +6,14 @@ process that is first in line for several, which would otherwise never find enou
 """
 
 import os
-import sys
 import time
 
 import psutil
 
-from pytest_memprofile._devices.host_locks import HostLocks
+from pytest_memprofile._backends import cards_of
+from pytest_memprofile._backends.host_locks import HostLocks
+from pytest_memprofile._backends.interface import VisibleDevice
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._devices.visible import VARIABLES, VisibleDevice, visible_devices
 from pytest_memprofile._errors import MemprofileError
 
 _POLL_SECONDS = 0.05
@@ -30,13 +30,14 @@ class DeviceLeases:
         self._held: dict[VisibleDevice, str] = {}  # each with the name of its locks
         self._reserved: list[str] = []
         self._fixed: list[VisibleDevice] | None = None
-        if spec.kind != "virtual":
-            self._visible = visible_devices(spec.kind)  # now, before a lease narrows the variable
+        if not spec.is_virtual:
+            self._cards = cards_of(spec)
+            self._visible = self._cards.visible_devices()  # before a lease narrows the variable
             self._locks = HostLocks()
 
     @property
     def visible_count(self) -> int:
-        return self._spec.count if self._spec.kind == "virtual" else len(self._visible)
+        return self._spec.count if self._spec.is_virtual else len(self._visible)
 
     def acquire(self, count: int, timeout: float) -> dict[str, str]:
         """Wait until at least `count` devices are held, and return the environment to set.
@@ -44,7 +45,7 @@ class DeviceLeases:
         Devices that are already held are kept meanwhile, since instances may be running on them.
         """
         self._require_possible(count)
-        if self._spec.kind == "virtual":
+        if self._spec.is_virtual:
             return {}
         deadline = time.monotonic() + timeout
         candidates = self._visible if self._fixed is None else self._fixed[:count]
@@ -56,10 +57,7 @@ class DeviceLeases:
         finally:
             self._leave_line()
             self._mark_staying(self._fixed is not None)
-        selectors = [device.selector for device in self._held]
-        if self._spec.kind == "npu":
-            selectors.sort(key=int)
-        return {VARIABLES[self._spec.kind]: ",".join(selectors)}
+        return self._cards.selecting([device.selector for device in self._held])
 
     def release(self) -> None:
         """Let go of every device, unless this process has initialised them and cannot move."""
@@ -76,12 +74,12 @@ class DeviceLeases:
     def _require_possible(self, count: int) -> None:
         if count < 1:
             raise MemprofileError(f"a test cannot use {count} devices; ask for 1 or more")
-        virtual = self._spec.kind == "virtual"
+        virtual = self._spec.is_virtual
         if count > self.visible_count:
             remedy = (
                 f"ask for more, as in --memprofile-device virtual:4GiBx{count}"
                 if virtual
-                else f"check {VARIABLES[self._spec.kind]}, or use a machine with more"
+                else f"check {self._cards.variable}, or use a machine with more"
             )
             raise MemprofileError(
                 f"the test needs {count} devices and the run has {self.visible_count}; {remedy}"
@@ -96,8 +94,7 @@ class DeviceLeases:
             )
 
     def _notice_initialisation(self) -> None:
-        module = sys.modules.get("torch_npu.npu" if self._spec.kind == "npu" else "torch.cuda")
-        if self._fixed is None and module is not None and module.is_initialized():
+        if self._fixed is None and self._cards.is_initialised():
             self._fixed = list(self._held) or self._visible
 
     def _try_for(self, count: int, candidates: list[VisibleDevice]) -> bool:

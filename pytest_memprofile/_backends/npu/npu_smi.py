@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._errors import MemprofileError
 
+VISIBLE_VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
 MOST_PROCESSES_LISTED = 8  # for each chip; npu-smi leaves the rest out without saying so
 TIMEOUT_SECONDS = 30.0
 
@@ -159,3 +160,18 @@ def _read_processes(rows: list[_Row]) -> tuple[Process, ...]:
             )
         )
     return tuple(processes)
+
+
+def visible_numbers(installed: int) -> list[int]:
+    """The position in npu-smi's table of each device that torch_npu counts."""
+    text = os.environ.get(VISIBLE_VARIABLE)
+    if text is None:
+        return list(range(installed))
+    well_formed = re.fullmatch(r"\d{1,9}(,\d{1,9})*,?", text, re.ASCII)
+    numbers = [int(part) for part in text.split(",") if part] if well_formed else []
+    if not numbers or numbers != sorted(set(numbers)) or numbers[0] >= installed:
+        raise MemprofileError(
+            f"{VISIBLE_VARIABLE}={text!r} selects no NPU; list numbers from 0 to {installed - 1} "
+            "in ascending order, with commas and no spaces"
+        )
+    return [number for number in numbers if number < installed]

@@ -6,6 +6,8 @@ from typing import Any
 
 from pytest_memprofile._errors import MemprofileError
 
+VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
+
 
 @contextlib.contextmanager
 def _nvml() -> Iterator[Any]:
