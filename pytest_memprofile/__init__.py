@@ -5,6 +5,7 @@ PYTEST_DONT_REWRITE, since an xdist worker of a gated run has imported it before
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING
 
 from pytest_memprofile._errors import (
@@ -18,6 +19,7 @@ from pytest_memprofile._errors import (
 
 if TYPE_CHECKING:
     from pytest_memprofile._data.profile import Profile
+    from pytest_memprofile._engines.other import Probe
     from pytest_memprofile._session.fixture import Memprofile
     from pytest_memprofile._session.handles import Instance
 
@@ -30,16 +32,20 @@ __all__ = [
     "Memprofile",
     "MemprofileError",
     "MemprofileWarning",
+    "Probe",
     "Profile",
 ]
 
+# Every pytest run imports this package, gated or not, so these load on first use.
+_LOADED_LATE = {
+    "Instance": "pytest_memprofile._session.handles",
+    "Memprofile": "pytest_memprofile._session.fixture",
+    "Probe": "pytest_memprofile._engines.other",
+    "Profile": "pytest_memprofile._data.profile",
+}
+
 
 def __getattr__(name: str) -> object:
-    # Every pytest run imports this package, gated or not, so these load on first use.
-    if name not in __all__:
+    if name not in _LOADED_LATE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from pytest_memprofile._data.profile import Profile
-    from pytest_memprofile._session.fixture import Memprofile
-    from pytest_memprofile._session.handles import Instance
-
-    return {"Instance": Instance, "Memprofile": Memprofile, "Profile": Profile}[name]
+    return getattr(importlib.import_module(_LOADED_LATE[name]), name)

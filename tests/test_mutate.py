@@ -188,7 +188,7 @@ def test_a_line_is_not_named_by_a_longer_number():
 
 
 def test_being_listed_under_a_tolerance_that_it_would_pass_is_no_catch():
-    verdict = failure((3 * MiB, 10), (4 * MiB, 11), slack=3 * MiB)
+    verdict = failure((3 * MiB, 10), (4 * MiB, 11), slack=3 * MiB, check="kv_floor")
     assert outcomes(tried(TWO, verdict)) == [None, "named"]
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from pytest_memprofile import MemprofileError, _patching
 from pytest_memprofile._engines.vllm.supported import newer_than_tested
-from pytest_memprofile._engines.vllm.weights import require_weights
+from pytest_memprofile._probe.weights import require_weights
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ BASE = {
     "_errors",
     "_import_log",
     "_line_log",
+    "_own_faults",
     "_patching",
     "_printable",
     "_private_files",
@@ -59,7 +60,7 @@ MAY_IMPORT = {
         "_startup",
     },
     "plugin": {"_session"},
-    "__init__": {"_session"},
+    "__init__": {"_engines", "_session"},
 }
 MAY_IMPORT_TORCH = {"_backends", "_meters", "_simulation", "_probe", "_engines"}
 
@@ -68,6 +69,7 @@ MAY_IMPORT_TORCH = {"_backends", "_meters", "_simulation", "_probe", "_engines"}
 MAY_READ_THE_DEVICE = {
     "_devices.spec",
     "_startup",
+    "_engines.other",
     "_engines.vllm.hooks",
     "_engines.vllm.platforms",
     "_engines.vllm.generic.adapting",
@@ -151,6 +153,13 @@ def test_only_the_back_ends_ask_which_kind_of_device_it_is():
     allowed = MAY_ASK_THE_KIND + ALSO_ASK
     assert [m for m in asking if not m.partition(".")[2].startswith(allowed)] == []
     assert asks_the_kind('if self._spec.backend == "npu":')
+
+
+def test_no_check_names_an_engine():
+    checks = (file for module, file in FILES.items() if part_of(module) == "_checks")
+    assert [
+        file.name for file in checks if "vllm" in file.read_text(encoding="utf-8").lower()
+    ] == []
 
 
 def test_the_device_is_passed_in():

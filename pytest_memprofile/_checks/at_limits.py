@@ -50,8 +50,7 @@ def _of_workload(check: Callable[[Case, Workload], Finding]) -> Callable[[Case],
         if case.profile.raised:
             return UNFINISHED
         if workload is None:
-            why = "see docs/limits.md" if case.profile.engine == "vllm" else "only vLLM is"
-            return not_measured(f"the instance was not taken to its limits; {why}")
+            return not_measured("the instance was not taken to its limits; see docs/limits.md")
         if workload.state == "due":
             return not_measured("the engine is taken to its limits as it ends")
         return check(case, workload) if case.profile.first_test else JUDGED_EARLIER

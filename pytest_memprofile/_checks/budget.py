@@ -14,14 +14,14 @@ from pytest_memprofile._data.figures import Figures, peak_less_kv_cache
 from pytest_memprofile._data.profile import REST_OF_PROCESS, SERVING, Profile
 from pytest_memprofile._data.sizes import format_size
 
-# Where vLLM itself passes its budget, and what can be done about it.
+# Where stock engines pass their budgets, and what can be done about it.
 _UNBUDGETED = {
     "sampler_warm_up": (
-        "vLLM's V2 runner warms its sampler up with settings that its profile run lacks",
+        "the engine warms its sampler up with settings that its profile run lacks",
         "lower max_num_seqs, or leave that much of the device free",
     ),
     "weight_update": (
-        "vLLM sets nothing aside for a weight update",
+        "the engine sets nothing aside for a weight update",
         "sleep, wake only the weights, update them, and then wake the KV cache",
     ),
 }
@@ -40,7 +40,7 @@ def fraction(case: Case) -> Finding:
     unbudgeted = _unbudgeted_bytes(profile)
     headline = f"{profile.name} held {format_size(held - budget)} more than its budget"
     if held > allowed and _never_reads_its_fraction(profile):
-        cause = "vLLM does not apply the fraction to an engine that has no KV cache"
+        cause = "an engine that has no KV cache does not apply its fraction"
         fix = "raise its gpu_memory_utilization, and leave it that much of the device"
         evidence = [*_account(profile, held, slack), ("fix", fix)]
         return Finding("warn", message(f"{headline}: {cause}", evidence), held, allowed)
@@ -69,11 +69,11 @@ def fraction(case: Case) -> Finding:
 
 def _never_reads_its_fraction(profile: Profile) -> bool:
     """As a server that only runs a multimodal model's encoder, and makes no profile run."""
-    return profile.engine == "vllm" and profile.kv_cache_bytes == 0 and profile.sizing is None
+    return profile.kv_cache_bytes == 0 and profile.sizing is None
 
 
 def _unbudgeted_bytes(profile: Profile) -> int:
-    """How much of the peak is down to work that vLLM is known not to budget for."""
+    """How much of the peak is down to work that engines are known not to budget for."""
     phases = [p for p in profile.phases if profile.first_test or p.name in SERVING]
     budgeted = (phase.peak_bytes for phase in phases if phase.name not in _UNBUDGETED)
     return max((phase.peak_bytes for phase in phases), default=0) - max(budgeted, default=0)
@@ -91,7 +91,7 @@ def _lost_set_aside(case: Case, slack: int) -> int:
     before = stored.startup_peak_bytes or 0
     was_within = before - case.profile.driver_bytes <= beside_cache(stored) + slack
     if not was_within and stored.context.get("graph estimate", "0 B") == "0 B":
-        return 0  # as in vllm-ascend, which has never set anything aside
+        return 0  # the engine has never set anything aside
     given_up = max(before - (now.startup_peak_bytes or 0), 0)
     return beside_cache(stored) - beside_cache(now) - given_up
 

@@ -63,7 +63,7 @@ def _more_than_stored(case: Case, closed: Teardown) -> Finding | None:
 
 
 def _is_closed(case: Case) -> bool:
-    return case.profile.engine in ("vllm", "factory")
+    return case.profile.is_engine or case.profile.engine == "factory"
 
 
 def _left_after_close(case: Case, closed: Teardown) -> Finding:
@@ -77,13 +77,17 @@ def _left_after_close(case: Case, closed: Teardown) -> Finding:
     if closed.left_bytes <= allowed:
         return Finding("pass", f"holds {text}", closed.left_bytes, allowed)
     if closed.left_bytes - closed.known_bytes <= allowed:
-        headline = f"{profile.name} still holds {text}, in caches that vLLM itself never clears"
-        fix = "fix", "start it with memprofile.vllm, which clears them, or in a process of its own"
+        headline = (
+            f"{profile.name} still holds {text}, in caches that the engine itself never clears"
+        )
+        fix = "fix", "start it with the fixture, which clears them, or in a process of its own"
         text = message(headline, [*kept_lines("kept", closed.known), fix])
         return Finding("warn", text, closed.left_bytes, allowed)
     evidence = [*kept_lines("kept", closed.kept), ("fix", "clear that reference at shutdown")]
     if closed.known_bytes:
-        evidence.insert(-1, ("also", f"{format_size(closed.known_bytes)} in vLLM's own caches"))
+        evidence.insert(
+            -1, ("also", f"{format_size(closed.known_bytes)} in the engine's own caches")
+        )
     text = message(f"{profile.name} still holds {text}", evidence)
     fault = fault_of(case, "teardown", closed.left_bytes - closed.known_bytes, closed.kept)
     return Finding("fail", text, closed.left_bytes, allowed, fault=fault)

@@ -30,7 +30,7 @@ StepKind = Literal[
     "encoder", "prefill", "decode", "mixed", "sampler", "pooler", "draft", "adapters", "sleep"
 ]
 # The last two are no instances, but own what no instance does.
-EngineKind = Literal["vllm", "factory", "watch", "test", "child"]
+EngineKind = Literal["vllm", "other", "factory", "watch", "test", "child"]
 Shape = Literal["flat", "step", "steady", "sawtooth"]
 
 START_UP = "after start-up"  # as a moment at which host memory is counted
@@ -363,7 +363,7 @@ class Profile:
     strays: tuple[Stray, ...] | None = None  # None where only one device is visible
 
     raised: str | None = None  # what ended its start-up
-    died: str | None = None  # what a vLLM worker raised while it served
+    died: str | None = None  # what an engine's worker raised while it served
     errors: tuple[str, ...] = ()  # measurements that could not be made
     notes: tuple[str, ...] = ()  # how a figure was come by, where that is not the usual way
     context: dict[str, str] = field(default_factory=dict)  # library versions and input sizes
@@ -373,6 +373,11 @@ class Profile:
     def key(self) -> str:
         """Names this instance and rank among those of its test."""
         return instance_key(self.name, self.rank)
+
+    @property
+    def is_engine(self) -> bool:
+        """Whether its start-up has an engine's phases, from `init` to `warm_up`."""
+        return self.engine in ("vllm", "other")
 
     @property
     def is_instance(self) -> bool:

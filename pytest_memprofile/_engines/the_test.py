@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from pytest_memprofile._backends import backend_of, open_meter
 from pytest_memprofile._data.profile import THE_TEST, Profile
 from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._own_faults import logged
 from pytest_memprofile._processes import link
 
 if TYPE_CHECKING:  # it imports torch
@@ -40,7 +41,7 @@ class TheTest:
             self._memory = Unowned(meter, THE_TEST, from_the_start=self._is_late)
             self._used_before = None if self._is_late else meter.used_if_open()
         except Exception as error:  # which counts only if the test turns out to have an instance
-            self._error = f"could not measure the test's own memory: {error}"
+            self._error = logged("could not measure the test's own memory", error)
 
     def _can_allocate(self) -> bool:
         package = backend_of(self._spec).torch_package

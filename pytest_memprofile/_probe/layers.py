@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from pytest_memprofile._data.profile import PhaseName, Retained, Stack
 from pytest_memprofile._data.trends import MIN_LAYERS, layer_growth, mean_layer_growth
 from pytest_memprofile._meters.protocol import Account
+from pytest_memprofile._own_faults import logged
 from pytest_memprofile._probe.exclusive_pass import ExclusivePass
 from pytest_memprofile._probe.interception import Undo, around_forward
 from pytest_memprofile._probe.layer_inspection import LayerInspection
@@ -84,7 +85,7 @@ class LayerLog:
             try:
                 tracker.reach(name, operator)
             except Exception as error:
-                self.fail(f"could not measure the layer {name}: {summarise(error)}")
+                self.fail(logged(f"could not measure the layer {name}", error))
 
     def untrack(self) -> None:
         for tracker in list(self._trackers):
@@ -234,7 +235,7 @@ class _Tracker:
                 rose = current.net[-1] > current.net[-2] or current.autograd_layer is not None
                 current.inspection.after_layer(rose=rose)
         except Exception as error:
-            charged.fail(f"could not measure the layer {name}: {summarise(error)}")
+            charged.fail(logged(f"could not measure the layer {name}", error))
         charged.latest = thread
         finished = len(current.held) == (_MOST_LAYERS_PER_PASS if self._shared else self._length)
         if current.inspection and (finished or current.inspection.layers_since >= 2):
@@ -276,7 +277,7 @@ class _Tracker:
                 kept = inspection.kept(self._log.models, args, kwargs, output)
                 self._log.kept[self._log.phase, self._path] = kept
             except Exception as error:
-                self._log.fail(f"could not look into {self._path}: {summarise(error)}")
+                self._log.fail(logged(f"could not look into {self._path}", error))
         current.may_inspect = self._log.may_inspect(self._path)
 
     def _end(self, thread: _Caller, raised: tuple[str, str] | None = None) -> None:
@@ -371,7 +372,7 @@ class _CompiledTracker(_Tracker):
         try:
             self._end(_caller())
         except Exception as error:
-            self._log.fail(f"could not measure {self._path}: {summarise(error)}")
+            self._log.fail(logged(f"could not measure {self._path}", error))
 
     def _inspect(self, current: _Pass) -> None:
         if inspection := current.inspection:

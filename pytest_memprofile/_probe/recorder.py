@@ -38,6 +38,7 @@ from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._meters import first_use
 from pytest_memprofile._meters.proof import prove
 from pytest_memprofile._meters.protocol import Block
+from pytest_memprofile._own_faults import logged
 from pytest_memprofile._probe import layers, thread_limit
 from pytest_memprofile._probe.calls import CallLog, OpenCall
 from pytest_memprofile._probe.containers import KnownCache
@@ -192,7 +193,7 @@ class Recorder:
         try:
             yield
         except Exception as error:
-            self.fail(f"{what_failed}: {error}")
+            self.fail(logged(what_failed, error))
 
     def fail(self, error: str) -> None:
         self._errors[error] = None
@@ -383,7 +384,7 @@ class Recorder:
                     self._count_call(arriving, function, args, kwargs)
                     call = self._calls.begin(function, is_direct=is_direct) if self._calls else None
             except Exception as error:
-                self.fail(f"could not measure a request: {error}")
+                self.fail(logged("could not measure a request", error))
             result = function(*args, **kwargs)
             return result
         finally:
@@ -391,7 +392,7 @@ class Recorder:
             try:
                 self._end_call(call, result, arriving)
             except Exception as error:
-                self.fail(f"could not measure a request: {error}")
+                self.fail(logged("could not measure a request", error))
             self.exit(outer)
             self.on_change(False)
 

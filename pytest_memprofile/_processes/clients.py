@@ -144,7 +144,7 @@ ProbeClient = LocalClient | RemoteClient
 
 def is_starting(reading: Reading) -> bool:
     profile = reading.profile
-    last_phase = profile.phase("warm_up") if profile.engine == "vllm" else True
+    last_phase = profile.phase("warm_up") if profile.is_engine else True
     return not (reading.closed or profile.raised) and bool(reading.starting or not last_phase)
 
 

@@ -14,7 +14,7 @@ def protected(records: Iterable[TestRecord]) -> list[tuple[str, int]]:
         p.workload.engine_id if p.workload else id(p): (record.id, p)
         for record in records
         for p in record.instances
-        if p.engine == "vllm" and p.rank == 0 and not p.raised
+        if p.is_engine and p.rank == 0 and not p.raised
     }
     gaps: dict[str, list[str]] = {}
     for test, profile in engines.values():

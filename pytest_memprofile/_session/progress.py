@@ -60,5 +60,5 @@ class Progress:
 
 def _is_over(reading: Reading) -> bool:
     profile = reading.profile
-    last_phase = profile.phase("warm_up" if profile.engine == "vllm" else "load")
+    last_phase = profile.phase("warm_up" if profile.is_engine else "load")
     return reading.closed or profile.raised is not None or last_phase is not None

@@ -101,6 +101,6 @@ def test_lora_is_refused_by_name(run):
 def test_what_vllm_itself_keeps_is_told_from_a_new_leak(run):
     known, new = (run.verdict(f"test_kept_by_{by}", "teardown") for by in ("vllm", "a_new_cache"))
     assert (known["status"], new["status"]) == ("warn", "fail")
-    assert "vLLM itself" in known["message"]
+    assert "the engine itself" in known["message"]
     assert "LAYERWISE_INFO" in known["message"]
     assert "Qwen3ForCausalLM.remembered" in new["message"]

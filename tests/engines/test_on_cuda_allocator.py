@@ -33,8 +33,8 @@ FAULTS = {
     "SleepCycles": ("request_leak", "1 MiB more device memory after every sleep", "streams"),
 }
 VLLMS_OWN = {
-    "SamplerWarmUp": "vLLM's V2 runner warms its sampler up",
-    "WeightUpdateWhileAwake": "vLLM sets nothing aside for a weight update",
+    "SamplerWarmUp": "the engine warms its sampler up",
+    "WeightUpdateWhileAwake": "the engine sets nothing aside for a weight update",
 }
 
 

@@ -9,6 +9,8 @@ import pytest
 
 from pytest_memprofile._cli import main
 from pytest_memprofile._data.messages import Reading
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._own_faults import logged
 from pytest_memprofile._processes import clients, link
 from tests.checks.profiles import engine
 from tests.session.suites import write_suite
@@ -118,3 +120,15 @@ def test_a_report_too_large_for_memory_is_a_plain_error(tmp_path, monkeypatch, c
     monkeypatch.setattr(f"pytest_memprofile.{where}", lambda *_, **__: bytearray(2**60))
     assert main(["report", str(report)]) == 2
     assert "ran out of memory" in capsys.readouterr().err
+
+
+def test_a_fault_in_a_measurement_is_logged_once_with_its_traceback(caplog):
+    for error in (KeyError("a fault of ours"), KeyError("a fault of ours"), MemprofileError("x")):
+        try:
+            raise error
+        except Exception as raised:
+            text = logged("could not count", raised)
+        assert text.startswith("could not count: ")
+    [record] = caplog.records
+    assert "raise error" in record.getMessage()
+    assert record.exc_info is None

@@ -14,6 +14,7 @@ from pytest_memprofile._engines.vllm import dying
 from pytest_memprofile._engines.vllm.compile_cache import key_on_sources
 from pytest_memprofile._engines.vllm.workload import ending
 from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._own_faults import logged
 from pytest_memprofile._patching import Patch, when_imported, wrapping
 from pytest_memprofile._processes import link
 
@@ -60,7 +61,7 @@ def _before(module: str, method: str, event: Callable[[Any], Callable[[Any], Non
             except OSError:
                 _problems.append("the gate has gone")  # an engine may outlive it
             except Exception as error:
-                _problems.append(f"the probe cannot follow this vLLM's requests ({error})")
+                _problems.append(logged("the probe cannot follow this vLLM's requests", error))
                 with contextlib.suppress(OSError):
                     _report(f"{_problems[0]}; {SUPPORTED}")
         return original(part, *args, **kwargs)
@@ -88,7 +89,7 @@ def _attach(wrapper: Any) -> None:
     except AttributeError as error:
         _report(f"the probe does not recognise this vLLM's worker ({error}); {SUPPORTED}")
     except Exception as error:
-        _report(f"the probe could not start: {error}")
+        _report(logged("the probe could not start", error))
 
 
 def _report(error: str) -> None:

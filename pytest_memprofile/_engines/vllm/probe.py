@@ -2,8 +2,6 @@
 
 import contextlib
 import inspect
-import math
-import os
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,7 +12,7 @@ from torch import nn
 
 from pytest_memprofile._data.messages import Command, InstanceTag, Reading
 from pytest_memprofile._data.names import short_model_name
-from pytest_memprofile._data.profile import Phase, PhaseName, Sizing, StepKind, Workload
+from pytest_memprofile._data.profile import PhaseName, StepKind, Workload
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._data.steps import EVERY_LIMIT
 from pytest_memprofile._devices.spec import DeviceSpec
@@ -23,13 +21,12 @@ from pytest_memprofile._engines.vllm.checkpoint import loaded_from_shapes
 from pytest_memprofile._engines.vllm.first_snapshot import FirstSnapshot
 from pytest_memprofile._engines.vllm.parts import WORKER, Parts
 from pytest_memprofile._engines.vllm.sleeping import Sleeping
-from pytest_memprofile._engines.vllm.start_lock import StartLock
-from pytest_memprofile._engines.vllm.weights import require_weights
 from pytest_memprofile._engines.vllm.workload.worker import WorkerSide, kind_of_step
 from pytest_memprofile._meters.sites import describe_line
+from pytest_memprofile._probe.engine import EngineProbe
 from pytest_memprofile._probe.interception import Around, around_method
-from pytest_memprofile._probe.layers import summarise
 from pytest_memprofile._probe.recorder import EngineFacts, Recorder
+from pytest_memprofile._probe.weights import require_weights
 from pytest_memprofile._processes import link
 
 Method = Callable[..., Any]
@@ -45,7 +42,7 @@ def probe_of_worker(worker: Any) -> "WorkerProbe":
     return next(probe for probe in live_probes.values() if probe.belongs_to(worker.vllm_config))
 
 
-class WorkerProbe:
+class WorkerProbe(EngineProbe):
     """Holds its worker weakly, so that an engine is freed just when it would be without us."""
 
     def __init__(self, worker: Any, spec: DeviceSpec) -> None:
@@ -63,13 +60,12 @@ class WorkerProbe:
         self._worker = weakref.ref(worker)
         self._kv_cache_config: Any = None
         self._compiler_counts = releases.compiler_counts()
-        self._start_lock = StartLock()
-        self._others_before = 0
         self._first_snapshot = FirstSnapshot()
         self._scaled_away = dict.fromkeys(releases.KV_BUDGET_SCALINGS, 0)
         self._has_graphs = False
         self._workload: WorkerSide | None = None  # while it runs
-        self.recorder = recorder = Recorder(spec, tag, "vllm")
+        recorder = Recorder(spec, tag, "vllm")
+        super().__init__(recorder, leads=releases.leads_start_up(worker))
         recorder.facts = EngineFacts(
             rank=worker.rank,
             observed=not fixtures_tag,
@@ -85,7 +81,6 @@ class WorkerProbe:
         self._sleeping = Sleeping(recorder)
         if not fixtures_tag:  # the test may hold on to an engine that it has shut down
             recorder.is_unreferenced = lambda: self._worker() is None
-        self._leads = releases.leads_start_up(worker)
         self._intercept(worker)
         live_probes[tag.engine_id] = self
 
@@ -97,10 +92,7 @@ class WorkerProbe:
     def ask(self, command: Command) -> Reading:
         if self._worker() is None and not self.recorder.closed:  # dropped without a shutdown
             self.recorder.closed = True
-        reading = self.recorder.ask(command)
-        if command in ("take", "discard") and not reading.starting:
-            self._start_lock.release()  # the engine may have given up between two phases
-        return reading
+        return super().ask(command)
 
     def queue_request(self) -> None:
         self.recorder.queue_request()
@@ -161,11 +153,10 @@ class WorkerProbe:
 
     def _phase(self, name: PhaseName, method: Method, args: Any, kwargs: Any) -> Any:
         recorder, result = self.recorder, None
-        if name == "init" and self._leads and not self._start_lock.acquire():
-            recorder.note("it started while another engine was still starting")
         try:
             if name == "init":
-                return self._init_device(method, args, kwargs)
+                with self.choosing_device(), self._first_snapshot.watching():
+                    return method(*args, **kwargs)
             loading = loaded_from_shapes(recorder) if name == "load" else contextlib.nullcontext()
             with recorder.phase(name), loading:
                 result = method(*args, **kwargs)
@@ -177,36 +168,21 @@ class WorkerProbe:
             # An extensible cache is sized from the device's free memory after warm-up.
             is_last = name == "warm_up" and not self._is_extensible(self._worker())
             if is_last or recorder.facts.raised:
-                self._start_lock.release()
-
-    def _init_device(self, method: Method, args: Any, kwargs: Any) -> Any:
-        # Nothing is said to the gate yet: a report names the device, which the worker now chooses.
-        recorder = self.recorder
-        try:
-            with recorder.phase("init"):
-                try:
-                    with self._first_snapshot.watching():
-                        return method(*args, **kwargs)
-                finally:
-                    with recorder.measuring("could not read the device"):
-                        recorder.account.bind(owns_process=os.getpid() not in link.local_gate)
-        finally:
-            recorder.prove_meter()
-            recorder.on_change = link.connect(self)
+                self.end_start_up()
 
     def _after(self, name: PhaseName, result: Any, arguments: tuple[Any, ...]) -> None:
         recorder, worker = self.recorder, self._worker()
         assert worker is not None
         facts = recorder.facts
         if name == "profile_run":
-            self._note_budget(worker)  # the default changes if the cache cannot be extensible
+            # The default changes if the cache cannot be extensible.
+            self.note_budget(releases.memory_fraction(worker.vllm_config))
             self._note_sizing(worker, result)
         elif facts.raised:
             return
         elif name == "init":
-            self._note_budget(worker)
-            facts.driver_bytes = recorder.account.usage().outside_torch
-            self._others_before = self._others()
+            self.note_budget(releases.memory_fraction(worker.vllm_config))
+            self.note_device()
         elif name == "load":
             draft = releases.draft_model(worker)
             drafts = {"draft": draft} if isinstance(draft, nn.Module) else {}
@@ -230,23 +206,10 @@ class WorkerProbe:
         elif name == "warm_up":
             self._note_compile_cache()
 
-    def _note_budget(self, worker: Any) -> None:
-        fraction = releases.memory_fraction(worker.vllm_config)
-        budget = math.ceil(self.recorder.account.device.total_bytes * fraction)
-        self.recorder.facts.fraction, self.recorder.facts.budget_bytes = fraction, budget
-
     def _scale_kv_budget(self, name: str, method: Method, args: Any, kwargs: Any) -> Any:
         scaled = method(*args, **kwargs)
         self._scaled_away[name] += int(next(iter((*args, *kwargs.values()))) - scaled)
         return scaled
-
-    def _last_phase(self) -> Phase:
-        return self.recorder.ask("peek").profile.phases[-1]
-
-    def _others(self) -> int:
-        account = self.recorder.account
-        own = account.usage().on_device + self.recorder.process.on_device()
-        return max(self.recorder.meter.device_used_bytes(account.device.index) - own, 0)
 
     def _note_sizing(self, worker: Any, available: int | None) -> None:
         facts, estimate = self.recorder.facts, releases.graph_estimate(worker)
@@ -256,19 +219,12 @@ class WorkerProbe:
             available = getattr(worker, "available_kv_cache_memory_bytes", None)
         if available is None or facts.stated_kv_cache_bytes is not None:
             return
-        assert facts.budget_bytes is not None
         left = round(
             (available + sum(self._scaled_away.values())) / releases.kv_cache_share(worker)
         )
-        usage = self.recorder.account.usage()
-        # The allocator's idle cache is the engine's own too, whatever its arithmetic calls it.
-        outside = usage.on_device - usage.requested - facts.driver_bytes
-        outside += self._first_snapshot.gained_since + self.recorder.process.on_device()
-        facts.sizing = Sizing(
-            charged_bytes=facts.budget_bytes - left - releases.set_aside_bytes(worker),
-            own_bytes=self._last_phase().peak_bytes + outside,
-            others_before_bytes=self._others_before,
-            others_after_bytes=self._others(),
+        self.note_sizing(
+            left + releases.set_aside_bytes(worker),
+            before_first_look=self._first_snapshot.gained_since,
             engine_figures=releases.engine_figures(worker),
             for_graphs_bytes=estimate or 0,
             line=_sizing_line(worker),
@@ -276,12 +232,10 @@ class WorkerProbe:
         )
 
     def _note_kv_cache(self, worker: Any, kv_cache_config: Any) -> None:
-        phase, planned = self._last_phase(), releases.kv_cache_bytes(kv_cache_config)
+        planned = releases.kv_cache_bytes(kv_cache_config)
         self._kv_cache_config = kv_cache_config
-        # What the phase took beyond the plan is not cache, and `peak` should see it.
         for_groups = self._scaled_away[releases.SCALING_FOR_GROUPS]
-        cache = min(max(phase.end_bytes - phase.start_bytes, 0), planned + for_groups)
-        self.recorder.facts.kv_cache_bytes = 0 if self._is_extensible(worker) else cache
+        self.note_kv_cache(0 if self._is_extensible(worker) else planned + for_groups)
         self._note_capacity(worker, int(kv_cache_config.num_blocks))
         if worker.vllm_config.cache_config.num_gpu_blocks_override is not None:
             self.recorder.facts.stated_kv_cache_bytes = planned
@@ -316,7 +270,7 @@ class WorkerProbe:
                         self._note_capacity(worker, int(blocks))
             return result
         finally:
-            self._start_lock.release()
+            self.end_start_up()
 
     def _note_compile_cache(self) -> None:
         """Compiling takes memory in the profile run, and so from the KV cache."""
@@ -357,21 +311,13 @@ class WorkerProbe:
                 "it went on to serve requests after a signal, which the gate took for its end; "
                 "mark the test with limits=False"
             )
-        return self._serve(method, args, kwargs, arriving)
+        return self.serve(method, args, kwargs, arriving)
 
     def _sample_tokens(self, method: Method, args: Any, kwargs: Any) -> Any:
         if self.recorder.open_phase != "warm_up":
-            return self._serve(method, args, kwargs, 0)
+            return self.serve(method, args, kwargs, 0)
         with self.recorder.nested_phase("sampler_warm_up"):  # only the V2 runner's comes this way
             return method(*args, **kwargs)
-
-    def _serve(self, method: Method, args: Any, kwargs: Any, arriving: int) -> Any:
-        try:
-            return self.recorder.call(method, args, kwargs, arriving=arriving)
-        except Exception as error:  # it ends the engine, and the test may only see an HTTP status
-            self.recorder.facts.died = summarise(error)
-            self.recorder.on_change(True)
-            raise
 
     def other_work(self, method: Method, args: Any, kwargs: Any) -> Any:
         return self.recorder.call(method, args, kwargs, arriving=0)
@@ -393,7 +339,7 @@ class WorkerProbe:
 
     def forget(self) -> None:
         live_probes.pop(self.recorder.tag.engine_id, None)
-        self._start_lock.release()
+        self.end_start_up()
 
 
 def _sizing_line(worker: Any) -> str | None:

@@ -17,6 +17,7 @@ from pytest_memprofile._data.profile import Device, HostMemory, Profile
 from pytest_memprofile._engines.vllm.parts import CORE, FRONT_END, Parts
 from pytest_memprofile._engines.vllm.probe import WorkerProbe, live_probes
 from pytest_memprofile._engines.vllm.releases import FIRST_ID
+from pytest_memprofile._own_faults import logged
 from pytest_memprofile._probe.growth import Holders
 from pytest_memprofile._probe.host_log import HostLog
 from pytest_memprofile._probe.host_memory import HostShare
@@ -150,4 +151,4 @@ class HostProbe:
             try:
                 yield
             except Exception as error:
-                self._errors[f"could not measure the {self._role}: {error}"] = None
+                self._errors[logged(f"could not measure the {self._role}", error)] = None

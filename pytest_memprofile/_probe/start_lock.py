@@ -6,10 +6,10 @@ import os
 import time
 from pathlib import Path
 
+from pytest_memprofile._backends import ACCELERATORS
 from pytest_memprofile._data.messages import PROBE_VARIABLE
 
 _WAIT_SECONDS = 600
-_VISIBLE = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 
 
 class StartLock:
@@ -18,7 +18,8 @@ class StartLock:
 
     def acquire(self) -> bool:
         """False if the other start-up took so long that this one goes ahead regardless."""
-        devices = hashlib.sha256(repr([os.environ.get(name) for name in _VISIBLE]).encode())
+        visible = [os.environ.get(kind.variable) for kind in ACCELERATORS.values()]
+        devices = hashlib.sha256(repr(visible).encode())
         path = Path(os.environ[PROBE_VARIABLE]).with_name(f"start-{devices.hexdigest()[:8]}")
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         deadline = time.monotonic() + _WAIT_SECONDS
