@@ -70,16 +70,16 @@ def _judge(case: Case, series: Series, growth: Growth) -> Finding:
     tolerance = case.tolerance.of(case.profile.weights_bytes) * series.allowances
     # No library keeps tensors unseen, so on the device only a stated limit sets growth apart.
     plain = size - parts[CACHE] if growth.memory == DEVICE else parts[CONTAINER]
-    if plain > tolerance:  # which no update records as normal
+    if plain > tolerance and not growth.is_emptied:  # which no update records as normal
         return _leak(case, series, growth, tolerance)
     name = series.name(growth.memory)
     stored = (case.baseline.rates if case.baseline else None) or {}
     allowed = allowed_rate(name, growth, stored)
     if case.is_not_yet_recorded("rates"):
-        # It was recorded within the tolerance, save in a cache or over a few batches.
+        # It was recorded within the tolerance, save in a cache, over a few batches or if emptied.
         is_brief = growth.memory == HOST and len(growth.held) < MIN_REQUEST_SAMPLES
         unrecorded = parts[CACHE] + (parts.get(NATIVE, 0) if is_brief else 0)
-        allowed = max(allowed, tolerance) + unrecorded
+        allowed = max(allowed, tolerance) + (size if growth.is_emptied else unrecorded)
     elif case.baseline is None or "request_leak" in case.policy.tolerances:
         allowed = max(allowed, stored.get(name, 0) + tolerance)
     if size <= allowed:
@@ -122,10 +122,12 @@ def _evidence(series: Series, growth: Growth) -> list[tuple[str, str]]:
         return [*evidence, *CYCLE]
     if growth.memory == OUTSIDE_TORCH:
         fix = "look for a library's handles, streams or buffers, made each time"
+    elif growth.is_emptied:
+        fix = "one of the test's last calls frees it; bound it until then, or record it"
     elif 2 * parts[CACHE] > growth.size:
         fix = f"make enough {unit}s to fill the cache, which shows that it evicts; or record it"
     elif growth.memory == HOST and 2 * parts.get(NATIVE, 0) > growth.size:
-        fix = "no Python object holds it; if it is a library's cache of kernels, record it"
+        fix = "no holder was found; record it only if it is a library's cache of kernels"
     else:
         fix = f"bound the cache; if it is bounded, make enough {unit}s to fill it"
     return [*evidence, ("fix", fix)]

@@ -171,6 +171,8 @@ class Requests:
     # Of earlier tests in the process: their highest rates, by memory and holder, and all they left.
     earlier_rates: dict[str, Sizes] = field(default_factory=dict)
     earlier_host_bytes: int = 0
+    # By memory, how many samples came before one of the last calls gave the growth back.
+    emptied_after: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -32,10 +32,13 @@ class Growth:
     noise: int
     held: Sequence[int] = ()  # empty for a batch
     kept: Sequence[Retained] = ()
+    is_emptied: bool = False  # by one of the last calls, as a queue is, or a leak at shutdown
 
     @property
     def parts(self) -> Sizes:
         """By what holds it. Holders are measured over other requests, so they agree roughly."""
+        if self.is_emptied:  # so no other test can have been spared it
+            return {CONTAINER: 0, CACHE: 0}
         named = [group for group in self.kept if group.holder]
         plain = min(sum(group.total_bytes for group in named if not group.bound), self.size)
         cached = min(sum(group.total_bytes for group in named if group.bound), self.size - plain)
@@ -87,7 +90,7 @@ def growths(log: Requests) -> Iterator[Growth]:
     if len(log.served) >= _MIN_BATCHES:
         held = log.device_bytes
         # What only lasts until the next request is as large as its input, which may be random.
-        piles_up = log.blocks_gained > 1 or all(a <= b for a, b in pairwise(held[len(held) // 2 :]))
+        piles_up = log.blocks_gained > 1 or _only_rises(held)
         size = trend(held, log.outlived_on_device)
         yield Growth(DEVICE, size, 0 if piles_up else UNSTEADY, held, log.kept_on_device)
         # With few samples, fewer of the heap's steps are told from a trend.
@@ -98,9 +101,19 @@ def growths(log: Requests) -> Iterator[Growth]:
             yield Growth(
                 OUTSIDE_TORCH, trend(held, log.confirmed_outside_torch or 0), UNSTEADY, held
             )
+    for memory, count in log.emptied_after.items():
+        held, kept, noise = log.device_bytes[:count], log.kept_on_device, 0
+        if memory == HOST:
+            held, kept, noise = log.host_bytes[:count], log.kept_on_host, HEAP_NOISE // _judged(log)
+        if count >= MIN_REQUEST_SAMPLES and (memory == HOST or _only_rises(held)):
+            yield Growth(memory, request_growth(log.served[:count], held), noise, held, kept, True)
     for memory, batch in ((DEVICE, log.batch_on_device), (HOST, log.batch_on_host)):
         if batch is not None:
             yield Growth(memory, sum(g.total_bytes for g in batch), _SMALL_ENTRIES, kept=batch)
+
+
+def _only_rises(held: Sequence[int]) -> bool:
+    return all(a <= b for a, b in pairwise(held[len(held) // 2 :]))
 
 
 def _judged(log: Requests) -> int:

@@ -7,6 +7,7 @@ import gc
 import inspect
 import logging
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Collection, Container, Iterator, Mapping
@@ -63,8 +64,13 @@ class Walk:
             yield current
             if longest and _is_longer(current, longest):
                 continue
-            is_function = type(current) is types.FunctionType and not self._everywhere
-            for child in _captured_by(current) if is_function else gc.get_referents(current):
+            if type(current) is types.FunctionType and not self._everywhere:
+                children = _captured_by(current)
+            elif type(current) is types.TracebackType:
+                children = _locals_in(current)
+            else:
+                children = gc.get_referents(current)
+            for child in children:
                 if (enters := is_open.get(kind := type(child))) is None:
                     is_foreign = str(kind.__module__).startswith(foreign)
                     enters = is_open[kind] = not (is_foreign or issubclass(kind, closed))
@@ -111,9 +117,18 @@ def _captured_by(function: Any) -> list[object]:
     return [*(function.__closure__ or ()), *(function.__defaults__ or ()), function.__dict__]
 
 
+def _locals_in(traceback: types.TracebackType) -> list[object]:
+    """A kept exception keeps its frames' variables."""
+    frame = traceback.tb_frame
+    held = (each for each in gc.get_referents(frame) if each is not frame.f_globals)
+    return [traceback.tb_next, *(each for each in held if each is not frame.f_builtins)]
+
+
 def _step(parent: object, child: object, names_attributes: bool) -> tuple[str, bool]:
     """How `child` is spelled from `parent`, and whether the child's keys read as attributes."""
     kind = type(parent)
+    if type(child) is types.TracebackType:
+        return "" if kind is types.TracebackType else ".__traceback__", False
     if not issubclass(kind, (dict, list, tuple, deque, set, frozenset)):
         attributes = attributes_of(parent)
         if child is attributes or (issubclass(kind, type) and type(child) is dict):
@@ -162,8 +177,17 @@ def kept_by_test_tools() -> dict[str, object]:
 
 def running_locals() -> dict[str, object]:
     """The local variables of the model code that is running in this thread, innermost first."""
+    return _locals_from(sys._getframe().f_back)
+
+
+def locals_of_other_threads() -> dict[str, object]:
+    ours = {threading.get_ident(), threading.main_thread().ident}
+    frames = (frame for thread, frame in sys._current_frames().items() if thread not in ours)
+    return {name: value for frame in frames for name, value in _locals_from(frame).items()}
+
+
+def _locals_from(frame: types.FrameType | None) -> dict[str, object]:
     roots: dict[str, object] = {}
-    frame = sys._getframe().f_back
     while frame and "_pytest" not in frame.f_code.co_filename:
         code = frame.f_code
         if code.co_flags & inspect.CO_OPTIMIZED and not is_library_code(code.co_filename):

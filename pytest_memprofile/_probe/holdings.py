@@ -2,6 +2,7 @@
 
 import array
 import functools
+import io
 import re
 import sys
 from collections import Counter
@@ -18,7 +19,7 @@ from pytest_memprofile._probe.holders import Roots, Walk, attributes_of, program
 from pytest_memprofile._probe.tensors import address_of
 
 _SMALLEST_TEXT = 4 * KiB  # names and docstrings are below this
-_TEXT = (bytes, bytearray, str, array.array)
+_TEXT = (bytes, bytearray, str, array.array, io.BytesIO)
 _COMPILERS = ("torch._dynamo", "torch._inductor", "torch._functorch", "vllm.compilation")
 
 OnDevice = Callable[[int], bool]  # of a CPU tensor's address

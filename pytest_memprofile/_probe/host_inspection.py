@@ -15,11 +15,18 @@ from pytest_memprofile._data.profile import Retained
 from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._meters.sites import describe_line, is_library_code
 from pytest_memprofile._probe.bounds import Bound, bounds_in
-from pytest_memprofile._probe.holders import Roots, Walk, loaded_modules, walk_of_program
+from pytest_memprofile._probe.holders import (
+    Roots,
+    Walk,
+    loaded_modules,
+    locals_of_other_threads,
+    walk_of_program,
+)
 from pytest_memprofile._probe.tensors import address_of
 
 _WORTH_NAMING, _WORTH_A_FULL_SEARCH = KiB, 8 * KiB  # for each request
 _MOST_OBJECTS = 64
+_FRAMES = 3  # to see past NumPy's wrappers
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,7 @@ def start_inspection() -> bool:
     """False if someone else is using tracemalloc."""
     if tracemalloc.is_tracing():
         return False
-    tracemalloc.start()
+    tracemalloc.start(_FRAMES)
     return True
 
 
@@ -44,9 +51,10 @@ def finish_inspection(
     try:
         if not tracemalloc.is_tracing():
             return None
-        lines = tracemalloc.take_snapshot().statistics("lineno")
-        sizes = Counter({line.traceback[0]: line.size for line in lines})
-        counts = {line.traceback[0]: line.count for line in lines}
+        sizes, counts = Counter[tracemalloc.Frame](), Counter[tracemalloc.Frame]()
+        for each in tracemalloc.take_snapshot().statistics("traceback"):
+            sizes[_line_of(each.traceback)] += each.size
+            counts[_line_of(each.traceback)] += each.count
         for origin in [origin for origin in sizes if is_library_code(origin.filename)]:
             del sizes[origin]
         sizes.update(_host_tensors(on_device))
@@ -77,7 +85,9 @@ def _find_holder(
             holder = the_tests[0].path_to(the_tests[1][-1])
             return HostGrowth(replace(kept, holder=holder), (), True)
     if len(found) < 2 and kept.total_bytes >= _WORTH_A_FULL_SEARCH:
-        walk_from = partial(Walk, {**roots, **loaded_modules()}, everywhere=True)
+        walk_from = partial(
+            Walk, {**roots, **locals_of_other_threads(), **loaded_modules()}, everywhere=True
+        )
         walk, found = search(walk_from())
     if not found:
         return HostGrowth(kept)
@@ -92,7 +102,12 @@ def _find_holder(
 
 def _origin_of(value: object) -> tracemalloc.Frame | None:
     made_at = tracemalloc.get_object_traceback(value)
-    return made_at[0] if made_at else None
+    return _line_of(made_at) if made_at else None
+
+
+def _line_of(traceback: tracemalloc.Traceback) -> tracemalloc.Frame:
+    innermost_first = list(traceback)[::-1]
+    return next((f for f in innermost_first if "/numpy/" not in f.filename), innermost_first[0])
 
 
 def _host_tensors(on_device: Container[int]) -> Counter[tracemalloc.Frame]:

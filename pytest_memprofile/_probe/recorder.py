@@ -405,6 +405,8 @@ class Recorder:
                 self._tracing.want(self, LARGE if is_traced else None)
             if arriving:
                 self._requests.arrive(arriving)
+            if self._calls:
+                self._requests.begin_call()
 
     def _end_call(self, call: OpenCall | None, result: object, arriving: int) -> None:
         with self._lock:
@@ -412,6 +414,8 @@ class Recorder:
             given_back = self._calls.end(call, result) if call and self._calls else 0
             if (call or arriving) and self._requests and not (self._nested or self._is_over):
                 self._occupancy.sample("requests", given_back)
+                if call:
+                    self._requests.end_call()
 
     def running_call(self) -> object:
         """A token of the call that this thread is in, if any."""

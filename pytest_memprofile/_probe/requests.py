@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pytest_memprofile._data.places import Sizes
 from pytest_memprofile._data.profile import Requests, Retained
-from pytest_memprofile._data.rates import HEAP_NOISE, growths
+from pytest_memprofile._data.rates import DEVICE, HEAP_NOISE, HOST, growths
 from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES, request_growth
 from pytest_memprofile._devices import host_heap
@@ -31,6 +31,7 @@ from pytest_memprofile._processes import link
 _MOST_SAMPLES = 64
 _FIRST_LOOK = MIN_REQUEST_SAMPLES // 2  # in requests
 _FEWEST_SAMPLES = 4  # that can show a trend
+_LAST_CALLS = 3  # as in stop, join and close
 _WORTH_A_LOOK = 8 * KiB  # for each request on the host, or less if it adds up to half the noise
 
 # The highest rates in this process so far: by memory, and by what held the growth.
@@ -85,6 +86,8 @@ class RequestLog:
         self._container_sizes: ContainerSizes | None = None  # as the first batch came
         self._batch: tuple[tuple[Retained, ...], tuple[Retained, ...]] | None = None
         self._freed_by_close = [0, 0]
+        self._before_call: dict[str, int] = {}
+        self._emptied: dict[str, tuple[int, int]] = {}  # by then: the requests, and the arrivals
         self._explained = False
         self._kept: tuple[tuple[Retained, ...], tuple[Retained, ...]] = (), ()
         self._outlived: tuple[int | None, int | None] | None = None
@@ -113,6 +116,20 @@ class RequestLog:
         self._arrivals += 1
         self._count += count
         self.queued = 0
+
+    def begin_call(self) -> None:
+        self._before_call = self._levels_of_growing()
+
+    def end_call(self) -> None:
+        """What a call frees is the instance's own, and not an output that the test had kept."""
+        for memory, level in self._levels_of_growing().items():
+            first = self._samples[0].device if memory == DEVICE else self._samples[0].host
+            if (before := self._before_call.get(memory, first)) - level > (before - first) / 2 > 0:
+                self._emptied[memory] = self._count, self._arrivals
+
+    def _levels_of_growing(self) -> dict[str, int]:
+        watched = (DEVICE, self._on_device, self._read), (HOST, self._on_host, self._host.read)
+        return {memory: read() for memory, watch, read in watched if watch}
 
     def explain(self) -> None:
         """Name what has grown. Call it while the instance is still there."""
@@ -193,8 +210,18 @@ class RequestLog:
             *(self._batch or (None, None)),
         )
         rates, left = self._earlier
-        gained = self._blocks_gained
-        return replace(log, blocks_gained=gained, earlier_rates=rates, earlier_host_bytes=left)
+        emptied = {
+            memory: sum(each < count for each in served)
+            for memory, (count, arrivals) in self._emptied.items()
+            if self._arrivals - arrivals < _LAST_CALLS
+        }
+        return replace(
+            log,
+            blocks_gained=self._blocks_gained,
+            earlier_rates=rates,
+            earlier_host_bytes=left,
+            emptied_after=emptied,
+        )
 
     def _what_is_kept(self) -> tuple[tuple[Retained, ...], tuple[Retained, ...]]:
         device, host = self._on_device, self._on_host

@@ -20,6 +20,7 @@ from pytest_memprofile._probe.holders import (
     Roots,
     Walk,
     loaded_modules,
+    locals_of_other_threads,
     modules_of,
     walk_of_program,
 )
@@ -165,7 +166,8 @@ def _find(blocks: Collection[Block], roots: Roots, chains: _Chains) -> _Found:
             )
             _search(walk, wanted, found, chains, NEARBY_OBJECTS)
         if sum(wanted.values()) >= enough:
-            _search(Walk({**roots, **loaded_modules()}, everywhere=True), wanted, found, chains)
+            every = {**roots, **locals_of_other_threads(), **loaded_modules()}
+            _search(Walk(every, everywhere=True), wanted, found, chains)
         if sum(wanted.values()) >= enough:
             for tensor in _tensors(gc.get_objects()):
                 _tag(tensor, lambda: GARBAGE, wanted, found)

@@ -5,11 +5,13 @@ import collections
 import functools
 import gc
 import logging
+import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -299,3 +301,57 @@ def test_a_peak_of_garbage_names_the_cycle_though_it_has_been_collected(watch):
     assert "break the cycle" in verdict("peak", faulty, figures_of(healthy)).message
     larger = watch(model, lambda: block_of(8 * MiB))
     assert "reference cycle" not in verdict("peak", larger, figures_of(healthy)).message
+
+
+class Keeping(nn.Module):
+    def __init__(self, make):
+        super().__init__()
+        self.make, self.kept = make, []
+
+    def forward(self):
+        self.kept.append(self.make())
+
+    def shutdown(self):
+        self.kept.clear()
+
+
+def keeping(watch, make, *last_calls):
+    model = Keeping(make)
+    return watch(model, lambda: [call(model) for call in [Keeping.__call__] * 32 + [*last_calls]])
+
+
+@pytest.mark.parametrize("make", [lambda: block_of(24 * KiB), lambda: bytearray(MiB)])
+def test_growth_that_a_last_call_frees_is_held_to_the_baseline(watch, make):
+    ending = (lambda model: model.shutdown(),) * 2
+    healthy, faulty = (keeping(watch, each, *ending) for each in (int, make))
+    assert verdict("request_leak", faulty, figures_of(faulty)).status == "pass"
+    found = verdict("request_leak", faulty, figures_of(healthy))
+    assert (found.status, found.needs_baseline) == ("fail", True)
+    assert "last calls frees it" in found.message
+
+
+def test_a_kept_exception_is_named_as_the_holder_of_its_frames_tensors(watch):
+    def caught():
+        try:
+            padded = block_of(MiB)
+            raise ValueError(len(padded))
+        except ValueError as error:
+            return error
+
+    assert "by kept[...].__traceback__" in verdict("request_leak", keeping(watch, caught)).message
+
+
+def test_a_threads_local_is_named_as_a_holder_with_the_line_that_called_numpy(watch):
+    def collect(jobs):
+        results = []
+        while jobs.get():
+            results.append(np.ones(MiB, np.uint8))
+            jobs.task_done()
+
+    jobs = queue.Queue()
+    threading.Thread(target=collect, args=(jobs,), daemon=True).start()
+    found = verdict("request_leak", keeping(watch, lambda: jobs.put(1) or jobs.join()))
+    jobs.put(0)
+    assert (found.status, found.needs_baseline) == ("fail", False)
+    assert "collect()'s local results" in found.message
+    assert "test_growth.py" in found.message

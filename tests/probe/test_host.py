@@ -1,5 +1,7 @@
 """What is counted of a module's host memory."""
 
+import io
+
 import numpy as np
 import pytest
 from torch import nn
@@ -11,6 +13,7 @@ from tests.gallery.toys import MiB, block_of
 TABLES = {}
 FORMS = {
     "bytes": lambda: bytes(MiB),
+    "a stream": lambda: io.BytesIO(bytearray(MiB)),
     "views of one array": lambda: np.split(np.ones(MiB, np.uint8), 4),
     "many": lambda: {n: bytearray(MiB // 64) for n in range(64)},
 }
