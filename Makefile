@@ -25,7 +25,7 @@ DEMO_ASCEND := $(NEWEST)/pytest examples/ascend --memprofile --memprofile-dry-ru
 .PHONY: venv venv-ascend venv-ascend-newest demo demo-ascend demo-compare demo-dry-run test test-long \
 	test-vllm test-slow test-ascend test-ascend-newest test-ascend-short gate-kinds test-newest \
 	test-releases test-install test-gpu gallery soak bench bench-ascend bench-compare census replay \
-	mutate bench-limits truth lint lock
+	mutate bench-limits truth docs lint lock
 
 venv: .venv/installed
 
@@ -142,6 +142,9 @@ bench-limits: venv-ascend-newest
 truth: venv
 	$(UV) pip install --quiet --python .venv --target .tools/planner --group planner
 	$(BIN)/python -m benchmarks.truth $(ARGS)
+
+docs: venv
+	$(BIN)/python -m tests.patch_page
 
 lint: venv
 	$(BIN)/ruff check .

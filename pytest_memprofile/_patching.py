@@ -7,7 +7,7 @@ import importlib.machinery
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -20,7 +20,15 @@ Replace = Callable[[Any], Any]  # from what is there now to what goes in its pla
 
 # Every patch that the imported modules declare, so that a test can look for each target.
 DECLARED: list["Patch"] = []
+EVER_APPLIED: set[tuple[str, str]] = set()  # as `Patch.in_inventory`
 _applied: set["Patch"] = set()
+
+
+def _declaring_module() -> str:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals["__name__"] == __name__:
+        frame = frame.f_back
+    return str(frame.f_globals["__name__"]).removeprefix(f"{__package__}.")
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,12 @@ class Patch:
     replace: Replace
     releases: str = ""  # of the module's distribution that have the target, as in ">=0.30"
     optional: bool = False  # for a checkout, which has no release: applied if the target is there
+    declared_in: str = field(default_factory=_declaring_module, init=False)
+
+    @property
+    def in_inventory(self) -> tuple[str, str]:
+        """Its module and its target, as patches.toml has them."""
+        return self.declared_in, f"{self.module}:{self.name}"
 
     def __post_init__(self) -> None:
         DECLARED.append(self)
@@ -76,6 +90,7 @@ class Patch:
                 f"this release of {self.module.partition('.')[0]} has no {self.module}.{self.name} "
                 f"({error}); docs/support.md lists the releases that pytest-memprofile works with"
             ) from error
+        EVER_APPLIED.add(self.in_inventory)
         stored = inspect.getattr_static(owner, name, original)
         if isinstance(stored, (classmethod, staticmethod)):
             setattr(owner, name, type(stored)(self.replace(stored.__func__)))

@@ -10,6 +10,7 @@ from pytest_memprofile import Profile
 from pytest_memprofile._checks import CHECKS
 from pytest_memprofile._checks.limits import DEFAULTS
 from pytest_memprofile._session.policies import parse_tolerance
+from tests import patch_page
 from tests.project import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -74,3 +75,7 @@ def test_the_table_of_tolerances_is_the_codes():
 def test_every_field_of_a_profile_is_described():
     reference = text_of(ROOT / "docs/reference.md")
     assert [f.name for f in dataclasses.fields(Profile) if f"`{f.name}`" not in reference] == []
+
+
+def test_the_page_of_patches_is_the_inventorys():
+    assert text_of(patch_page.PAGE) == patch_page.page(), "run `make docs`"

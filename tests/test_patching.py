@@ -3,8 +3,10 @@ from types import ModuleType
 
 import pytest
 
-from pytest_memprofile import MemprofileError, _patching
+from pytest_memprofile import MemprofileError, _patch_inventory, _patching
 from pytest_memprofile._engines.vllm.supported import newer_than_tested
+from pytest_memprofile._patch_inventory import applied_that_can_change_allocation, inventory
+from pytest_memprofile._patching import EVER_APPLIED, replacing
 from pytest_memprofile._probe.weights import require_weights
 
 
@@ -56,3 +58,13 @@ def test_weights_that_disagree_with_the_parameters_are_an_error():
     model.weight.untyped_storage().resize_(1)
     with pytest.raises(MemprofileError, match="weight has 1 B of storage"):
         require_weights(model, "cpu", 2**20)
+
+
+def test_only_an_applied_patch_that_can_change_allocation_is_reported(monkeypatch):
+    [batches] = (group for group in inventory() if group.name == "whole batches")
+    monkeypatch.setattr(_patch_inventory, "EVER_APPLIED", {("_probe.children", "os:_exit")})
+    assert applied_that_can_change_allocation() == ()
+    _patch_inventory.EVER_APPLIED.add((batches.module, batches.targets[0]))
+    assert applied_that_can_change_allocation() == ("whole batches",)
+    with replacing("json", "dumps", repr).applied():
+        assert (__name__, "json:dumps") in EVER_APPLIED

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from pytest_memprofile._patch_inventory import inventory
 from tests.project import ROOT
 
 PACKAGE = ROOT / "pytest_memprofile"
@@ -18,6 +19,7 @@ BASE = {
     "_import_log",
     "_line_log",
     "_own_faults",
+    "_patch_inventory",
     "_patching",
     "_printable",
     "_private_files",
@@ -153,6 +155,15 @@ def test_only_the_back_ends_ask_which_kind_of_device_it_is():
     allowed = MAY_ASK_THE_KIND + ALSO_ASK
     assert [m for m in asking if not m.partition(".")[2].startswith(allowed)] == []
     assert asks_the_kind('if self._spec.backend == "npu":')
+
+
+def test_the_inventory_lists_each_module_that_patches_and_only_what_it_names():
+    sources = {m.partition(".")[2]: file.read_text(encoding="utf-8") for m, file in FILES.items()}
+    patching = {m for m, text in sources.items() if re.search(r"\b(wrapping|replacing)\(", text)}
+    assert {group.module for group in inventory()} == patching - {"_patching"}
+    for group in inventory():
+        names = (re.split("[.:]", target)[-1] for target in group.targets)
+        assert [name for name in names if name not in sources[group.module]] == []
 
 
 def test_no_check_names_an_engine():

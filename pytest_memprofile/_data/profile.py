@@ -357,6 +357,7 @@ class Profile:
     least_others_bytes: int | None = None  # of the device, whenever it looked
     beside: Sizes = field(default_factory=dict)  # the most that each other owner in the test held
     headroom: Sizes = field(default_factory=dict)  # by phase, where it shared the device with them
+    patches: tuple[str, ...] = ()  # in its process, that can change what is allocated
     loader: Loader | None = None
     sleep: Sleep | None = None
     teardown: Teardown | None = None

@@ -39,6 +39,7 @@ from pytest_memprofile._meters import first_use
 from pytest_memprofile._meters.proof import prove
 from pytest_memprofile._meters.protocol import Block
 from pytest_memprofile._own_faults import logged
+from pytest_memprofile._patch_inventory import applied_that_can_change_allocation
 from pytest_memprofile._probe import layers, thread_limit
 from pytest_memprofile._probe.calls import CallLog, OpenCall
 from pytest_memprofile._probe.containers import KnownCache
@@ -755,6 +756,7 @@ class Recorder:
             strays=None if self._strays is None else tuple(self._strays.values()),
             errors=tuple(errors),
             notes=tuple(self._notes),
+            patches=applied_that_can_change_allocation() if self._engine == "vllm" else (),
             context=dict(self.context),
             code=dict(self._code),
             **{fact.name: getattr(self.facts, fact.name) for fact in fields(EngineFacts)},

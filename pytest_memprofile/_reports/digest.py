@@ -163,7 +163,9 @@ class Digest:
         """On the run as a whole."""
         count = len(self.report.left_out)
         left_out = f"left out {plural(count, 'test')} that the change cannot reach; see --all-tests"
-        return [*self.report.notes, *([left_out] if count else [])]
+        names = ", ".join(sorted({name for each in self.profiles for name in each.patches}))
+        patched = f"patches that can change what is allocated (docs/patches.md): {names}"
+        return [*self.report.notes, *([left_out] if count else []), *([patched] if names else [])]
 
     @property
     def level(self) -> Level:

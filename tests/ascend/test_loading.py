@@ -22,6 +22,7 @@ def recorded(tmp_path_factory):
     project = project_for(tmp_path_factory.mktemp("pr"), "Qwen/Qwen3-0.6B", SMALL)
     run = project.update(*FLAGS, device="virtual:910b3")
     assert (run.status, run.verdict("test_it", "load_peak")["status"]) == (0, "pass")
+    assert "the checkpoint's shapes" in run.output.partition("note: patches that can change")[2]
     return project
 
 

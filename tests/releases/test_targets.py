@@ -16,6 +16,7 @@ from pytest_memprofile import _patching
 from pytest_memprofile._engines import vllm as adapter
 from pytest_memprofile._engines.vllm import releases
 from pytest_memprofile._engines.vllm.supported import RELEASES
+from pytest_memprofile._patch_inventory import inventory
 from tests.project import ROOT
 
 pytestmark = pytest.mark.releases
@@ -88,6 +89,15 @@ def test_every_patch_has_its_target(patches, name, release):
     assert [target for target in wanted if not defines(installed(name, release), *target)] == []
 
 
+def test_the_inventory_has_every_patch_and_some_release_has_each_of_its_targets(patches):
+    listed = {(group.module, target) for group in inventory() for target in group.targets}
+    declared = {patch.in_inventory for patch, _ in patches}
+    assert {each for each in declared - listed if not each[0].startswith("tests.")} == set()
+    folders = [installed(*release) for release in EVERY_RELEASE]
+    targets = [target.split(":") for _, target in listed if target.startswith("vllm")]
+    assert [t for t in targets if not any(defines(folder, *t) for folder in folders)] == []
+
+
 def test_some_release_has_the_target_of_each_optional_patch(patches):
     folders = [installed("vllm-ascend", release) for release in RELEASES["vllm-ascend"]]
     optional = [(p.module, p.name) for p, _ in patches if p.optional and "vllm" in p.module]
@@ -122,9 +132,9 @@ def test_a_step_and_the_runners_have_what_the_probe_reads(release):
 
 def test_the_newest_workers_have_the_methods_that_older_ones_may_lack():
     """The probe passes over one that is absent, so a rename would show nowhere else."""
-    optional = (*releases.OTHER_WORK, *releases.WEIGHT_UPDATES, *releases.KV_BUDGET_SCALINGS)
-    optional += ("extend_kv_cache", "sleep", "discard", "wake_up")
+    optional = [method for methods in releases.PROBED.values() for method in methods]
     newest = [(installed(name, RELEASES[name][-1]), *WORKERS[name]) for name in WORKERS]
+    newest.append((newest[0][0], "vllm.v1.worker.worker_base", "WorkerBase"))
     missing = [
         method
         for method in optional

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -132,7 +133,8 @@ class WorkerProbe(EngineProbe):
             },
             "shutdown": self._shutdown,
         }
-        self._intercepted = [name for name in wrappers if hasattr(worker, name)]
+        probed = chain.from_iterable(releases.PROBED.values())
+        self._intercepted = [name for name in probed if hasattr(worker, name)]
         for name in self._intercepted:
             around_method(worker, name, partial(self._unless_in_workload, name, wrappers[name]))
 

@@ -36,6 +36,16 @@ KV_BUDGET_SCALINGS = (
     "_apply_kv_offload_decode_memory_constraints",
     "_apply_kvpp_memory_budget",
 )
+# Every method of a worker that the probe wraps. It passes over one that is absent and not required.
+PROBED = {
+    "Start-up": (*PHASE_METHODS, "extend_kv_cache"),
+    "The KV cache's budget": KV_BUDGET_SCALINGS,
+    "Steps": ("execute_model", "sample_tokens"),
+    "Other work": (*OTHER_WORK, "apply_model"),
+    "Sleep": ("sleep", "discard", "wake_up"),
+    "Weight updates": tuple(WEIGHT_UPDATES),
+    "Closing": ("shutdown",),
+}
 # Shown beside our figures. Each worker keeps some of them.
 ENGINE_FIGURES = {
     "requested": "requested_memory",

@@ -1,130 +1,74 @@
 """A page with a chart of each figure over a range of commits."""
 
-from collections.abc import Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 from pytest_memprofile._data.history import History, Point, Series, Step
 from pytest_memprofile._data.sizes import format_change
 from pytest_memprofile._reports.history import change_text, line_of, since, tally, value_text
-from pytest_memprofile._reports.html.markup import Content, Html, preformatted, tag
-from pytest_memprofile._reports.html.page import document
-
-_WIDTH, _HEIGHT = 460, 130
-_LEFT, _RIGHT, _TOP, _BOTTOM = 78.0, 452.0, 14.0, 106.0
+from pytest_memprofile._reports.html.rendering import fill
 
 
 def render_history(history: History) -> str:
-    first, last = (point.commit[:10] for point in (history.points[0], history.points[-1]))
-    title = f"Memory from {first} to {last}"
-    header = tag(
-        "header",
-        "",
-        tag("p", "label", "pytest-memprofile"),
-        tag("h1", "", title),
-        tag("p", "muted", tally(history)),
+    points, ordered = history.points, sorted(history.series, key=_owner)
+    return fill(
+        "history.html",
+        title=f"Memory from {points[0].commit[:10]} to {points[-1].commit[:10]}",
+        tally=tally(history),
+        points=points,
+        events=[point for point in points if point.alarms or point.problems],
+        instances=[[_Chart(points, each) for each in own] for _, own in groupby(ordered, _owner)],
+        commit=_commit,
+        said_of=lambda point: "\n".join((*point.problems, *point.alarms)).split("\n"),
     )
-    ordered = sorted(history.series, key=_owner)
-    cards = [_instance(history, list(series)) for _, series in groupby(ordered, _owner)]
-    events = [_event(point) for point in history.points if point.alarms or point.problems]
-    listed = _card("Alarms, and what could not run", events) if events else None
-    return document(title, header, listed, cards)
 
 
 def _owner(series: Series) -> tuple[str, str, str]:
     return series.test, series.instance, series.device
 
 
-def _card(heading: str, *body: Content) -> Html:
-    summary = tag("summary", "", tag("h2", "", heading))
-    return tag("details", "test", summary, tag("div", "body", body), open=True)
-
-
-def _instance(history: History, series: list[Series]) -> Html:
-    moved = [_figure(history, each) for each in series if each.steps]
-    level = [_figure(history, each) for each in series if not each.steps]
-    rest = tag("summary", "muted", f"{len(level)} figures did not move")
-    return _card(
-        f"{series[0].test}, {series[0].instance}",
-        tag("div", "charts", moved) if moved else None,
-        tag("details", "", rest, tag("div", "charts", level)) if level else None,
-    )
-
-
-def _figure(history: History, series: Series) -> Html:
-    values = list(series.values.values())
-    ends = dict.fromkeys(value_text(series, value) for value in (values[0], values[-1]))
-    caption = tag(
-        "figcaption", "", tag("h4", "", series.figure), tag("span", "muted", " → ".join(ends))
-    )
-    steps = (
-        tag(
-            "li",
-            _tone(series, step),
-            tag("b", "result", f"{number}. {change_text(series, step)}"),
-            tag("span", "", _commit(history.points[step.position]), tag("code", "", line_of(step))),
-        )
-        for number, step in enumerate(series.steps, 1)
-    )
-    return tag("figure", "", caption, _chart(history, series), tag("ul", "steps", steps))
-
-
-def _chart(history: History, series: Series) -> Html:
-    low, high = min(series.values.values()), max(series.values.values())
-
-    def x(position: int) -> float:
-        return _LEFT + (_RIGHT - _LEFT) * position / max(len(history.points) - 1, 1)
-
-    def y(value: int) -> float:
-        # A figure with no step is drawn level, so that a few bytes do not look like one.
-        return _BOTTOM - (_BOTTOM - _TOP) * ((value - low) / (high - low) if series.steps else 0.5)
-
-    def marks() -> Iterator[Html]:
-        labels = {
-            value: value_text(series, value) for value in (low if series.steps else high, high)
-        }
-        if len(set(labels.values())) < len(labels):
-            labels[high] = format_change(high - low)
-        for value, label in labels.items():
-            yield tag("line", "grid", x1=_LEFT, x2=_RIGHT, y1=y(value), y2=y(value))
-            yield tag("text", "end", label, x=_LEFT - 10, y=y(value) + 3.5)
-        (start, first), *rest = series.values.items()
-        course = "".join(f"H{x(at):.1f}V{y(value):.1f}" for at, value in rest)
-        yield tag("path", "course", d=f"M{x(start):.1f} {y(first):.1f}{course}")
-        for at in set(range(len(history.points))) - series.values.keys():
-            unmeasured = tag("title", "", f"not measured: {_commit(history.points[at])}")
-            yield tag("text", "", "×", unmeasured, x=x(at), y=_BOTTOM + 9)
-        for number, step in enumerate(series.steps, 1):
-            cx, cy = x(step.position), y(series.values[step.position])
-            about = (
-                change_text(series, step),
-                _commit(history.points[step.position]),
-                line_of(step),
-            )
-            yield tag(
-                "g",
-                f"step {_tone(series, step)}",
-                tag("title", "", ", ".join(filter(None, about))),
-                tag("circle", cx=cx, cy=cy, r=7),
-                tag("text", "", str(number), x=cx, y=cy + 3.5),
-            )
-        yield tag("text", "start", history.points[0].commit[:10], x=_LEFT, y=_HEIGHT - 3)
-        yield tag("text", "end", history.points[-1].commit[:10], x=_RIGHT, y=_HEIGHT - 3)
-
-    return tag(
-        "svg", "", marks(), viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=series.figure
-    )
-
-
-def _tone(series: Series, step: Step) -> str:
-    more_is_better = series.figure.startswith(("KV cache", "budget"))
-    return "pass" if (step.change > 0) == more_is_better else "fail"
-
-
 def _commit(point: Point) -> str:
     return f"{point.commit[:10]} {point.subject}{since(point)}"
 
 
-def _event(point: Point) -> Html:
-    lines = (line for text in (*point.problems, *point.alarms) for line in text.split("\n"))
-    tone = "fail" if point.alarms else "warn"
-    return tag("div", f"finding {tone}", tag("p", "headline", _commit(point)), preformatted(lines))
+class _Mark(NamedTuple):
+    x: float
+    y: float
+    tone: str
+    change: str
+    commit: str
+    line: str
+
+
+class _Chart:
+    width, height = 460, 130
+    left, right, top, bottom, gap = 78.0, 452.0, 14.0, 106.0, 10
+
+    def __init__(self, points: list[Point], series: Series) -> None:
+        self.series, self._points, values = series, points, list(series.values.values())
+        self._low, self._high = low, high = min(values), max(values)
+        self.ends = list(dict.fromkeys(value_text(series, n) for n in (values[0], values[-1])))
+        labels = {n: value_text(series, n) for n in (low if series.steps else high, high)}
+        if len(set(labels.values())) < len(labels):
+            labels[high] = format_change(high - low)
+        self.grid = [(self._y(value), label) for value, label in labels.items()]
+        (start, first), *rest = series.values.items()
+        course = "".join(f"H{self.x(at):.1f}V{self._y(value):.1f}" for at, value in rest)
+        self.course = f"M{self.x(start):.1f} {self._y(first):.1f}{course}"
+        self.unmeasured = [at for at in range(len(points)) if at not in series.values]
+        self.steps = list(map(self._mark, series.steps))
+
+    def x(self, position: int) -> float:
+        return self.left + (self.right - self.left) * position / max(len(self._points) - 1, 1)
+
+    def _y(self, value: int) -> float:
+        # A figure with no step is drawn level, so that a few bytes do not look like one.
+        share = (value - self._low) / (self._high - self._low) if self.series.steps else 0.5
+        return self.bottom - (self.bottom - self.top) * share
+
+    def _mark(self, step: Step) -> _Mark:
+        series, at = self.series, step.position
+        more_is_better = series.figure.startswith(("KV cache", "budget"))
+        tone = "pass" if (step.change > 0) == more_is_better else "fail"
+        said = change_text(series, step), _commit(self._points[at]), line_of(step)
+        return _Mark(self.x(at), self._y(series.values[at]), tone, *said)

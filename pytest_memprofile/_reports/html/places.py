@@ -1,16 +1,31 @@
 """A peak as one bar for each place."""
 
+from typing import NamedTuple
+
 from pytest_memprofile._data.matching import match, unchanged_as_stored
 from pytest_memprofile._data.places import OTHER
 from pytest_memprofile._data.profile import PhaseName, Profile
 from pytest_memprofile._data.sections import Sections, whole_peak
-from pytest_memprofile._data.sizes import MiB, format_change, format_size
-from pytest_memprofile._reports.html.markup import Html, tag
+from pytest_memprofile._data.sizes import MiB
 
 _ROWS = 6
 
 
-def place_bars(profile: Profile, phase: PhaseName, head: Sections, base: Sections | None) -> Html:
+class _Row(NamedTuple):
+    name: str
+    where: str
+    size: int
+    rise: int
+
+
+class PlaceBars(NamedTuple):
+    rows: list[_Row]
+    macro: str = "places"
+
+
+def place_bars(
+    profile: Profile, phase: PhaseName, head: Sections, base: Sections | None
+) -> PlaceBars:
     """The places that rose are listed however small they are, and then the largest."""
     sizes = whole_peak(head, phase)
     rises = {}
@@ -23,22 +38,10 @@ def place_bars(profile: Profile, phase: PhaseName, head: Sections, base: Section
     rows = [(name, sizes[name]) for name in shown]
     if (rest := sum(sizes.values()) - sum(size for _, size in rows)) > 0:
         rows.append((OTHER, rest))
-    longest = max((size for _, size in rows), default=1)
+    known = profile.places or {}
 
-    def row(name: str, size: int) -> Html:
-        place, rise = (profile.places or {}).get(name), min(rises.get(name, 0), size)
-        change = tag("b", "risen", f"{format_change(rise)} ") if rise else None
-        parts = (
-            tag("i", kind, style=f"width:{100 * part / longest:.2f}%")
-            for kind, part in (("stays", size - rise), ("grown", rise))
-            if part
-        )
-        return tag(
-            "li",
-            "",
-            tag("code", "", str(place.line) if place else name, title=name),
-            tag("span", "", change, format_size(size) if size > rise else None),
-            tag("div", "held", parts),
-        )
+    def row(name: str, size: int) -> _Row:
+        where = str(known[name].line) if name in known else name
+        return _Row(name, where, size, min(rises.get(name, 0), size))
 
-    return tag("ul", "places", (row(name, size) for name, size in rows))
+    return PlaceBars([row(*each) for each in rows])

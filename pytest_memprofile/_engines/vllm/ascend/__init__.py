@@ -1,4 +1,4 @@
-"""What vLLM and vllm-ascend need on the virtual NPU. None of it changes what they allocate."""
+"""What vLLM and vllm-ascend need on the virtual NPU."""
 
 import contextlib
 import functools
