@@ -81,7 +81,7 @@ class _Built:
         self, function: Callable[..., Any], args: Any, kwargs: Any, *, arriving: int, direct: bool
     ) -> Any:
         recorder = self._recorder
-        recorder.indirect_work |= not direct
+        recorder.facts.indirect_work |= not direct
         if arriving:
             recorder.note_input(args, kwargs)
         try:

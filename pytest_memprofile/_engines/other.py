@@ -4,6 +4,7 @@ import contextlib
 import sys
 import uuid
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Literal, TypeVar, get_args
 
 from torch import nn
@@ -13,7 +14,7 @@ from pytest_memprofile._devices.spec import spec_from_environment
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters.sites import describe_line
 from pytest_memprofile._probe.engine import EngineProbe
-from pytest_memprofile._probe.recorder import EngineFacts, Recorder
+from pytest_memprofile._probe.recorder import Recorder
 from pytest_memprofile._probe.tensors import modules_in
 from pytest_memprofile._processes import link
 
@@ -46,7 +47,7 @@ class Probe:
         self._probe: EngineProbe | None = None
         if link.is_switched_on() and (spec := spec_from_environment()):
             recorder = Recorder(spec, InstanceTag(engine_id or uuid.uuid4().hex, name), "other")
-            recorder.facts = EngineFacts(rank=rank, observed=True, fraction=fraction)
+            recorder.facts = replace(recorder.facts, rank=rank, observed=True, fraction=fraction)
             recorder.roots = lambda: {"worker": worker}
             self._probe = EngineProbe(recorder, leads=rank == 0)
 

@@ -1,11 +1,11 @@
-"""Records one instance on one device: its phases, layers and requests."""
+"""Follows one instance through its life, and tells each log when to look."""
 
 import contextlib
 import gc
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,142 +16,91 @@ from pytest_memprofile._backends import backend_of, open_meter
 from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._data.figures import THREADS
 from pytest_memprofile._data.messages import Command, InstanceTag, Reading
-from pytest_memprofile._data.places import OUTSIDE_TORCH
 from pytest_memprofile._data.profile import (
     SERVING,
     EngineKind,
-    Loader,
     Phase,
     PhaseName,
     Profile,
-    Refusal,
-    Retained,
-    Sizing,
-    Sleep,
-    Stray,
-    Teardown,
-    Workload,
 )
-from pytest_memprofile._data.sections import added
-from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._meters import first_use
 from pytest_memprofile._meters.proof import prove
 from pytest_memprofile._meters.protocol import Block
 from pytest_memprofile._own_faults import logged
-from pytest_memprofile._patch_inventory import applied_that_can_change_allocation
 from pytest_memprofile._probe import layers, thread_limit
 from pytest_memprofile._probe.calls import CallLog, OpenCall
 from pytest_memprofile._probe.containers import KnownCache
+from pytest_memprofile._probe.device_log import DeviceLog
 from pytest_memprofile._probe.growth import Holders
 from pytest_memprofile._probe.holders import Roots, Walk
 from pytest_memprofile._probe.host_log import HostLog, device_tensors
 from pytest_memprofile._probe.host_memory import HostShare
-from pytest_memprofile._probe.leftovers import by_holder, explain_left, left_outside
-from pytest_memprofile._probe.occupancy import OccupancyLog
+from pytest_memprofile._probe.leftovers import left_after_close, left_outside
 from pytest_memprofile._probe.phases import OpenPhase
 from pytest_memprofile._probe.places import PlaceLog
 from pytest_memprofile._probe.requests import OnDevice, RequestLog
 from pytest_memprofile._probe.rest_of_process import RestOfProcess
-from pytest_memprofile._probe.retention import explain_blocks, held_only_by
+from pytest_memprofile._probe.serving import ServingLog
+from pytest_memprofile._probe.start_up import StartUpLog
 from pytest_memprofile._probe.steps import StepLog
+from pytest_memprofile._probe.summary import Facts, Summary
 from pytest_memprofile._probe.tensors import describe_inputs, storages_in, storages_of
 from pytest_memprofile._probe.tracing import LARGE, TracedCalls, Tracing
 from pytest_memprofile._probe.versions import library_versions, package_folders
 from pytest_memprofile._processes import link
 
-_AFTER_SIZING = ("graph_capture", "warm_up")  # what these keep is in no budget, so it is named
 _REPEATS_BEFORE_A_LOOK = 4
 
 _proved: set[DeviceSpec] = set()
-
-
-@dataclass(slots=True)
-class EngineFacts:
-    """The fields of a Profile that only the engine's adapter knows."""
-
-    rank: int = 0
-    observed: bool = False
-    fraction: float | None = None
-    budget_bytes: int | None = None
-    kv_cache_bytes: int | None = None
-    kv_cache_blocks: int | None = None
-    kv_cache_tokens: int | None = None
-    stated_kv_cache_bytes: int | None = None
-    driver_bytes: int = 0
-    graph_bytes: int = 0
-    sizing: Sizing | None = None
-    loader: Loader | None = None
-    sleep: Sleep | None = None
-    workload: Workload | None = None
-    raised: str | None = None
-    died: str | None = None
 
 
 class Recorder:
     def __init__(self, spec: DeviceSpec, tag: InstanceTag, engine: EngineKind) -> None:
         if link.unowned:
             link.unowned.before_instance()
-        self.spec, self.tag, self._engine = spec, tag, engine
+        self.spec, self.tag = spec, tag
+        self.facts = Facts(tag.name, engine, shares_process=os.getpid() in link.local_gate)
         self.backend, self.meter = backend_of(spec), open_meter(spec)
         self._shares_a_lock = self.backend.has_caching_allocator  # with the engine
         self.account = self.meter.open_account()
         self._tracing = Tracing(self.account)
-        self._places = PlaceLog(self.account)
-        self._occupancy = OccupancyLog(self.meter, self.account)
-        self._shares_process = os.getpid() in link.local_gate
         # On the generic device, the tensors of the rest of vLLM's process are meant for the host.
         has_host_tensors = self.backend.computes_on_cpu and engine == "vllm"
-        has_the_rest = not self._shares_process and not has_host_tensors
+        has_the_rest = not self.facts.shares_process and not has_host_tensors
         self.process = RestOfProcess(self.meter if has_the_rest else None)
         self._errors: dict[str, None] = {}
         fail = self._errors.setdefault  # not a method of ours, which the model would keep alive
         self.layers = layers.LayerLog(self.account, self._tracing, fail)
 
-        self.facts = EngineFacts()
+        # What the engine's adapter supplies.
         self.context: dict[str, str] = {}
-        self._code: dict[str, str] = {}
         self.on_change: Callable[[bool], None] = lambda urgent: None
         self.roots: Callable[[], Roots] = lambda: self.layers.models
         self.caches: Callable[[], Sequence[KnownCache]] = tuple
         self.process_caches: Callable[[], Roots] = dict  # the engine's own, which outlive it
         self.is_unreferenced: Callable[[], bool] = lambda: True
-        self.own_process = self.paused = self.closed = self.indirect_work = False
-        self.work_has_ended = False  # the tests' figures are final
-        self._made_by_workload: set[Block] = set()
-        self._explains = True
-        self.has_threads = False  # which may work before any call is made
-        self.expected_device_type: str | None = self.meter.tensor_device_type
-        self._model_is_on: str | None = None
-        self.outside_torch_in_graphs = 0
         self.mapped_kv_cache: Callable[[], int] = int  # so far, through the driver
+        self.outside_torch_in_graphs = 0
+        self.own_process = self.has_threads = False  # which may work before any call is made
+        self.expected_device_type: str | None = self.meter.tensor_device_type
 
+        # Where it is in its life.
         self._lock = threading.RLock()  # the gate may ask from another thread
-        self._startup: list[Phase] = []
         self._open: OpenPhase | None = None
         self._nested: OpenPhase | None = None
         self._interrupted: Phase | None = None  # the open phase, as the nested one began
-        # This test's highest of each kind: by name, and by whether all of the KV cache was awake.
-        self._nested_peaks: dict[tuple[PhaseName, bool], Phase] = {}
-        self._requests: RequestLog | None = None
-        self._calls: CallLog | None = None
-        self._refusals: dict[bool, Refusal] = {}  # the largest, by whether it was serving
-        self._traced_calls: TracedCalls | None = None
-        self._repeats: dict[PhaseName, RequestLog] = {}
-        self._host = HostShare(self.meter)
-        self._named: set[Block] = set()  # alive as warm-up began, or named by a phase since
-        self._interrupted_blocks: set[Block] = set()
-        self._kv_cache_outside_torch = 0
-        self._outside_torch = self._unregistered = self._last_of_startup = 0
-        self._fragmentation: int | None = None
-        self._startup_fragmentation: int | None = None
-        self._strays: dict[int, Stray] | None = None
-        self._teardown: Teardown | None = None
-        self._notes: dict[str, None] = {}
-        self._first_test = self._active = True
-        self._test_has_returned = self._has_input = False
+        self._active = True  # in this test
+        self.paused = self.closed = False
+        self.work_has_ended = False  # the tests' figures are final
+        self._made_by_workload: set[Block] = set()
+        self._model_is_on: str | None = None
+
+        self._start_up, self._serving = StartUpLog(self.account), ServingLog(HostShare(self.meter))
+        self._places, self._device = PlaceLog(self.account), DeviceLog(self.meter, self.account)
         on_device = partial(device_tensors, self.meter, self.account, engine)
         self.host_log = HostLog(lambda: self.roots(), self.meter, on_device)
+        logs = self.layers, self._places, self._device, self.host_log, self.process
+        self._summary = Summary(self.account, *logs, self.context)
 
     def bind(self) -> None:
         """Take the current device as the instance's own. Call it inside `charged`."""
@@ -159,7 +108,7 @@ class Recorder:
 
     def take_sizes_only(self) -> None:
         """Leave out layers, lines and holders, which cost seconds in a large model."""
-        self._explains = self._tracing.enabled = False
+        self._start_up.explains = self._tracing.enabled = False
 
     def prove_meter(self) -> None:
         if self.spec not in _proved:
@@ -169,10 +118,10 @@ class Recorder:
 
     def track(self, models: Mapping[str, nn.Module], *, packages: Collection[str] = ()) -> None:
         """Measure the models' layers."""
-        if self._explains:
+        if self._start_up.explains:
             self.layers.track(models)
         self.context.update(library_versions(models.values(), packages))
-        self._code.update(package_folders(models.values(), packages))
+        self._summary.code.update(package_folders(models.values(), packages))
 
     def adopt(self, holder: object, models: Iterable[nn.Module]) -> None:
         """Count what it holds that was allocated out of our sight: mapped, packed or earlier."""
@@ -183,7 +132,9 @@ class Recorder:
         owned = {block.address for block in self.account.blocks()}
         adopted = {at: size for at, size in (held | registered).items() if at not in owned}
         self.layers.base_bytes = sum(adopted.values())
-        self._unregistered = sum(size for at, size in adopted.items() if at not in registered)
+        self.facts.unregistered_bytes = sum(
+            size for at, size in adopted.items() if at not in registered
+        )
         self._model_is_on = next((p.device.type for m in models for p in m.parameters()), None)
         if adopted and (default_owner := self.process.memory or link.unowned):
             default_owner.adopt(adopted)
@@ -200,16 +151,12 @@ class Recorder:
         self._errors[error] = None
 
     def note(self, note: str) -> None:
-        self._notes[note] = None
+        self._summary.notes[note] = None
 
     def note_refusal(self, size: int, free: int, line: str | None = None) -> None:
         """Of memory that the device has no room for."""
         phase = self._nested.name if self._nested else self.open_phase or "requests"
-        known, device = self._refusals.get(phase in SERVING), self.account.device
-        if known is None or size > known.size_bytes:
-            others = self.meter.device_used_bytes(device.index) - self.account.usage().on_device
-            held = max(device.total_bytes - free - others, 0) + self.layers.base_bytes
-            self._refusals[phase in SERVING] = Refusal(size, free, phase, line, held)
+        self._device.note_refusal(phase, size, free, line, self.layers.base_bytes)
 
     def _take_refusal(self) -> None:
         if refused := self.account.take_refused():
@@ -217,8 +164,10 @@ class Recorder:
 
     def note_input(self, args: Any, kwargs: Any) -> None:
         """Keep the sizes of a test's first input, to show when they differ from a baseline's."""
-        if not self._has_input and not torch._C._is_tracing():  # which would record our reading
-            self._has_input = True
+        if (
+            not self._serving.has_input and not torch._C._is_tracing()
+        ):  # which would record our reading
+            self._serving.has_input = True
             if sizes := describe_inputs(args, kwargs):
                 self.context["input"] = sizes
 
@@ -296,12 +245,12 @@ class Recorder:
         if name in SERVING:
             self.host_log.begin_work()
         if repeats:
-            if name not in self._repeats:
-                self._repeats[name] = self._new_log(self._host, first_look=_REPEATS_BEFORE_A_LOOK)
-            self._repeats[name].arrive(1)
+            logs = self._serving.repeats
+            if name not in logs:
+                logs[name] = self._new_log(self._serving.host, first_look=_REPEATS_BEFORE_A_LOOK)
+            logs[name].arrive(1)
         self._interrupted = self._so_far(self._open) if self._open else None
-        if name in _AFTER_SIZING:
-            self._interrupted_blocks = set(self.account.blocks())
+        self._start_up.begin_nested(name)
         self._nested = OpenPhase(name, self.account, places=self._places)
         self._tracing.want(self._nested, LARGE)
 
@@ -314,29 +263,15 @@ class Recorder:
         ended.note_places({})
         self._tracing.want(ended, None)
         phase = replace(self._so_far(ended, asleep_bytes), kv_cache_bytes=kv_cache_bytes)
-        self._occupancy.sample(ended.name, phase.peak_bytes - phase.end_bytes)
+        self._device.occupancy.sample(ended.name, phase.peak_bytes - phase.end_bytes)
         if ended.name in SERVING:
             self._sample_device(ended.name)
-            key = ended.name, kv_cache_bytes is None
-            self._nested_peaks[key] = max(self._nested_peaks.get(key, phase), phase, key=_peak)
-            return
-        if ended.name in _AFTER_SIZING:
-            phase = self._with_kept(phase, self._interrupted_blocks)
-        like = [earlier for earlier in self._startup if earlier.name == phase.name]
-        if not like or phase.kept:
-            self._startup.append(phase)
-        elif not like[-1].kept:
-            self._startup[self._startup.index(like[-1])] = max(like[-1], phase, key=_peak)
-
-    def _with_kept(self, phase: Phase, before: set[Block]) -> Phase:
-        new = set(self.account.blocks()) - before - self._named
-        self._named |= new
-        if not self._explains or sum(block.size for block in new) < MiB:
-            return phase
-        return replace(phase, kept=explain_blocks(new, self.roots()))
+            self._serving.add_nested(phase)
+        else:
+            self._start_up.add_nested(phase, self.roots())
 
     def _so_far(self, phase: OpenPhase, asleep_bytes: int = 0) -> Phase:
-        seen = phase.so_far(self.layers.base_bytes + self._kv_cache_outside_torch)
+        seen = phase.so_far(self.layers.base_bytes + self._start_up.kv_cache_outside_torch)
         start, peak, end = (
             max(size - asleep_bytes, 0)  # whole segments sleep, with their idle parts
             for size in (seen.start_bytes, seen.peak_bytes, seen.end_bytes)
@@ -355,11 +290,8 @@ class Recorder:
         """From now on the phases' bytes include it, as they would a cache in torch's allocator."""
         with self._lock:
             in_torch = self.facts.kv_cache_bytes or 0
-            made = next(at for at, phase in enumerate(self._startup) if phase.name == "kv_cache")
-            self._startup[made:] = [
-                replace(phase, kv_cache_bytes=in_torch) for phase in self._startup[made:]
-            ]
-            self._kv_cache_outside_torch, self.mapped_kv_cache = size, lambda: size
+            self._start_up.add_kv_cache_outside_torch(size, in_torch)
+            self.mapped_kv_cache = lambda: size
             self.facts.kv_cache_bytes = in_torch + size
 
     @property
@@ -382,8 +314,7 @@ class Recorder:
         try:
             try:
                 with self._lock:
-                    self._count_call(arriving, function, args, kwargs)
-                    call = self._calls.begin(function, is_direct=is_direct) if self._calls else None
+                    call = self._begin_call(arriving, is_direct, function, args, kwargs)
             except Exception as error:
                 self.fail(logged("could not measure a request", error))
             result = function(*args, **kwargs)
@@ -397,46 +328,43 @@ class Recorder:
             self.exit(outer)
             self.on_change(False)
 
-    def _count_call(self, arriving: int, *call: Any) -> None:
+    def _begin_call(self, arriving: int, is_direct: bool, *call: Any) -> OpenCall | None:
         if self._open is None and self._nested is None:
             self.begin_requests()
-        if self._requests is not None:  # else a warm-up phase is calling
-            if self._traced_calls:
-                is_traced = self._traced_calls.includes(*call)
-                self._tracing.want(self, LARGE if is_traced else None)
-            if arriving:
-                self._requests.arrive(arriving)
-            if self._calls:
-                self._requests.begin_call()
+        if traced := self._serving.traced_calls:
+            self._tracing.want(self, LARGE if traced.includes(*call) else None)
+        return self._serving.begin_call(call[0], arriving, is_direct=is_direct)
 
     def _end_call(self, call: OpenCall | None, result: object, arriving: int) -> None:
         with self._lock:
             self._take_refusal()
-            given_back = self._calls.end(call, result) if call and self._calls else 0
-            if (call or arriving) and self._requests and not (self._nested or self._is_over):
-                self._occupancy.sample("requests", given_back)
+            calls, requests = self._serving.calls, self._serving.requests
+            given_back = calls.end(call, result) if call and calls else 0
+            if (call or arriving) and requests and not (self._nested or self._is_over):
+                self._device.occupancy.sample("requests", given_back)
                 if call:
-                    self._requests.end_call()
+                    requests.end_call()
 
     def running_call(self) -> object:
         """A token of the call that this thread is in, if any."""
-        return self._calls and self._calls.running.get(threading.get_ident())
+        return self._serving.calls and self._serving.calls.running.get(threading.get_ident())
 
     def count_further_pass(self) -> None:
         """Of a model that one call runs again and again. Each pass is a request."""
         with self.measuring("could not measure a request"), self._lock:
-            if self._requests and not (self.paused or self._is_over):
-                self._requests.arrive(1)
+            if self._serving.requests and not (self.paused or self._is_over):
+                self._serving.requests.arrive(1)
 
     def begin_requests(self) -> None:
         with self._lock:
             self.host_log.begin_work()
             self._begin("requests")
-            self._requests = self._new_log(self._host)
-            if self._open and self._engine != "vllm":  # whose steps are told apart at its limits
-                self._calls = CallLog(self.account, self._open, self._places, self.meter)
-            has_history = self.backend.has_caching_allocator
-            self._traced_calls = TracedCalls(self.account) if has_history else None
+            serving = self._serving
+            serving.requests = self._new_log(serving.host)
+            if self._open and self.facts.engine != "vllm":  # its steps are told apart at its limits
+                serving.calls = CallLog(self.account, self._open, self._places, self.meter)
+            if self.backend.has_caching_allocator:
+                serving.traced_calls = TracedCalls(self.account)
 
     def queue_request(self) -> None:
         """A request has been handed in, and will arrive later, perhaps with others."""
@@ -448,8 +376,8 @@ class Recorder:
                     if self._open is None and self._nested is None:
                         self.begin_requests()
             with self._lock:
-                if self._requests:
-                    self._requests.queue()
+                if self._serving.requests:
+                    self._serving.requests.queue()
 
     @property
     def _is_over(self) -> bool:
@@ -459,9 +387,6 @@ class Recorder:
     def _new_log(self, host: HostShare, **options: Any) -> RequestLog:
         device = OnDevice(self.meter, self.account, self._tracing)
         return RequestLog(host, Holders(self.roots, self.caches), device, **options)
-
-    def _logs(self) -> list[RequestLog]:
-        return [*([self._requests] if self._requests else []), *self._repeats.values()]
 
     def touch(self) -> None:
         """Have the instance judged with this test."""
@@ -482,7 +407,7 @@ class Recorder:
         if self._open:
             self._open.end()
             self._sample_device(self._open.name)
-        if not self._test_has_returned:
+        if not self._serving.test_has_returned:
             self._note_places()
             if not self.facts.raised:
                 self.host_log.end_work()
@@ -496,7 +421,7 @@ class Recorder:
         with self.measuring(what_failed), self._lock:
             if self._open and self._open.name == "requests" and not self.work_has_ended:
                 self._open.explain_what_stayed(self.roots)
-            for log in self._logs():
+            for log in self._serving.series():
                 aside.enter_context(log.set_aside())
             self._end_work()
         try:
@@ -512,7 +437,7 @@ class Recorder:
             before = set(self.account.blocks())
             self.process.begin_workload()
             self.host_log.begin_work()
-            steps = StepLog(self.account, self._tracing, self._last_of_startup, self.roots)
+            steps = StepLog(self.account, self._tracing, self._start_up.last_serial, self.roots)
             try:
                 yield steps, self._new_log(HostShare(self.meter), in_rounds=True)
             finally:
@@ -526,8 +451,7 @@ class Recorder:
             return self._so_far(self._open).peak_bytes if self._open else 0
 
     def idle_bytes(self) -> int:
-        """What it held in torch's allocator as start-up ended."""
-        return self._startup[-1].end_bytes - self._kv_cache_outside_torch
+        return self._start_up.idle_bytes()
 
     @contextlib.contextmanager
     def closing(self, *, collect: bool) -> Iterator[None]:
@@ -557,7 +481,7 @@ class Recorder:
                     self._active |= not self._is_over and self.process.sample(self.roots())
                     if self._active:
                         self._after_test(final=command != "after_test")
-            starting = self._open.name if self._open and self._requests is None else None
+            starting = self._open.name if self._open and self._serving.requests is None else None
             reading = Reading(
                 self.tag.engine_id,
                 self._profile(),
@@ -575,8 +499,7 @@ class Recorder:
             self._active = True
             if self.backend.computes_on_cpu:
                 self.context[THREADS] = str(thread_limit.apply())
-            if name in _AFTER_SIZING:
-                self._named = set(self.account.blocks())
+            self._start_up.begin(name)
             self._open = OpenPhase(
                 name, self.account, since_last=self.has_threads, places=self._places
             )
@@ -593,14 +516,12 @@ class Recorder:
             ended.end()
             ended.note_places({})
             phase = self._so_far(ended)
-            if ended.name in _AFTER_SIZING:
-                phase, self._named = self._with_kept(phase, set()), set()
-            self._startup.append(phase)
-            self._occupancy.sample(ended.name, phase.peak_bytes - phase.end_bytes)
+            self._start_up.add(phase, self.roots())
+            self._device.occupancy.sample(ended.name, phase.peak_bytes - phase.end_bytes)
             self.process.end_start_up_phase()
             self._sample_device(ended.name)
-            self._startup_fragmentation = self._fragmentation
-            self._last_of_startup = self.account.serial()
+            self._device.end_start_up_phase()
+            self._start_up.last_serial = self.account.serial()
 
     def _note_places(self) -> None:
         with self.measuring("could not find what the instance holds"):
@@ -609,21 +530,9 @@ class Recorder:
             self._places.describe(self.roots())
 
     def _sample_device(self, phase: PhaseName) -> None:
-        outside = self.account.usage().outside_torch - self.outside_torch_in_graphs
-        self._outside_torch = max(self._outside_torch, outside - self.mapped_kv_cache())
-        if (unused := self.account.take_fragmentation()) is not None:
-            self._fragmentation = max(self._fragmentation or 0, unused)
-        self._notes.update(dict.fromkeys(self.meter.take_notes()))
-        if (elsewhere := self.account.elsewhere()) is None:
-            return
-        self._strays = self._strays or {}
-        for index, peak in elsewhere.items():
-            if peak > (self._strays[index].peak_bytes if index in self._strays else 0):
-                blocks = [block for block in self.account.blocks() if block.device_index == index]
-                kept = explain_blocks(blocks, self.roots())
-                if not kept and (line := first_use.lines.get(index)):
-                    kept = (Retained(1, peak, "device context", line=line),)
-                self._strays[index] = Stray(index, peak, phase, kept)
+        apart = self.outside_torch_in_graphs + self.mapped_kv_cache()
+        self._device.sample(phase, apart, self.roots)
+        self._summary.notes.update(dict.fromkeys(self.meter.take_notes()))
 
     def _pause(self, paused: bool) -> None:
         if paused != self.paused and not self._is_over:
@@ -635,41 +544,32 @@ class Recorder:
                 self.layers.track(self.layers.models)
 
     def _after_test(self, *, final: bool) -> None:
-        is_starting = self._open and not self._requests
+        is_starting = self._open and not self._serving.requests
         self._take_refusal()
-        if not (self._is_over or self._test_has_returned or self._nested or is_starting):
+        if not (self._is_over or self._serving.test_has_returned or self._nested or is_starting):
             self._note_places()
             self.host_log.end_work()
-        if self._logs() and not self._test_has_returned:
-            self._test_has_returned = True
-            for log in self._logs():
+        if self._serving.series() and not self._serving.test_has_returned:
+            self._serving.test_has_returned = True
+            for log in self._serving.series():
                 log.after_test()
             if self._open and not self._is_over:
                 self.layers.end_passes()
                 self._open.explain_what_stayed(self.roots)
                 self._sample_device("requests")
-        if final and self.closed and self._engine == "watch":
+        if final and self.closed and self.facts.engine == "watch":
             holders = {**link.test_objects(), **self.roots()}
-            self._teardown = left_outside(holders, self.account)
+            self.facts.teardown = left_outside(holders, self.account)
         elif final and self.closed and not self.facts.raised:
             self._collect()
             if self.is_unreferenced():
-                live = self.account.blocks()
-                blocks = [block for block in live if block not in self._made_by_workload]
-                usage, later = self.account.usage(), self._made_by_workload.intersection(live)
-                left = usage.requested - sum(block.size for block in later)
-                if left > MiB:  # results that a fixture has collected are not the instance's
-                    results = [block for block in blocks if block.serial > self._last_of_startup]
-                    the_tests = held_only_by(link.test_objects(), results, {})
-                    left -= sum(block.size for block in the_tests)
-                    blocks = [block for block in blocks if block not in the_tests]
-                closed = explain_left(left, blocks, self.process_caches())
-                # What the workload made first, another engine's test may make first.
-                more = explain_left(sum(b.size for b in later), later, self.process_caches())
-                groups = (*closed.kept, *closed.known, *more.kept, *more.known)
-                places = by_holder(groups, left + more.left_bytes)
-                outside = usage.outside_torch if self._shares_process else 0
-                self._teardown = replace(closed, places=added(places, {OUTSIDE_TORCH: outside}))
+                self.facts.teardown = left_after_close(
+                    self.account,
+                    self.process_caches(),
+                    self._made_by_workload,
+                    last_of_start_up=self._start_up.last_serial,
+                    shares_process=self.facts.shares_process,
+                )
                 self.host_log.note_closed()
 
     def _collect(self) -> None:
@@ -678,90 +578,36 @@ class Recorder:
             gc.collect()
 
     def _next_test(self, *, judged: bool) -> None:
-        if judged and not self.closed:
-            self._first_test = False
-        if self._requests and not self.closed:
-            self._open = self._requests = self._calls = None
-            self.layers.begin("requests")
-        if not self.closed:
-            self._nested_peaks, self._repeats, self._host = {}, {}, HostShare(self.meter)
-            self.facts.sleep = None
-            self._refusals.pop(True, None)
-            self._occupancy.next_test()
-            self.process.next_test()
-            self.host_log.next_test(judged=judged)
-            self.context.pop("input", None)
-            self._fragmentation, self.indirect_work = self._startup_fragmentation, False
-        self._active = self._test_has_returned = self._has_input = False
+        self._active = self._serving.test_has_returned = self._serving.has_input = False
         if self.closed:
             self.account.close()
             self.process.close()
             self.roots, self.caches = dict, tuple
-            for log in self._logs():
+            for log in self._serving.series():
                 log.drop_references()
+            return
+        if self._serving.requests:
+            self._open = None
+            self.layers.begin("requests")
+        self._serving = ServingLog(HostShare(self.meter))
+        self.facts.first_test &= not judged
+        self.facts.sleep, self.facts.indirect_work = None, False
+        self._device.next_test()
+        self.process.next_test()
+        self.host_log.next_test(judged=judged)
+        self.context.pop("input", None)
 
     def _profile(self) -> Profile:
-        base = self.layers.base_bytes
-        phases = list(self._startup)
-        repeats = {name: log.summary(base) for name, log in self._repeats.items()}
-        for phase in self._nested_peaks.values():
-            phases.append(replace(phase, repeats=repeats.pop(phase.name, None)))
+        phases = [*self._start_up.phases, *self._serving.nested_phases(self.layers.base_bytes)]
         if self._nested:  # to read the peak now would take it from the nested phase
             phases += [self._interrupted] if self._interrupted else []
         elif self._open:
             with self.measuring("could not read the peak"):
                 phases.append(self._so_far(self._open))
-        by_name = {phase.name: phase for phase in phases}
-        load, work = by_name.get("load"), by_name.get("profile_run") or by_name.get("requests")
-        judged = [phase for phase in phases if self._first_test or phase.name in SERVING]
-        idle = phases[-1].end_bytes if phases else base
-        peak = max((phase.peak_bytes for phase in judged), default=idle)
-        device, errors = self.account.device, list(self._errors)
-        wanted, found = self.expected_device_type, self._model_is_on
+        errors, wanted, found = list(self._errors), self.expected_device_type, self._model_is_on
         if wanted and found not in (None, wanted) and not any(p.peak_bytes for p in phases):
             errors.append(
                 f"nothing was measured: the module is on {found}, but this run measures {wanted}; "
                 f'move it with .to("{wanted}"), or choose another --memprofile-device'
             )
-        beside = self._outside_torch + self.facts.graph_bytes + self.process.kept_bytes
-        return Profile(
-            name=self.tag.name,
-            pid=os.getpid(),
-            device=device.label,
-            device_info=device,
-            engine=self._engine,
-            first_test=self._first_test,
-            shares_process=self._shares_process,
-            indirect_work=self.indirect_work,
-            unregistered_bytes=self._unregistered,
-            concurrent_stacks=self.layers.concurrent(),
-            peak_bytes=peak + beside,
-            unowned_bytes=self.process.kept_bytes,
-            weights_bytes=load.end_bytes - load.start_bytes if load else base,
-            activation_bytes=work.peak_bytes - work.start_bytes if work else 0,
-            outside_torch_bytes=self._outside_torch,
-            fragmentation_bytes=self._fragmentation,
-            phases=tuple(phases),
-            places=self.process.places | self._places.known,
-            stacks=self.layers.stacks(),
-            compiled_stacks=self.layers.unseen(),
-            requests=self._requests.summary(base) if self._requests else None,
-            calls=(*(self._calls.summary() if self._calls else ()), *self.process.calls),
-            calling_threads=self._calls.pooled_threads if self._calls else 1,
-            refusals=(*self._refusals.values(), *self.process.refusals),
-            occupancy=self._occupancy.fullest,
-            least_others_bytes=self._occupancy.least_others_bytes,
-            teardown=self._teardown,
-            host=dict(self.host_log.moments),
-            strays=None if self._strays is None else tuple(self._strays.values()),
-            errors=tuple(errors),
-            notes=tuple(self._notes),
-            patches=applied_that_can_change_allocation() if self._engine == "vllm" else (),
-            context=dict(self.context),
-            code=dict(self._code),
-            **{fact.name: getattr(self.facts, fact.name) for fact in fields(EngineFacts)},
-        )
-
-
-def _peak(phase: Phase) -> int:
-    return phase.peak_bytes
+        return self._summary.profile(self.facts, phases, self._serving, errors)

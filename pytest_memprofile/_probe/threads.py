@@ -63,7 +63,7 @@ def _charged(recorder: Recorder, function: Callable[..., Any], /, *args: Any, **
         return function(*args, **kwargs)
     if running.log is recorder.layers:  # a task, in a loop that the instance runs itself
         return function(*args, **kwargs)
-    recorder.indirect_work |= recorder.layers.phase == "requests"
+    recorder.facts.indirect_work |= recorder.layers.phase == "requests"
     try:
         with recorder.charged(), recorder.backend.execution_mode():
             return function(*args, **kwargs)
@@ -123,7 +123,7 @@ def _wait(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     finally:
         recorder.enter()
-        recorder.indirect_work |= recorder.layers.phase == "requests"
+        recorder.facts.indirect_work |= recorder.layers.phase == "requests"
 
 
 @wrapping("asyncio", "BaseEventLoop.create_task")

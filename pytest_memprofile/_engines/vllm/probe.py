@@ -26,7 +26,7 @@ from pytest_memprofile._engines.vllm.workload.worker import WorkerSide, kind_of_
 from pytest_memprofile._meters.sites import describe_line
 from pytest_memprofile._probe.engine import EngineProbe
 from pytest_memprofile._probe.interception import Around, around_method
-from pytest_memprofile._probe.recorder import EngineFacts, Recorder
+from pytest_memprofile._probe.recorder import Recorder
 from pytest_memprofile._probe.weights import require_weights
 from pytest_memprofile._processes import link
 
@@ -67,7 +67,8 @@ class WorkerProbe(EngineProbe):
         self._workload: WorkerSide | None = None  # while it runs
         recorder = Recorder(spec, tag, "vllm")
         super().__init__(recorder, leads=releases.leads_start_up(worker))
-        recorder.facts = EngineFacts(
+        recorder.facts = replace(
+            recorder.facts,
             rank=worker.rank,
             observed=not fixtures_tag,
             fraction=releases.memory_fraction(config),
