@@ -4,10 +4,8 @@ import gc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from pytest_memprofile._backends import backend_of
 from pytest_memprofile._data.messages import InstanceTag
 from pytest_memprofile._devices.spec import DeviceSpec
 
@@ -38,12 +36,10 @@ class _Built:
         from pytest_memprofile._probe.passes import count_further_passes
         from pytest_memprofile._probe.recorder import Recorder
         from pytest_memprofile._probe.tensors import modules_in
-        from pytest_memprofile._probe.threads import follow_threads, shield_this_thread
+        from pytest_memprofile._probe.threads import follow_threads
         from pytest_memprofile._processes import link
 
-        self._spec = spec
         self._recorder = recorder = Recorder(spec, tag, "factory")
-        self._shield = partial(shield_this_thread, recorder)
         self._claim_backward = claim_backward
         follow_threads(recorder)
         follow_children()
@@ -57,7 +53,7 @@ class _Built:
             gc.collect()  # an earlier instance's garbage would take up room
         recorder.on_change = link.connect(recorder)
         try:
-            with recorder.phase("load"), backend_of(spec).execution_mode():
+            with recorder.phase("load"), recorder.backend.execution_mode():
                 self.target = engine.factory()
                 models = modules_in(self.target)
                 recorder.track(models)
@@ -66,8 +62,6 @@ class _Built:
             recorder.closed = True
             recorder.on_change(True)
             raise
-        finally:
-            self._shield()
         recorder.roots = lambda: {tag.name: self.target}
         self._stop_counting = count_further_passes(recorder, models.values())
 
@@ -84,13 +78,10 @@ class _Built:
         recorder.facts.indirect_work |= not direct
         if arriving:
             recorder.note_input(args, kwargs)
-        try:
-            with backend_of(self._spec).execution_mode():
-                result = recorder.call(function, args, kwargs, arriving=arriving, is_direct=direct)
-            self._claim_backward(result, self._further_work)
-            return result
-        finally:
-            self._shield()
+        with recorder.backend.execution_mode():
+            result = recorder.call(function, args, kwargs, arriving=arriving, is_direct=direct)
+        self._claim_backward(result, self._further_work)
+        return result
 
     def _further_work(self, function: Callable[[], Any]) -> Any:
         return self.work(function, (), {}, arriving=0, direct=False)
@@ -99,4 +90,3 @@ class _Built:
         with self._recorder.closing(collect=True):
             self._stop_counting()
             self.target = None
-        self._shield()

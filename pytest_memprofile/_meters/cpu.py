@@ -81,6 +81,9 @@ class CpuAccount:
     def exit(self) -> None:
         self._library.mp_exit()
 
+    def expect_own_threads(self) -> None:
+        self._counters.has_own_threads = True
+
     def reader(self) -> Callable[[], int]:
         return functools.partial(self._counters.live.__getitem__, self._index)
 

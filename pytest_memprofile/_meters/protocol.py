@@ -73,6 +73,9 @@ class Account(Protocol):
 
     def exit(self) -> None: ...
 
+    def expect_own_threads(self) -> None:
+        """Each of its threads will call `enter`, so other Python threads do not work for it."""
+
     def reader(self) -> Callable[[], int]:
         """The cheapest way to read requested bytes while entered: it runs after every layer."""
 

@@ -12,6 +12,7 @@ extern "C" {
 int Py_IsInitialized() { return 1; }
 int PyGILState_Ensure() { return 0; }
 void PyGILState_Release(int) {}
+void* PyGILState_GetThisThreadState() { return nullptr; }
 void* PyObject_CallNoArgs(void* function) { return function; }
 long PyLong_AsLong(void*) { return 1; }
 void Py_DecRef(void*) {}

@@ -101,7 +101,8 @@ def test_quiet_first_use(memprofile, turn):
 def test_quiet_threads(memprofile):
     net = memprofile.start(Net)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: (take(2), net(8)), range(16)))
+        # Only the generic device can tell whose these are, while another thread is in a call.
+        list(pool.map(lambda _: (take(2 * (DEVICE == "cpu")), net(8)), range(16)))
 """
 # What fails, and what its message says.
 GROWTH = {

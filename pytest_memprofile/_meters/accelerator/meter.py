@@ -195,6 +195,9 @@ class AcceleratorAccount:
     def exit(self) -> None:
         self._meter.exit(self._owner)
 
+    def expect_own_threads(self) -> None:
+        """The allocator cannot tell threads apart."""
+
     def reader(self) -> Callable[[], int]:
         return self._read
 

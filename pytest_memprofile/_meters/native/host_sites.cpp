@@ -8,8 +8,6 @@
 
 #include "python_call.h"
 
-extern "C" void* PyGILState_GetThisThreadState();
-
 namespace memprofile {
 namespace {
 
@@ -35,8 +33,7 @@ void release(void* address) {
 struct HostSites final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     // An operator's helper thread could wait for the GIL for ever.
-    if (size < state.smallest || !PyGILState_GetThisThreadState())
-      return state.inner->allocate(size);
+    if (size < state.smallest || !is_python_thread()) return state.inner->allocate(size);
     int32_t site = call_python(state.name_site);
     void* address = state.inner->raw_allocate(size);
     Lock lock(state.mutex);

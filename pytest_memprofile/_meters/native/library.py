@@ -32,6 +32,7 @@ class Counters(ctypes.Structure):
         *((name, _PerDevice) for name in ("blocks", "blocks_ever", "bytes_ever", "charged")),
         *((name, c_int64) for name in ("trace_from", "own_device")),
         *((name, c_int64) for name in ("refused", "free_when_refused", "refused_site")),
+        ("has_own_threads", c_int64),
     )
 
 

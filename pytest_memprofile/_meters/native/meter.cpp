@@ -38,6 +38,7 @@ struct Account {
   int64_t trace_from = kNever;
   int64_t own_device = 0;
   int64_t refused = 0, free_when_refused = 0, refused_site = 0;  // of the largest refusal
+  int64_t has_own_threads = 0;  // each of which enters a scope, so other Python threads are not its
 };
 
 struct Scope {
@@ -100,10 +101,12 @@ Scope* own_scope() {
   return nullptr;
 }
 
-// An operator's helper threads have no scope, and work for whoever entered one last.
+// A thread with no scope, such as an operator's helper, works for whoever entered one last.
 Scope& current_scope() {
   if (Scope* own = own_scope()) return *own;
-  return state.scopes.empty() ? state.unscoped : state.scopes.back();
+  for (auto it = state.scopes.rbegin(); it != state.scopes.rend(); ++it)
+    if (!it->account || !it->account->has_own_threads || !is_python_thread()) return *it;
+  return state.unscoped;
 }
 
 void count(Account& account, int device, int64_t bytes) {

@@ -8,6 +8,7 @@ extern "C" {
 int Py_IsInitialized();
 int PyGILState_Ensure();
 void PyGILState_Release(int);
+void* PyGILState_GetThisThreadState();
 void* PyObject_CallNoArgs(void*);
 long PyLong_AsLong(void*);
 void Py_DecRef(void*);
@@ -17,6 +18,8 @@ int Py_AddPendingCall(int (*)(void*), void*);
 }
 
 namespace memprofile {
+
+inline bool is_python_thread() { return PyGILState_GetThisThreadState(); }
 
 struct PythonError {
   void *type, *value, *traceback;
