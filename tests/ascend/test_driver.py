@@ -13,7 +13,7 @@ from pytest_memprofile._backends.detect import resolve_device
 from pytest_memprofile._devices.presets import PRESETS
 from pytest_memprofile._devices.spec import parse_device
 from pytest_memprofile._simulation.ascend.chips import chip_of
-from tests.project import ROOT
+from tests.project import ROOT, names_of_tests
 
 SUITE = ROOT / "tests/ascend/on_npu/plain_torch.py"
 
@@ -21,9 +21,13 @@ SUITE = ROOT / "tests/ascend/on_npu/plain_torch.py"
 @pytest.mark.ascend
 @pytest.mark.parametrize("flags", [[], ["--memprofile-dry-run"]], ids=["computed", "dry run"])
 def test_plain_torch_code(project, flags):
-    run = project.gate(SUITE, "-m", "", *flags, device="virtual:910b3:2GiBx2")
+    run = project.gate(SUITE, "-m", "", "-v", *flags, device="virtual:910b3:2GiBx2")
     assert run.status == 0
-    assert "virtual" in run.output or "dry run" in run.output
+    mode = "dry run" if flags else "virtual device"
+    assert f"Ascend910B3 2 GiB ({mode})" in run.output
+    assert [
+        name for name in names_of_tests(SUITE.read_text()) if f"::{name}" not in run.output
+    ] == []
 
 
 @pytest.mark.ascend

@@ -16,7 +16,7 @@ def test_the_result_comes_from_another_process():
     ("end", "said"),
     [
         (lambda: signal.raise_signal(signal.SIGKILL), "the host ran out of memory"),
-        (lambda: signal.raise_signal(signal.SIGHUP), "crashed: Hangup"),
+        (lambda: signal.raise_signal(signal.SIGUSR1), "crashed: User defined signal 1"),
         (lambda: os._exit(3), "exited with 3"),
     ],
 )

@@ -17,7 +17,7 @@ from pytest_memprofile._backends.host_locks import FILE_VARIABLE
 from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._devices.presets import GENERIC_CUDA
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._simulation import cuda
+from pytest_memprofile._simulation import cuda, refusals
 from pytest_memprofile._simulation.cuda.values import SmallTensorsComputed, select_every_element
 from tests.devices.stand_in_drivers import install_program
 from tests.meters import forked
@@ -207,6 +207,19 @@ def test_a_model_runs_forward_and_backward():
 def test_a_function_without_an_answer_is_an_error_that_names_it(call, name):
     with pytest.raises(RuntimeError, match=f"no answer for {name}"):
         call(torch.empty(1, 1, 4, 4, device="cuda"))
+    [told] = refusals.take_refusals(SPEC)  # or the gate would fail this test
+    assert name in told
+
+
+def test_physical_memory_on_the_host_is_not_the_cards(stand_in):
+    driver, handle = ctypes.CDLL(cuda.DRIVER), ctypes.c_void_p()
+    stand_in.allocate(MiB)
+    for location, charged in ((1, 64 * MiB), (3, 0)):  # the device, and a NUMA node of the host
+        before, properties = used(), (ctypes.c_int * 8)(1, 0, location, 0)
+        size = ctypes.c_size_t(64 * MiB)
+        assert driver.cuMemCreate(ctypes.byref(handle), size, properties, ctypes.c_uint64()) == 0
+        assert used() - before == charged
+        assert (driver.cuMemRelease(handle), used()) == (0, before)
 
 
 def test_installing_again_keeps_what_the_process_holds(stand_in, tmp_path):

@@ -198,6 +198,9 @@ class WorkerProbe(EngineProbe):
             if recorder.spec.is_virtual:
                 device_type, usage = recorder.meter.tensor_device_type, recorder.account.usage()
                 require_weights(worker.get_model(), device_type, usage.requested)
+            is_eager = worker.vllm_config.model_config.enforce_eager
+            if recorder.backend.computes_on_cpu and recorder.spec.preset and not is_eager:
+                recorder.note("this preset runs on the generic device, which captures no graph")
             if releases.captures_graphs(worker):
                 around_method(worker.model_runner, "capture_model", self._capture_graphs)
             if hasattr(worker.model_runner, "profile_cudagraph_memory"):

@@ -50,16 +50,9 @@ class Ledger {
 
   void add(int device, int64_t bytes) { table_->rows[row_][device] += bytes; }
 
-  // Checked before, so that a hopeless request never shows in another process's reading, and after,
-  // so that two processes cannot both get the last byte.
   bool take(int device, int64_t bytes, int64_t capacity) {
-    while (bytes <= capacity - used(device)) {
-      add(device, bytes);
-      if (used(device) <= capacity) return true;
-      add(device, -bytes);
-      sched_yield();
-    }
-    return false;
+    return try_to_take(device, bytes, capacity) ||
+           (reclaim(), try_to_take(device, bytes, capacity));
   }
 
   int64_t used_here(int device) const { return row_ < 0 ? 0 : table_->rows[row_][device].load(); }
@@ -103,6 +96,18 @@ class Ledger {
     alignas(64) std::atomic<int> rows_taken;
     alignas(64) std::atomic<int64_t> rows[kRows][kDevices];
   };
+
+  // Checked before, so that a hopeless request never shows in another process's reading, and after,
+  // so that two processes cannot both get the last byte.
+  bool try_to_take(int device, int64_t bytes, int64_t capacity) {
+    while (bytes <= capacity - used(device)) {
+      add(device, bytes);
+      if (used(device) <= capacity) return true;
+      add(device, -bytes);
+      sched_yield();
+    }
+    return false;
+  }
 
   bool take_row() {
     for (int row = 0; row < kRows; ++row) {

@@ -141,8 +141,6 @@ double mebibytes(int64_t bytes) { return std::floor(bytes * 100.0 / (1 << 20)) /
 void take_from_device(int device, int64_t size) {
   TORCH_CHECK(state.ledger.has_row(), "too many processes share the virtual device");
   if (state.ledger.take(device, size, state.capacity)) return;
-  state.ledger.reclaim();
-  if (state.ledger.take(device, size, state.capacity)) return;
   C10_THROW_ERROR(
       OutOfMemoryError,
       c10::str("Virtual device ", device, " is out of memory. Tried to allocate ", mebibytes(size),

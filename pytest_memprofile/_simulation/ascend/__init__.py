@@ -14,7 +14,6 @@ from pytest_memprofile._patching import (
     when_imported,
     wrapping,
 )
-from pytest_memprofile._simulation import refusals
 from pytest_memprofile._simulation.ascend import library
 from pytest_memprofile._simulation.ascend.chips import Chip, chip_of
 from pytest_memprofile._simulation.ascend.cuda_build import hide_cuda
@@ -79,7 +78,6 @@ def _settings(spec: DeviceSpec) -> dict[str, object]:
         "LARGE_FLOAT": library.LARGE_FLOAT,
         "LARGE_INTEGER": library.LARGE_INTEGER,
         "LEDGER": spec.ledger,
-        "REFUSALS": refusals.file_of(spec),
         "PYTHON": sys.executable,
     }
 

@@ -19,6 +19,7 @@ from pytest_memprofile._simulation.ascend.library import DRIVER
 _HERE = Path(__file__).parent
 _SOURCES = sorted((_HERE / "driver").glob("*.*"))
 _LEDGER = _HERE.parent.parent / "_meters/native/ledger.h"
+_SHARED = _HERE.parent / "stand_in.h"
 _NPU_SMI = _HERE / "npu_smi.py"
 
 # Opened by name, so no binary lists them as needed. The last two lead to a real card's driver.
@@ -51,7 +52,7 @@ def built_toolkit() -> Path:
     """The cached folder, which is built now if these packages have none yet."""
     binaries = _binaries()
     built_for = [(str(binary), binary.stat().st_size) for binary in binaries]
-    version = fingerprint([*_SOURCES, _LEDGER, _NPU_SMI, Path(__file__)], built_for)
+    version = fingerprint([*_SOURCES, _LEDGER, _SHARED, _NPU_SMI, Path(__file__)], built_for)
     return cached(f"cann-{version}", lambda folder: _build(folder, binaries))
 
 
@@ -83,7 +84,8 @@ def _build(toolkit: Path, binaries: list[Path]) -> None:
 
     def compile_part(source: Path) -> str:
         flags = ("-std=c++20", "-fPIC", "-c", "-O0" if source == generated else "-O1")
-        return compile_(toolkit / f"{source.stem}.o", *flags, f"-I{_LEDGER.parent}", source)
+        includes = (f"-I{header.parent}" for header in (_LEDGER, _SHARED))
+        return compile_(toolkit / f"{source.stem}.o", *flags, *includes, source)
 
     def link(name: str, *inputs: object) -> None:
         compile_(toolkit / "lib64" / name, "-shared", "-pthread", f"-Wl,-soname,{name}", *inputs)

@@ -30,7 +30,7 @@ int report(int status);
 // A graph's size in the driver goes by the kernels in it.
 int count_launch();
 
-// Fails, and names the function on stderr and in the error's text.
+// Fails, and names the function to the gate and in the error's text.
 int no_answer(const char* function);
 
 }  // namespace memprofile

@@ -11,6 +11,7 @@ from pytest_memprofile._errors import MemprofileError
 DRIVER, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
 SOURCES = Path(__file__).parent
 _LEDGER = SOURCES.parents[1] / "_meters" / "native" / "ledger.h"
+_SHARED = SOURCES.parent / "stand_in.h"
 
 # These only launch kernels. They work in the workspace that torch gives them.
 _BLAS_KERNEL = re.compile(r"cublas([SDCZH](gemm|gemv|dot|trsm)|Gemm|Dot)")
@@ -31,7 +32,7 @@ class _Headers:
 def built_driver() -> Path:
     """The cached folder of libraries, which is built now if these headers have none yet."""
     headers = _find_headers()
-    sources = [*SOURCES.glob("*.cpp"), *SOURCES.rglob("*.h"), _LEDGER, Path(__file__)]
+    sources = [*SOURCES.glob("*.cpp"), *SOURCES.rglob("*.h"), _LEDGER, _SHARED, Path(__file__)]
     version = fingerprint([*sources, headers.runtime, headers.blas])
     return cached(f"cuda-{version}", lambda folder: _compile(headers, folder))
 
@@ -82,7 +83,7 @@ def _compile(headers: _Headers, folder: Path) -> None:
     remaining, empty = folder / "remaining.cpp", folder / "empty.cpp"
     remaining.write_text(_remaining_functions(headers))
     empty.touch()
-    includes = [f"-I{path}" for path in (SOURCES, _LEDGER.parent, headers.runtime.parent)]
+    includes = [f"-I{SOURCES}", *(f"-I{h.parent}" for h in (_LEDGER, _SHARED, headers.runtime))]
     flags = ["-std=c++20", "-pthread", "-fvisibility=hidden", "-Wl,-Bsymbolic", *includes]
     # Including cuda.h would declare the driver's functions a second time, with its own types.
     (version,) = re.findall(r"#define CUDA_VERSION (\d+)", headers.driver.read_text("latin-1"))

@@ -3,6 +3,8 @@
 #include <cstdio>
 
 #include "api.h"
+#include "machine.h"
+#include "stand_in.h"
 
 namespace memprofile {
 namespace {
@@ -35,7 +37,7 @@ int no_answer(const char* function) {
   snprintf(unanswered, sizeof unanswered,
            "the stand-in CUDA driver has no answer for %s; avoid that call, or use a real GPU",
            function);
-  fprintf(stderr, "pytest-memprofile: %s\n", unanswered);  // a caller may drop the status
+  tell_of_refusal(ledger_path(), unanswered);
   return kNotSupported;
 }
 

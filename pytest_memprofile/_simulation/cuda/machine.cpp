@@ -77,8 +77,6 @@ const std::vector<int>& visible() {
 
 int charge(int device, int64_t bytes) {
   if (!open_ledger() || !state.ledger.has_row()) return kNotInitialised;
-  if (state.ledger.take(gpu_of(device), bytes, state.model.total_bytes)) return kSuccess;
-  state.ledger.reclaim();
   bool taken = state.ledger.take(gpu_of(device), bytes, state.model.total_bytes);
   return taken ? kSuccess : kOutOfMemory;
 }
@@ -95,6 +93,8 @@ bool move_to_new_ledger() {
 }  // namespace
 
 std::unique_lock<std::recursive_mutex> locked() { return std::unique_lock(state.mutex); }
+
+const std::string& ledger_path() { return state.ledger_path; }
 
 const Model& model() { return state.model; }
 

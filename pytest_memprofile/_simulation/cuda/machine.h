@@ -29,6 +29,7 @@ struct ProcessUse {
 // One lock for all of the driver's state. The functions below take it themselves.
 std::unique_lock<std::recursive_mutex> locked();
 
+const std::string& ledger_path();
 const Model& model();
 std::string uuid_of(int gpu);
 

@@ -9,11 +9,13 @@
 
 #include "api.h"
 #include "machine.h"
+#include "stand_in.h"
 
 namespace memprofile {
 namespace {
 
-constexpr size_t kPage = 2 << 20;  // of a device
+constexpr int kHost = -1;  // as a device
+constexpr int kLocationIsDevice = 1;
 // Larger writes to a device are dropped, so that a model's weights take no host memory.
 constexpr size_t kLargestWrite = 1 << 20;
 
@@ -29,32 +31,16 @@ struct Mapping {
   Allocation* allocation;
 };
 
+struct Pinned {
+  size_t size;
+};
+
 // Never destroyed: torch frees memory while the process exits.
 auto& mappings = *new std::map<char*, Mapping>;
-auto& pinned = *new std::map<char*, size_t>;
-
-size_t size_of(size_t size) { return size; }
-size_t size_of(const Mapping& mapping) { return mapping.size; }
-
-template <typename Range>
-const Range* containing(const std::map<char*, Range>& ranges, const void* pointer) {
-  char* address = static_cast<char*>(const_cast<void*>(pointer));
-  auto at = ranges.upper_bound(address);
-  if (at == ranges.begin()) return nullptr;
-  --at;
-  return address < at->first + size_of(at->second) ? &at->second : nullptr;
-}
-
-char* map_anonymous(char* at, size_t size, int protection) {
-  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0);
-  void* mapped = mmap(at, size, protection, flags, -1, 0);
-  if (mapped == MAP_FAILED) return nullptr;
-  madvise(mapped, size, MADV_NOHUGEPAGE);  // or a small write would make 2 MiB resident
-  return static_cast<char*>(mapped);
-}
+auto& pinned = *new std::map<char*, Pinned>;
 
 int create(Allocation** allocation, size_t size, int device) {
-  if (int status = take_memory(device, size)) return status;
+  if (int status = device == kHost ? kSuccess : take_memory(device, size)) return status;
   *allocation = new Allocation{device, size};
   return kSuccess;
 }
@@ -69,18 +55,13 @@ bool drops_write(const void* to, size_t size) {
 // The driver API, through which expandable segments and vLLM's sleep mode map memory.
 
 API int cuMemGetAllocationGranularity(size_t* granularity, const void*, int) {
-  *granularity = kPage;
+  *granularity = kDevicePage;
   return kSuccess;
 }
 
 API int cuMemAddressReserve(char** address, size_t size, size_t, char*, unsigned long long) {
-  char* start = map_anonymous(nullptr, size + kPage, PROT_NONE);
-  if (!start) return kOutOfMemory;
-  size_t skipped = -reinterpret_cast<uintptr_t>(start) % kPage;
-  *address = start + skipped;
-  if (skipped) munmap(start, skipped);
-  munmap(*address + size, kPage - skipped);
-  return kSuccess;
+  *address = map_aligned(size, PROT_NONE);
+  return *address ? kSuccess : kOutOfMemory;
 }
 
 API int cuMemAddressFree(char* address, size_t size) {
@@ -93,14 +74,15 @@ struct AllocationProperties {  // how CUmemAllocationProp begins
 
 API int cuMemCreate(Allocation** allocation, size_t size, const AllocationProperties* properties,
                     unsigned long long) {
-  return size % kPage ? kInvalidValue : create(allocation, size, properties->device);
+  int device = properties->location_type == kLocationIsDevice ? properties->device : kHost;
+  return size % kDevicePage ? kInvalidValue : create(allocation, size, device);
 }
 
 API int cuMemRelease(Allocation* allocation) {
   auto lock = locked();
   if (!allocation) return kInvalidValue;
   if (--allocation->references == 0) {
-    give_back_memory(allocation->device, allocation->size);
+    if (allocation->device != kHost) give_back_memory(allocation->device, allocation->size);
     delete allocation;
   }
   return kSuccess;
@@ -109,7 +91,7 @@ API int cuMemRelease(Allocation* allocation) {
 API int cuMemMap(char* address, size_t size, size_t, Allocation* allocation, unsigned long long) {
   auto lock = locked();
   if (containing(mappings, address)) return kInvalidValue;
-  if (!map_anonymous(address, size, PROT_READ | PROT_WRITE)) return kOutOfMemory;
+  if (!map_untouched(address, size, PROT_READ | PROT_WRITE)) return kOutOfMemory;
   ++allocation->references;
   mappings[address] = {size, allocation};
   return kSuccess;
@@ -119,7 +101,7 @@ API int cuMemUnmap(char* address, size_t size) {
   auto lock = locked();
   auto at = mappings.lower_bound(address);
   while (at != mappings.end() && at->first < address + size) {
-    map_anonymous(at->first, at->second.size, PROT_NONE);
+    map_untouched(at->first, at->second.size, PROT_NONE);
     cuMemRelease(at->second.allocation);
     at = mappings.erase(at);
   }
@@ -142,7 +124,7 @@ API int cudaMalloc(char** address, size_t size) {
   if (size == 0) return report(make_context(current_device()));
   Allocation* allocation;
   if (int status = create(&allocation, size, current_device())) return report(status);
-  size_t pages = (size + kPage - 1) / kPage * kPage;
+  size_t pages = (size + kDevicePage - 1) / kDevicePage * kDevicePage;
   int status = cuMemAddressReserve(address, pages, 0, nullptr, 0);
   if (!status) status = cuMemMap(*address, pages, 0, allocation, 0);
   cuMemRelease(allocation);  // the mapping keeps it
@@ -161,7 +143,7 @@ API int cudaFree(char* address) {
 
 API int cudaHostRegister(char* address, size_t size, unsigned) {
   auto lock = locked();
-  pinned[address] = size;
+  pinned[address] = {size};
   return kSuccess;
 }
 
@@ -172,7 +154,7 @@ API int cudaHostUnregister(char* address) {
 
 API int cudaHostAlloc(char** address, size_t size, unsigned flags) {
   if (int status = make_context(current_device())) return report(status);
-  *address = size ? map_anonymous(nullptr, size, PROT_READ | PROT_WRITE) : nullptr;
+  *address = size ? map_untouched(nullptr, size, PROT_READ | PROT_WRITE) : nullptr;
   if (*address) return cudaHostRegister(*address, size, flags);
   return report(size ? kOutOfMemory : kSuccess);
 }
@@ -180,7 +162,7 @@ API int cudaHostAlloc(char** address, size_t size, unsigned flags) {
 API int cudaFreeHost(char* address) {
   auto lock = locked();
   if (!address) return kSuccess;
-  if (auto at = pinned.find(address); at != pinned.end()) munmap(address, at->second);
+  if (auto at = pinned.find(address); at != pinned.end()) munmap(address, at->second.size);
   return cudaHostUnregister(address);
 }
 
@@ -193,8 +175,9 @@ API int cudaPointerGetAttributes(cudaPointerAttributes* attributes, void* pointe
   auto lock = locked();
   *attributes = {};
   if (const Mapping* mapping = containing(mappings, pointer)) {
-    attributes->type = cudaMemoryTypeDevice;
-    attributes->device = mapping->allocation->device;
+    bool is_on_host = mapping->allocation->device == kHost;
+    attributes->type = is_on_host ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
+    attributes->device = std::max(mapping->allocation->device, 0);
     attributes->devicePointer = pointer;
   } else if (containing(pinned, pointer)) {
     attributes->type = cudaMemoryTypeHost;

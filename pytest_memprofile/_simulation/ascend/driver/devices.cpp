@@ -11,6 +11,7 @@
 
 #include "driver.h"
 #include "ledger.h"
+#include "stand_in.h"
 
 namespace ascend {
 namespace {
@@ -88,10 +89,7 @@ int current_device() { return device_of_thread; }
 bool take_memory(int device, int64_t bytes) {
   std::lock_guard guard(mutex);
   if (device < 0 || device >= int(fixed_chips.size()) || !ledger.has_row()) return false;
-  int64_t capacity = setting("TOTAL_BYTES");
-  if (ledger.take(fixed_chips[device], bytes, capacity)) return true;
-  ledger.reclaim();
-  return ledger.take(fixed_chips[device], bytes, capacity);
+  return ledger.take(fixed_chips[device], bytes, setting("TOTAL_BYTES"));
 }
 
 void give_back_memory(int device, int64_t bytes) {
@@ -105,13 +103,9 @@ int fail(int status, const std::string& message) {
   return status;
 }
 
-// The caller may swallow the status, so the gate is told too.
 int refuse(const std::string& what) {
   std::string message = "the virtual NPU has no answer for " + what + "; run this on an NPU";
-  if (FILE* refusals = fopen(text_setting("REFUSALS"), "ae")) {
-    fprintf(refusals, "%s\n", message.c_str());
-    fclose(refusals);
-  }
+  memprofile::tell_of_refusal(text_setting("LEDGER"), message);
   return fail(kFailure, message);
 }
 

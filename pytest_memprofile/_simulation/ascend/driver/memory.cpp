@@ -8,16 +8,18 @@
 #include <mutex>
 
 #include "driver.h"
+#include "stand_in.h"
 
 namespace ascend {
 namespace {
 
-constexpr size_t kGranularity = 2 * kMiB;
+using memprofile::containing;
+
 constexpr size_t kLargestDryCopy = 16 * kMiB;
 constexpr int kOnHost = 0, kOnDevice = 1, kUnregistered = 2;
 
 struct Region {
-  size_t bytes;
+  size_t size;
   int device;  // -1 on the host
 };
 using Regions = std::map<char*, Region>;
@@ -37,20 +39,6 @@ auto& pinned = *new Regions;
 
 const size_t page = sysconf(_SC_PAGESIZE);
 
-// Aligned as on a device, so that an engine's own alignment arithmetic comes out the same each run.
-char* map_untouched(size_t bytes) {
-  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  void* wide = mmap(nullptr, bytes + kGranularity, PROT_READ | PROT_WRITE, flags, -1, 0);
-  if (wide == MAP_FAILED) return nullptr;
-  char* start = static_cast<char*>(wide);
-  size_t lead = -reinterpret_cast<uintptr_t>(start) % kGranularity;
-  size_t kept = (bytes + page - 1) / page * page;
-  if (lead) munmap(start, lead);
-  munmap(start + lead + kept, kGranularity - lead);
-  madvise(start + lead, kept, MADV_NOHUGEPAGE);  // or one written byte would cost the host 2 MiB
-  return start + lead;
-}
-
 int add(Regions& regions, void* address, Region region) {
   std::lock_guard guard(mutex);
   regions[static_cast<char*>(address)] = region;
@@ -64,22 +52,14 @@ bool remove(Regions& regions, void* address, Region& region) {
   return bool(node);
 }
 
-const Region* find(const Regions& regions, const void* address) {
-  char* wanted = static_cast<char*>(const_cast<void*>(address));
-  auto after = regions.upper_bound(wanted);
-  if (after == regions.begin()) return nullptr;
-  --after;
-  return wanted < after->first + after->second.bytes ? &after->second : nullptr;
-}
-
 int create(Regions& regions, void** address, Region region) {
-  *address = map_untouched(region.bytes);
+  *address = memprofile::map_aligned(region.size, PROT_READ | PROT_WRITE);
   if (*address) return add(regions, *address, region);
   return fail(kOutOfMemory, "the host refused address space; check `ulimit -v` and overcommit");
 }
 
 bool destroy(Regions& regions, void* address, Region& region) {
-  return remove(regions, address, region) && munmap(address, region.bytes) == 0;
+  return remove(regions, address, region) && munmap(address, region.size) == 0;
 }
 
 // Reading a page that nobody has written costs the host nothing.
@@ -124,7 +104,8 @@ void zero(void* address, size_t bytes) {
   bool ours = false;
   if (bytes >= 16 * page) {
     std::lock_guard guard(mutex);
-    ours = find(allocated, address) || find(reserved, address) || find(pinned, address);
+    ours = containing(allocated, address) || containing(reserved, address) ||
+           containing(pinned, address);
   }
   if (!ours) return zero_by_writing(start, bytes);
   size_t lead = -reinterpret_cast<uintptr_t>(start) % page, whole = (bytes - lead) / page * page;
@@ -151,7 +132,7 @@ int aclrtMallocAlign32(void** address, size_t bytes, int policy) {
 int aclrtFree(void* address) {
   Region region;
   if (!destroy(allocated, address, region)) return address ? kInvalidArgument : kOk;
-  give_back_memory(region.device, region.bytes);
+  give_back_memory(region.device, region.size);
   return kOk;
 }
 
@@ -170,15 +151,17 @@ int aclrtHostRegister(void* host, uint64_t, int, void** device) { return *device
 
 int aclrtPointerGetAttributes(const void* address, uint32_t* location) {
   std::lock_guard guard(mutex);
-  const Region* region = find(allocated, address);
-  region = region ? region : find(mapped, address);
-  region = region ? region : find(pinned, address);
+  const Region* region = containing(allocated, address);
+  region = region ? region : containing(mapped, address);
+  region = region ? region : containing(pinned, address);
   location[0] = region ? std::max(region->device, 0) : 0;
   location[1] = !region ? kUnregistered : region->device < 0 ? kOnHost : kOnDevice;
   return kOk;
 }
 
-int aclrtMemGetAllocationGranularity(void*, int, size_t* bytes) { return *bytes = kGranularity, kOk; }
+int aclrtMemGetAllocationGranularity(void*, int, size_t* bytes) {
+  return *bytes = memprofile::kDevicePage, kOk;
+}
 
 int aclrtReserveMemAddress(void** address, size_t bytes, size_t, void*, uint64_t) {
   return create(reserved, address, {bytes, current_device()});
@@ -195,7 +178,7 @@ int aclrtMallocPhysical(Region** handle, size_t bytes, const PhysicalProperties*
   return kOk;
 }
 int aclrtFreePhysical(Region* handle) {
-  if (handle->device >= 0) give_back_memory(handle->device, handle->bytes);
+  if (handle->device >= 0) give_back_memory(handle->device, handle->size);
   delete handle;
   return kOk;
 }
@@ -207,7 +190,7 @@ int aclrtMapMem(void* address, size_t bytes, size_t, Region* handle, uint64_t) {
 int aclrtUnmapMem(void* address) {
   Region region;
   if (!remove(mapped, address, region)) return kInvalidArgument;
-  madvise(address, region.bytes, MADV_DONTNEED);
+  madvise(address, region.size, MADV_DONTNEED);
   return kOk;
 }
 
