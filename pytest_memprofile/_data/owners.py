@@ -8,6 +8,13 @@ from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.sizes import MiB
 
 WORTH_AN_ENTRY = MiB  # an owner that is no instance, and has no entry, is held to nothing
+OFF_DEVICE = "nothing was measured: the module is on"  # begins such an error
+
+
+def beside_child(parent: Profile, child: Profile) -> Profile:
+    """An instance may keep its model on the device in a child."""
+    errors = tuple(error for error in parent.errors if not error.startswith(OFF_DEVICE))
+    return replace(parent, errors=errors) if child.peak_bytes else parent
 
 
 def child_of(parent: Profile, children: Sequence[Profile]) -> Profile:

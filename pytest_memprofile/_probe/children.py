@@ -49,8 +49,7 @@ def _after_fork() -> None:
 
 def _as_a_child(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """One that is not a fork finds its parent in the environment."""
-    if recorder := running_recorder():
-        recorder.expected_device_type = None  # its model may be on the device in the child
+    recorder = running_recorder()
     with changed_environment({PARENT_VARIABLE: recorder.tag.engine_id} if recorder else {}):
         if recorder and kwargs.get("env") is not None:
             kwargs["env"] = {**kwargs["env"], PARENT_VARIABLE: recorder.tag.engine_id}

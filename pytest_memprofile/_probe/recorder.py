@@ -16,6 +16,7 @@ from pytest_memprofile._backends import backend_of, open_meter
 from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._data.figures import THREADS
 from pytest_memprofile._data.messages import Command, InstanceTag, Reading
+from pytest_memprofile._data.owners import OFF_DEVICE
 from pytest_memprofile._data.profile import (
     SERVING,
     EngineKind,
@@ -82,7 +83,6 @@ class Recorder:
         self.mapped_kv_cache: Callable[[], int] = int  # so far, through the driver
         self.outside_torch_in_graphs = 0
         self.own_process = self.has_threads = False  # which may work before any call is made
-        self.expected_device_type: str | None = self.meter.tensor_device_type
 
         # Where it is in its life.
         self._lock = threading.RLock()  # the gate may ask from another thread
@@ -604,10 +604,10 @@ class Recorder:
         elif self._open:
             with self.measuring("could not read the peak"):
                 phases.append(self._so_far(self._open))
-        errors, wanted, found = list(self._errors), self.expected_device_type, self._model_is_on
-        if wanted and found not in (None, wanted) and not any(p.peak_bytes for p in phases):
+        errors, wanted, found = list(self._errors), self.meter.tensor_device_type, self._model_is_on
+        if found not in (None, wanted) and not any(p.peak_bytes for p in phases):
             errors.append(
-                f"nothing was measured: the module is on {found}, but this run measures {wanted}; "
+                f"{OFF_DEVICE} {found}, but this run measures {wanted}; "
                 f'move it with .to("{wanted}"), or choose another --memprofile-device'
             )
         return self._summary.profile(self.facts, phases, self._serving, errors)

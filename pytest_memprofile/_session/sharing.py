@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pytest_memprofile._data.figures import Figures
 from pytest_memprofile._data.messages import CHILD, Reading
 from pytest_memprofile._data.names import numbered
+from pytest_memprofile._data.owners import beside_child
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Profile, without_requests
 from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES
@@ -101,6 +102,7 @@ class Sharing:
         for child in children:
             if parent := uses.get(child.engine_id.partition(CHILD)[0]):
                 parent.children.append(child.profile)
+                parent.ranks[:] = [beside_child(rank, child.profile) for rank in parent.ranks]
         for fixture in fixtures:
             for reading in self._set_up.get(fixture, ()):
                 use = use_of(reading)

@@ -269,10 +269,23 @@ def test_a_larger_machine_runs_with_the_baselines_threads(elsewhere):
 
 def test_a_model_that_is_on_no_device_is_an_error(project):
     suite = """
+    import multiprocessing, subprocess
+
+    def build(work):
+        work()
+        return torch.nn.Linear(8, 8, device="meta")
+
+    def in_a_child():
+        child = multiprocessing.get_context("fork").Process(target=block_of, args=(2 * MiB,))
+        child.start(), child.join()
+
     def test_it(memprofile):
-        memprofile.start(torch.nn.Linear, 8, 8, device="meta")
+        memprofile.start(build, lambda: subprocess.run("true"))
+
+    def test_with_a_child_that_is(memprofile):
+        memprofile.start(build, in_a_child)
     """
     write_suite(project, suite)
     run = project.update()
     assert "the module is on meta" in run.verdict("test_it", "measurement")["message"]
-    assert (run.status, project.baselines()) == (1, {})
+    assert not run.failures("test_with_a_child_that_is")
