@@ -105,8 +105,11 @@ def growths(log: Requests) -> Iterator[Growth]:
         held, kept, noise = log.device_bytes[:count], log.kept_on_device, 0
         if memory == HOST:
             held, kept, noise = log.host_bytes[:count], log.kept_on_host, HEAP_NOISE // _judged(log)
+        size = request_growth(log.served[:count], held)
+        if memory == HOST:  # libraries free their threads' buffers when they like
+            size = min(size, sum(group.total_bytes for group in kept if group.holder))
         if count >= MIN_REQUEST_SAMPLES and (memory == HOST or _only_rises(held)):
-            yield Growth(memory, request_growth(log.served[:count], held), noise, held, kept, True)
+            yield Growth(memory, size, noise, held, kept, is_emptied=True)
     for memory, batch in ((DEVICE, log.batch_on_device), (HOST, log.batch_on_host)):
         if batch is not None:
             yield Growth(memory, sum(g.total_bytes for g in batch), _SMALL_ENTRIES, kept=batch)

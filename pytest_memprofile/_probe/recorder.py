@@ -342,7 +342,7 @@ class Recorder:
             given_back = calls.end(call, result) if call and calls else 0
             if (call or arriving) and requests and not (self._nested or self._is_over):
                 self._device.occupancy.sample("requests", given_back)
-                if call:
+                if calls and call and calls.pooled_threads == 1:  # or others free theirs meanwhile
                     requests.end_call()
 
     def running_call(self) -> object:
