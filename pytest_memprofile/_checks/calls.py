@@ -6,7 +6,7 @@ from pytest_memprofile._checks.case import NOT_YET_RECORDED, Case, Finding, mess
 from pytest_memprofile._checks.changes import change_lines, changes_between
 from pytest_memprofile._checks.evidence import context_changes
 from pytest_memprofile._checks.limits import call_allowance
-from pytest_memprofile._data.figures import Figures
+from pytest_memprofile._data.figures import COMPILE_CACHE, Figures, phases_as_calls
 from pytest_memprofile._data.places import Place
 from pytest_memprofile._data.profile import REST_OF_PROCESS, Call, Profile
 from pytest_memprofile._data.sizes import format_size
@@ -14,11 +14,17 @@ from pytest_memprofile._data.sizes import format_size
 
 def highest_call(case: Case) -> Finding | None:
     """Of the one that rose the most."""
-    if case.baseline is None or not case.profile.calls:
+    if case.baseline is None:
+        return None
+    calls, caches = case.profile.calls, (case.baseline.context, case.profile.context)
+    # Compiling takes memory of its own.
+    if case.profile.first_test and len({each.get(COMPILE_CACHE) for each in caches}) == 1:
+        calls += tuple(phases_as_calls(case.profile))
+    if not calls:
         return None
     if case.is_not_yet_recorded("calls"):
         return NOT_YET_RECORDED
-    findings = [_hold(case, case.baseline, call) for call in case.profile.calls]
+    findings = [_hold(case, case.baseline, call) for call in calls]
     return max(findings, key=lambda found: (found.measured or 0) - (found.allowed or 0))
 
 

@@ -9,16 +9,27 @@ from pytest_memprofile._data.profile import (
     REST_OF_START_UP,
     SERVING,
     START_UP_PEAKS,
+    Call,
     Phase,
     Profile,
 )
 from pytest_memprofile._data.rates import at_limits, rates_of
 from pytest_memprofile._data.sections import Sections, added, places_in, sections_of
+from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._data.steps import sections_of_workload
 
 # Keys of `context` that the gate itself reads.
 SHARED = "shared"  # the fixture that started a shared instance, and which of its instances this is
 THREADS = "threads"  # torch's, where CPU kernels stand in for the device's
+COMPILE_CACHE = "compile cache"  # "cold" or "warm"
+
+# The phases of start-up that no other figure holds while the profile run is higher.
+_PHASES_AS_CALLS = {
+    "kv_cache": "making the KV cache",
+    "graph_capture": "capturing graphs",
+    "warm_up": "warming up",
+}
+_CALLS_OF_START_UP = (REST_OF_START_UP, *_PHASES_AS_CALLS.values())
 
 ANY_PEAK = "any peak"  # in `explained`
 
@@ -83,7 +94,7 @@ class Figures:
             requests_peak_bytes=None,
             sleep_left_bytes=None,
             request_count=None,
-            calls={name: n for name, n in self.calls.items() if name == REST_OF_START_UP},
+            calls={name: n for name, n in self.calls.items() if name in _CALLS_OF_START_UP},
             rates=at_limits(self.rates or {}) or None,
             host=self.host and of_instance(self.host),
             headroom=None,
@@ -143,7 +154,7 @@ def figures_of(profile: Profile) -> Figures:
         request_count=profile.requests.count if profile.requests else None,
         calls={
             call.name: added(call.places, {OTHER: call.peak_bytes - sum(call.places.values())})
-            for call in profile.calls
+            for call in (*profile.calls, *phases_as_calls(profile))
             if call.peak_bytes
         },
         left=profile.teardown.places if profile.teardown else None,
@@ -156,6 +167,22 @@ def figures_of(profile: Profile) -> Figures:
         context=profile.context,
     )
     return figures if profile.places is None else _with_parts(figures, profile)
+
+
+def phases_as_calls(profile: Profile) -> list[Call]:
+    """What each took and gave back. In pytest's process, an earlier engine may have spared it."""
+    calls: dict[str, Call] = {}
+    is_held = profile.is_engine and not profile.shares_process and profile.refusals is not None
+    for phase in sorted(profile.phases, key=_given_back) if is_held else ():
+        if (name := _PHASES_AS_CALLS.get(phase.name)) and (size := _given_back(phase)) >= MiB // 4:
+            freed = added(phase.at_peak or {}, less=[phase.at_end or phase.at_peak or {}])
+            places = {place: min(n, size) for place, n in freed.items() if n > 0 and place != OTHER}
+            calls[name] = Call(name, size, size, places)
+    return list(calls.values())
+
+
+def _given_back(phase: Phase) -> int:
+    return phase.peak_bytes - max(phase.start_bytes, phase.end_bytes)
 
 
 def _largest_refused(profile: Profile) -> int | None:

@@ -21,7 +21,8 @@ LARGEST_BLOCK = "largest block"  # tells a temporary that lives longer from a ne
 
 _GROWTH = "growth of "
 _SMALLEST_STORED = 512 * KiB
-_PLACES_STORED, _BLOCKS_STORED, _STORED_PER_STACK = 26, 10, 4
+_PLACES_STORED, _BLOCKS_STORED, _STORED_PER_STACK = 100, 10, 4
+_PLACES_IN_FORMAT_2 = 26
 
 
 def kept_by(phase: str) -> str:
@@ -185,7 +186,8 @@ def abridged(sections: Sections) -> Sections:
 def largest_unnamed(sections: Sections) -> int:
     """The most that one place can have had, and still have been stored as part of `other`."""
     sizes = [abs(size) for _, _, size in _named(sections)]
-    return max(min(sizes) if len(sizes) >= _PLACES_STORED else 0, _SMALLEST_STORED)
+    is_full = len(sizes) >= _PLACES_STORED or len(sizes) == _PLACES_IN_FORMAT_2
+    return max(min(sizes) if is_full else 0, _SMALLEST_STORED)
 
 
 def _named(sections: Sections) -> Iterator[tuple[str, str, int]]:

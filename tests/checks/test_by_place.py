@@ -269,3 +269,27 @@ def test_the_page_draws_the_run_against_its_baseline_and_the_peak_by_place():
     assert page.count("<polyline") == 2
     assert '<b class="risen">+148 MiB </b>' in page
     assert "<script>" not in page
+
+
+@pytest.mark.parametrize(
+    ("size", "differs", "status"),
+    [
+        (8, {}, "pass"),
+        (10, {}, "fail"),
+        (10, {"shares_process": True}, "pass"),
+        (10, {"context": {"compile cache": "cold"}}, "pass"),
+    ],
+)
+def test_a_temporary_in_warm_up_is_held_although_the_profile_run_is_higher(size, differs, status):
+    def warming_up(size):
+        whole = engine(places={}, refusals=())
+        *earlier, last = (phase for phase in whole.phases if phase.name != "requests")
+        idle = last.end_bytes
+        warm_up = Phase("warm_up", idle, idle + size * MiB, idle)
+        return replace(whole, phases=(*earlier, last, warm_up))
+
+    now = replace(warming_up(size), **differs)
+    verdicts = judge([now], {now.key: figures_of(warming_up(8))}, Policy())
+    [peak] = (verdict for verdict in verdicts if verdict.check == "peak")
+    assert peak.status == status
+    assert ("warming up takes 10 MiB" in peak.message) == (status == "fail")

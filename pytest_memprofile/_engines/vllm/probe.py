@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from pytest_memprofile._data.figures import COMPILE_CACHE
 from pytest_memprofile._data.messages import Command, InstanceTag, Reading
 from pytest_memprofile._data.names import short_model_name
 from pytest_memprofile._data.profile import PhaseName, StepKind, Workload
@@ -282,9 +283,9 @@ class WorkerProbe(EngineProbe):
         """Compiling takes memory in the profile run, and so from the KV cache."""
         compiled, loaded = releases.compiler_counts()
         if compiled > self._compiler_counts[0]:
-            self.recorder.context["compile cache"] = "cold"
+            self.recorder.context[COMPILE_CACHE] = "cold"
         elif loaded > self._compiler_counts[1]:
-            self.recorder.context["compile cache"] = "warm"
+            self.recorder.context[COMPILE_CACHE] = "warm"
 
     def _estimate_graphs(self, method: Method, args: Any, kwargs: Any) -> Any:
         with self.recorder.nested_phase("graph_estimate"):
