@@ -21,7 +21,7 @@ LARGEST_BLOCK = "largest block"  # tells a temporary that lives longer from a ne
 
 _GROWTH = "growth of "
 _SMALLEST_STORED = 512 * KiB
-_PLACES_STORED, _BLOCKS_STORED, _STORED_PER_STACK = 100, 10, 4
+_PLACES_STORED, _BLOCKS_STORED, _STORED_PER_STACK = 50, 10, 4
 _PLACES_IN_FORMAT_2 = 26
 
 

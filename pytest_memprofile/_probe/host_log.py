@@ -10,7 +10,7 @@ from pytest_memprofile._data.profile import START_UP, HostMemory
 from pytest_memprofile._data.sizes import KiB, MiB
 from pytest_memprofile._devices import host_heap
 from pytest_memprofile._meters.native.host_sites import Origin
-from pytest_memprofile._meters.protocol import Account, Meter
+from pytest_memprofile._meters.protocol import Meter
 from pytest_memprofile._meters.sites import Site
 from pytest_memprofile._probe.holders import Roots, apart_from
 from pytest_memprofile._probe.holdings import Holdings, OnDevice, holdings
@@ -29,7 +29,7 @@ class HostLog:
         self,
         roots: Callable[[], Roots],
         meter: Meter | None = None,
-        on_device: Callable[[], OnDevice] = lambda: ().__contains__,
+        on_device: OnDevice = ().__contains__,
     ) -> None:
         self._roots, self._meter, self._on_device = roots, meter, on_device
         self._has_process = not link.local_gate  # a fork of pytest's process has its globals too
@@ -124,7 +124,7 @@ class HostLog:
     def _count(self, roots: Roots) -> Holdings:
         self._last_heap = heap = self._heap() - self._first_heap  # before the walk
         sizes = holdings(
-            roots, lambda: apart_from(link.test_objects(), roots), _ENGINES, self._on_device()
+            roots, lambda: apart_from(link.test_objects(), roots), _ENGINES, self._on_device
         )
         sizes[PINNED, None] = pinned_bytes()
         if self._has_process:
@@ -135,13 +135,15 @@ class HostLog:
         return heap_in_use(self._meter, with_objects=True)
 
 
-def device_tensors(meter: Meter, account: Account, engine: str) -> OnDevice:
+def device_tensors(meter: Meter, engine: str) -> OnDevice:
     """Where CPU tensors stand in for the device's, only vLLM has some that are the host's."""
     if meter.tensor_device_type != "cpu":
         return ().__contains__
     if engine != "vllm":
         return lambda address: True
-    return {block.address for block in account.blocks()}.__contains__
+    from pytest_memprofile._meters.native import library as native
+
+    return lambda address: native.library().mp_device_of(address) != native.HOST
 
 
 def _is_engines(holder: str, origin: Origin | None) -> bool:

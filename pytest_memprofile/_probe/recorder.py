@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -97,7 +96,7 @@ class Recorder:
 
         self._start_up, self._serving = StartUpLog(self.account), ServingLog(HostShare(self.meter))
         self._places, self._device = PlaceLog(self.account), DeviceLog(self.meter, self.account)
-        on_device = partial(device_tensors, self.meter, self.account, engine)
+        on_device = device_tensors(self.meter, engine)
         self.host_log = HostLog(lambda: self.roots(), self.meter, on_device)
         logs = self.layers, self._places, self._device, self.host_log, self.process
         self._summary = Summary(self.account, *logs, self.context)

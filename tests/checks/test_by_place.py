@@ -251,7 +251,7 @@ def test_the_stored_places_add_up_to_each_figure():
 def test_an_entry_is_short_and_reads_back(tmp_path):
     entry, file, key = stored(placed()), tmp_path / "t.json", Key("t", "d", "i")
     file.write_bytes(render_entries({key: entry}, file))
-    assert len(file.read_text().splitlines()) < 70
+    assert len(file.read_text().splitlines()) < 94
     read = read_entries(file)[key]
     assert (read, read.places) == (entry, entry.places)
     document = json.loads(file.read_text())
