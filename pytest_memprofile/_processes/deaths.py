@@ -45,18 +45,18 @@ def describe_status(status: int) -> str:
 
 
 def watch_this_process() -> None:
-    with contextlib.suppress(KeyError, OSError):  # an engine may outlive the gate
+    with contextlib.suppress(OSError):  # an engine may outlive the gate
         _file("worker", os.getpid()).touch()
 
 
 def stop_watching_this_process() -> None:
-    with contextlib.suppress(KeyError, OSError):
+    with contextlib.suppress(OSError):
         _file("worker", os.getpid()).unlink()
 
 
 def note_doing(pid: int, doing: str) -> None:
     """Of a process that is not watched, nothing is noted."""
-    with contextlib.suppress(KeyError, OSError):
+    with contextlib.suppress(OSError):
         file = os.open(_file("worker", pid), os.O_WRONLY)
         try:
             os.write(file, doing.encode()[:_NOTE_BYTES].ljust(_NOTE_BYTES))
@@ -100,7 +100,7 @@ def take() -> list[Death]:
 
 
 def _note_end(pid: int, status: int) -> None:
-    with contextlib.suppress(KeyError, OSError):
+    with contextlib.suppress(OSError):
         _file("worker", pid).rename(_file("ended", f"{pid}.{status}"))
 
 
@@ -118,9 +118,15 @@ def _watched() -> list[int]:
 
 
 def _files(kind: str) -> Iterator[Path]:
-    with contextlib.suppress(KeyError, OSError):
-        yield from Path(os.environ[PROBE_VARIABLE]).parent.glob(f"{kind}.*")
+    with contextlib.suppress(OSError):
+        yield from _folder().glob(f"{kind}.*")
 
 
 def _file(kind: str, name: object) -> Path:
-    return Path(os.environ[PROBE_VARIABLE]).with_name(f"{kind}.{name}")
+    return _folder() / f"{kind}.{name}"
+
+
+def _folder() -> Path:
+    if not (address := os.environ.get(PROBE_VARIABLE)):
+        raise FileNotFoundError("the probe is switched off")
+    return Path(address).parent
