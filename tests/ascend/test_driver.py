@@ -119,5 +119,5 @@ def test_vllm_ascend_without_torch_npu_is_an_error(install):
 
 @pytest.mark.parametrize("preset", [name for name, p in PRESETS.items() if p.vendor == "ascend"])
 def test_every_ascend_preset_is_a_known_chip(preset):
-    spec = replace(parse_device(f"virtual:{preset}"), driver="ascend")
+    spec = replace(parse_device(f"virtual:{preset}"), backend="npu")
     assert chip_of(spec).family in ("A2", "A3", "_310P")

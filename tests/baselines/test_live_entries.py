@@ -79,15 +79,15 @@ def test_pruning_from_another_device_or_folder_loses_nothing(project):
 
 
 @pytest.mark.parametrize(
-    ("text", "driver", "label"),
+    ("text", "backend", "label"),
     [
-        ("virtual:910b3", None, "generic Ascend910B3 60.96 GiB"),
-        ("virtual:910b3", "ascend", "Ascend910B3 60.96 GiB"),
-        ("virtual:4GiB", None, "generic 4 GiB"),
+        ("virtual:910b3", "generic", "generic Ascend910B3 60.96 GiB"),
+        ("virtual:910b3", "npu", "Ascend910B3 60.96 GiB"),
+        ("virtual:4GiB", "generic", "generic 4 GiB"),
         ("virtual:cuda", "cuda", "generic CUDA 4 GiB"),
-        ("virtual:h100", None, "NVIDIA H100 80GB HBM3 79.19 GiB"),
+        ("virtual:h100", "generic", "NVIDIA H100 80GB HBM3 79.19 GiB"),
     ],
 )
-def test_each_kind_of_virtual_device_has_its_own_key(text, driver, label):
-    spec = replace(parse_device(text), driver=driver)
+def test_each_kind_of_virtual_device_has_its_own_key(text, backend, label):
+    spec = replace(parse_device(text), backend=backend)
     assert spec.virtual_device().label == f"{label} (virtual device)"
