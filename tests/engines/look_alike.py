@@ -69,7 +69,11 @@ class Worker:
             kv_transfer_config=None,
             parallel_config=SimpleNamespace(data_parallel_rank=0),
             model_config=SimpleNamespace(
-                model="engine", dtype="uint8", max_model_len=TOKENS, multimodal_config=None
+                model="engine",
+                dtype="uint8",
+                max_model_len=TOKENS,
+                multimodal_config=None,
+                enforce_eager=False,
             ),
             cache_config=SimpleNamespace(
                 gpu_memory_utilization=self.fraction,
