@@ -12,7 +12,7 @@ EXAMPLE = "examples/own_engine"
 FIRST, SECOND = "small engine", "small engine-2"
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.version.cuda, reason="torch is not a CUDA build")
 def test_the_example_passes_and_fails_with_the_two_original_bugs(project):
     project.copy_examples()

@@ -173,6 +173,7 @@ def test_code_from_the_work_tree_cannot_stand_in_for_a_revision(clone):
     assert "ran in place of the revision's own" in result.out
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_pytest_and_says_so(clone, tmp_path):
     started = tmp_path / "started"
     waiting = f"import pathlib, time\ndef test_it():\n    pathlib.Path({str(started)!r}).touch()\n"

@@ -10,7 +10,7 @@ import pytest
 
 from tests.session.suites import write_suite
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 FIXTURES = """
 FAULT, HOARD = {fault!r}, []
