@@ -25,8 +25,7 @@ from pytest_memprofile._data.rates import (
     Series,
     allowed_rate,
     growths,
-    own_series,
-    series_at_limits,
+    series_of,
 )
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._data.trends import MIN_REQUEST_SAMPLES
@@ -39,7 +38,7 @@ def request_leak(case: Case) -> Finding:
     profile = case.profile
     findings = [
         _judge(case, series, growth)
-        for series in (*own_series(profile), *series_at_limits(profile))
+        for series in series_of(profile)
         if profile.first_test or not series.is_workload
         for growth in growths(series.log)
     ]

@@ -76,7 +76,9 @@ def own_series(profile: Profile) -> Iterator[Series]:
             yield Series(phase.repeats, "", phase.name.replace("_", " "), 1 + between)
 
 
-def series_at_limits(profile: Profile) -> Iterator[Series]:
+def series_of(profile: Profile) -> Iterator[Series]:
+    """The test's own, and then the workload's."""
+    yield from own_series(profile)
     if profile.workload and (log := profile.workload.requests):
         for role, each in {"": log, **log.processes}.items():
             yield Series(each, role, is_workload=True)
@@ -130,7 +132,7 @@ def spared(name: str, holder: str) -> str:
 
 def rates_of(profile: Profile) -> Sizes | None:
     """None if there were too few requests to tell. A rate that is not listed is zero."""
-    every_series = (*own_series(profile), *series_at_limits(profile))
+    every_series = tuple(series_of(profile))
     rates: Sizes = {}
     for series in every_series:
         for growth in growths(series.log):
@@ -184,7 +186,7 @@ def steady_rates(stored: Sizes, profile: Profile) -> Sizes | None:
     measured = rates_of(profile)
     rates = {} if has_workload(profile) else at_limits(stored)
     by_name: dict[str, list[Growth]] = {}
-    for series in (*own_series(profile), *series_at_limits(profile)):
+    for series in series_of(profile):
         for growth in growths(series.log):
             by_name.setdefault(series.name(growth.memory), []).append(growth)
     for name, found in by_name.items():

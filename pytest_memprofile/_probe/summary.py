@@ -70,12 +70,8 @@ class Summary:
     def profile(
         self, facts: Facts, phases: list[Phase], serving: ServingLog, errors: list[str]
     ) -> Profile:
-        layers, device, process, base = (
-            self.layers,
-            self.device,
-            self.process,
-            self.layers.base_bytes,
-        )
+        layers, device, process = self.layers, self.device, self.process
+        base = layers.base_bytes
         by_name = {phase.name: phase for phase in phases}
         load, work = by_name.get("load"), by_name.get("profile_run") or by_name.get("requests")
         judged = [phase for phase in phases if facts.first_test or phase.name in SERVING]
