@@ -16,16 +16,18 @@ NEWEST := .venv-ascend-newest/bin
 # Without CANN, torch cannot import torch_npu. A gated run brings its own.
 OUTSIDE_GATE := TORCH_DEVICE_BACKEND_AUTOLOAD=0
 ASCEND_TESTS := -m ascend tests/ascend tests/engines tests/meters tests/gallery \
-	tests/probe/test_places.py --ignore tests/ascend/kinds
-KINDS := $(NEWEST)/pytest -m ascend tests/ascend/kinds --memprofile-dry-run \
+	tests/probe/test_places.py
+KINDS := $(NEWEST)/pytest -m ascend tests/kinds --memprofile-dry-run \
 	--memprofile-device virtual:910b3x4 --memprofile-baselines reports/kinds
+NVIDIA_KINDS := .venv-newest/bin/pytest -m newest tests/kinds --memprofile-dry-run \
+	--memprofile-device virtual:h100x2 --memprofile-baselines reports/kinds-nvidia
 DEMO_ASCEND := $(NEWEST)/pytest examples/ascend --memprofile --memprofile-dry-run \
 	--memprofile-device virtual:910b3 --memprofile-baselines reports/demo-ascend
 
 .PHONY: venv venv-ascend venv-ascend-newest demo demo-ascend demo-compare demo-dry-run test test-long \
 	test-vllm test-slow test-ascend test-ascend-newest test-ascend-short gate-kinds test-newest \
 	test-releases test-install test-gpu gallery soak bench bench-ascend bench-compare census replay \
-	mutate bench-limits truth docs lint lock
+	venv-newest gate-kinds-nvidia mutate bench-limits truth docs lint lock
 
 venv: .venv/installed
 
@@ -98,9 +100,17 @@ test-ascend-short: venv-ascend-newest
 test-releases: venv
 	$(BIN)/pytest -m releases tests/releases $(ARGS)
 
-test-newest: | $(UV)
+venv-newest: | $(UV)
 	tests/dry_run/build-newest-env
+
+test-newest: venv-newest
 	.venv-newest/bin/pytest -m newest tests/dry_run $(ARGS)
+	$(MAKE) gate-kinds-nvidia
+
+gate-kinds-nvidia:
+	rm -rf reports/kinds-nvidia
+	$(NVIDIA_KINDS) --memprofile-accept='the release has it' $(ARGS)
+	$(NVIDIA_KINDS) --memprofile $(ARGS)
 
 test-install: venv
 	$(BIN)/pytest -m install tests/install $(ARGS)

@@ -14,13 +14,9 @@ class Generic(Backend):
     computes_on_cpu = True
 
     def require_usable(self) -> None:
-        """Refuse a device that could take the host down by filling up.
-
-        A preset has its real device's size, which few hosts have. It is let through because its KV
-        cache stays untouched, and the meter refuses anything else that the host cannot back.
-        """
+        """Refuse a device that could take the host down by filling up."""
         wanted, host = self.spec.total_bytes * self.spec.count, host_memory_bytes()
-        if not self.spec.dry_run and not self.spec.preset and wanted > host:
+        if not self.spec.dry_run and wanted > host:
             raise MemprofileError(
                 f"this host has {format_size(host)} of memory and cannot back "
                 f"{format_size(wanted)} of virtual devices; ask for less, "

@@ -94,7 +94,11 @@ class Accelerator(Backend):
 
     def require_usable(self) -> None:
         if self.spec.is_virtual:
-            return
+            try:
+                return self._require_torch()
+            except MemprofileError as error:
+                why = f"a virtual {self.product} runs its vendor's own allocator, and {error}"
+                raise MemprofileError(f"{why}. A size, as in virtual:4GiB, needs none") from None
         if not self.is_present():
             raise MemprofileError(f"this machine has no {self.product}. {_WAY_OUT}")
         if self.is_hidden():

@@ -12,7 +12,7 @@ from pytest_memprofile._backends.detect import resolve_device
 from pytest_memprofile._backends.leases import DeviceLeases
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._engines.vllm.platforms import plugins_needed
+from pytest_memprofile._engines.vllm.platforms import platform_of
 from pytest_memprofile._engines.vllm.supported import newer_than_tested
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._startup import enter_device
@@ -91,7 +91,7 @@ def _plugin_problems(spec: DeviceSpec) -> list[str]:
     ]
     allowed = os.environ.get("VLLM_PLUGINS")
     if allowed is not None:
-        names = plugins_needed(spec)
+        names = platform_of(spec).plugins_needed()
         if missing := ",".join(name for name in names if name not in allowed.split(",")):
             problems.append(f"VLLM_PLUGINS={allowed} shuts out {missing}; add that, or unset it")
     return problems

@@ -18,6 +18,7 @@ DEVICE_VARIABLE = "MEMPROFILE_DEVICE_SPEC"
 DEFAULT_VIRTUAL_BYTES = 4 * GiB
 MAX_VIRTUAL_DEVICES = 16  # kDevices in native/ledger.h
 
+_BACKEND_OF_VENDOR: dict[str, BackendName] = {"ascend": "npu", "nvidia": "cuda"}
 _FORMS = (
     "auto, npu, cuda, virtual:4GiB, virtual:4GiBx2, virtual:cuda, virtual:PRESET "
     "or virtual:PRESET:8GiB"
@@ -46,9 +47,6 @@ class DeviceSpec:
     def virtual_device(self, index: int = 0) -> Device:
         generic = GENERIC_CUDA.model if self.backend == "cuda" else "generic"
         model = self.preset.model if self.preset else generic
-        if self.backend == "generic" and self.preset and self.preset.vendor == "ascend":
-            # The name is in a baseline's key, and these figures are not the virtual NPU's.
-            model = f"generic {model}"
         return Device(model, self.total_bytes, "dry_run" if self.dry_run else "virtual", index)
 
     def environment(self) -> dict[str, str]:
@@ -103,14 +101,15 @@ def _parse_virtual(details: str, dry_run: bool) -> DeviceSpec:
             total = _device_size(details) if details else DEFAULT_VIRTUAL_BYTES
     except MemprofileError as error:
         raise MemprofileError(f"{error}; or name a preset: {', '.join(PRESETS)}") from None
-    if preset is GENERIC_CUDA:
-        if total <= (context := preset.context_bytes or 0):
-            raise MemprofileError(
-                f"each process's context takes {format_size(context)} of a virtual CUDA device; "
-                "ask for more, as in virtual:cuda:4GiB"
-            )
-        return DeviceSpec("cuda", total, count, dry_run=dry_run)
-    return DeviceSpec("generic", total, count, preset_name, dry_run)
+    if preset is None:
+        return DeviceSpec("generic", total, count, dry_run=dry_run)
+    backend = _BACKEND_OF_VENDOR[preset.vendor]
+    if backend == "cuda" and total <= (context := preset.context_bytes or 0):
+        raise MemprofileError(
+            f"each process's context takes {format_size(context)} of a virtual CUDA device; "
+            f"ask for more, as in virtual:{preset_name or name}:4GiB"
+        )
+    return DeviceSpec(backend, total, count, preset_name, dry_run)
 
 
 def _preset_name(name: str) -> str | None:

@@ -89,11 +89,10 @@ class CpuAccount:
 
     def usage(self) -> Usage:
         live = self._counters.live[self._index]
-        charged = max(self._counters.charged[self._index], 0)
-        return Usage(allocated=live, requested=live, reserved=None, outside_torch=charged)
+        return Usage(allocated=live, requested=live, reserved=None, outside_torch=0)
 
     def read_outside_torch(self) -> int:
-        return self.usage().outside_torch
+        return 0
 
     def take_peak(self) -> int:
         return int(self._library.mp_take_peak(self._address, self._index))

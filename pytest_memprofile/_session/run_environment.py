@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from pytest_memprofile._data.messages import LIMITS_VARIABLE, PROBE_VARIABLE
 from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._engines.vllm.platforms import platform_of
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._private_files import run_folder
 from pytest_memprofile._processes.probe_registry import ProbeRegistry
@@ -57,7 +58,7 @@ class RunEnvironment:
 
 def excluded_by_vllm_plugins(spec: DeviceSpec, allowed: str | None) -> str | None:
     """The complaint, if this value of VLLM_PLUGINS keeps the gate out of vLLM."""
-    needed = ["memprofile", *(["memprofile_virtual"] if spec.is_virtual else [])]
+    needed = platform_of(spec).plugins_needed()
     if allowed is None or set(needed) <= set(allowed.split(",")):
         return None
     return f"VLLM_PLUGINS={allowed!r} shuts the gate out of vLLM; add {','.join(needed)} to it"

@@ -22,6 +22,8 @@ _NO_OPERATOR = re.compile(
 )
 # torch ends its complaint about arguments with the operator's schema.
 _OTHER_SCHEMA = re.compile(r"(?:Declaration|Schema): _C_ascend::(\w+)")
+# They compile kernels as they run, and then read what they have compiled.
+NVIDIA_LEFT_OUT = ("FlashInfer", "Humming")
 _diversions: list[list[str]] = []
 
 
@@ -34,6 +36,18 @@ def missing_for_lack_of_cann(traceback: str) -> str | None:
         return f"{MISSING_OPERATOR} has an operator {operator[1]} with other arguments; {remedy}"
     found = _MISSING.search(traceback)
     return found and f"{found[1]} needs CANN, and has no stand-in; run this on an NPU"
+
+
+def missing_for_lack_of_nvcc(traceback: str) -> str | None:
+    """The reason to give, if the error is of a library that the CUDA stand-in leaves out."""
+    for library in NVIDIA_LEFT_OUT:
+        missing = f"import of {library} halted|No module named '{library}"
+        if re.search(f"{missing}|{library}.* is not valid .*ImportError", traceback, re.IGNORECASE):
+            return (
+                f"this needs {library}, which compiles its own kernels and cannot run in a dry "
+                "run; leave out any flag that chooses it, and vLLM's kernels take its place"
+            )
+    return None
 
 
 def file_of(spec: DeviceSpec) -> Path:

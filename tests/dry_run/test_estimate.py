@@ -11,8 +11,8 @@ from benchmarks.forked import ask
 from pytest_memprofile._cli.estimate import split_pasted
 from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._devices.spec import parse_device
+from pytest_memprofile._engines.vllm.ascend.modelslim import scheme_of
 from pytest_memprofile._engines.vllm.estimate.answer import Question
-from pytest_memprofile._engines.vllm.estimate.modelslim import scheme_of
 
 HIDDEN, INNER, LAYERS, VOCABULARY, KV_WIDTH, EXPERTS = 4096, 14336, 8, 128256, 1024, 8
 DENSE = llama(HIDDEN, INNER, LAYERS)

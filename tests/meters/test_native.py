@@ -90,14 +90,6 @@ def test_host_memory_is_not_counted(cpu):
     assert cpu.meter.device_used_bytes(0) == kept.nbytes
 
 
-def test_a_charge_is_its_owners_memory_outside_torch(cpu):
-    other = cpu.account()
-    with charged(cpu.account()) as account:
-        native.library().mp_charge(0, 5 * MiB)
-    assert (account.usage().outside_torch, other.usage().outside_torch) == (5 * MiB, 0)
-    assert (account.take_peak(), cpu.meter.device_used_bytes(0)) == (0, 5 * MiB)
-
-
 def test_sleep_frees_the_device_and_waking_needs_room(cpu):
     with charged(cpu.account()) as account, native.scope(pool=77):
         weights = cpu.allocate(GiB)

@@ -8,13 +8,14 @@ from pytest_memprofile._backends.cuda import nvml
 from pytest_memprofile._backends.interface import Accelerator, VisibleDevice
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters.protocol import Meter
+from pytest_memprofile._simulation.refusals import missing_for_lack_of_nvcc
 
 
 class Cuda(Accelerator):
     product, variable = "NVIDIA GPU", nvml.VISIBLE_VARIABLE
     nodes, tool = "nvidia[0-9]*", "nvidia-smi"
     torch_module = "torch.cuda"
-    left_out = "workspaces and graphs' own cost"
+    left_out = "what cuDNN, NCCL and FlashInfer take"
 
     def open_meter(self) -> Meter:
         from pytest_memprofile._backends.cuda.allocator import CudaAllocator
@@ -23,12 +24,16 @@ class Cuda(Accelerator):
         return AcceleratorMeter(CudaAllocator(self.spec))
 
     def environment(self) -> dict[str, str]:
+        # Or torch.cuda.is_available() would fix the devices before a lease, and rule out a fork.
+        variables = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         if not self.spec.is_virtual:
-            # Or torch.cuda.is_available() would fix the devices before a lease.
-            return {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+            return variables
         from pytest_memprofile._simulation import cuda
 
-        return cuda.environment(self.spec)
+        return variables | cuda.environment(self.spec)
+
+    def not_simulated(self, error: str) -> str | None:
+        return missing_for_lack_of_nvcc(error) if self.spec.is_virtual else None
 
     def makes(self, label: str) -> bool:
         return "ascend" not in label.lower()  # not every driver's name for a card has "NVIDIA"

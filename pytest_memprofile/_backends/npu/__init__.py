@@ -48,7 +48,10 @@ class Npu(Accelerator):
 
     def _require_torch(self) -> None:
         if "torch_npu" not in sys.modules and importlib.util.find_spec("torch_npu") is None:
-            raise MemprofileError("torch_npu is not installed; run `pip install torch-npu`")
+            raise MemprofileError(
+                "torch_npu is not installed; run `pip install torch-npu`, "
+                "or `memprofile setup --venv DIR` for an environment with vllm-ascend"
+            )
 
     def _load_stand_in(self) -> None:
         stand_in.install(chip_of(self.spec))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pytest_memprofile._data.profile import Loader
-from pytest_memprofile._engines.vllm.platforms import runs_weight_loaders
+from pytest_memprofile._engines.vllm.platforms import platform_of
 from pytest_memprofile._patching import Function, wrapping
 from pytest_memprofile._probe.layers import summarise
 from pytest_memprofile._probe.recorder import Recorder
@@ -32,8 +32,8 @@ def loaded_from_shapes(recorder: Recorder) -> Iterator[None]:
     """Put this around a worker's `load_model`."""
     if not recorder.spec.dry_run:
         yield
-    elif not runs_weight_loaders(recorder.spec):
-        recorder.facts.loader = Loader(skipped="only the virtual NPU's dry run calls it")
+    elif not platform_of(recorder.spec).runs_weight_loaders:
+        recorder.facts.loader = Loader(skipped="the generic device's dry run does not call it")
         yield
     else:
         _loading.append(recorder)

@@ -23,6 +23,7 @@ from pytest_memprofile._engines.vllm.checkpoint import loaded_from_shapes
 from pytest_memprofile._engines.vllm.first_snapshot import FirstSnapshot
 from pytest_memprofile._engines.vllm.parts import WORKER, Parts
 from pytest_memprofile._engines.vllm.sleeping import Sleeping
+from pytest_memprofile._engines.vllm.weightless import quantisation_assumed
 from pytest_memprofile._engines.vllm.workload.worker import WorkerSide, kind_of_step
 from pytest_memprofile._meters.sites import describe_line
 from pytest_memprofile._probe.engine import EngineProbe
@@ -199,9 +200,8 @@ class WorkerProbe(EngineProbe):
             if recorder.spec.is_virtual:
                 device_type, usage = recorder.meter.tensor_device_type, recorder.account.usage()
                 require_weights(worker.get_model(), device_type, usage.requested)
-            is_eager = worker.vllm_config.model_config.enforce_eager
-            if recorder.backend.computes_on_cpu and recorder.spec.preset and not is_eager:
-                recorder.note("this preset runs on the generic device, which captures no graph")
+            if assumed := quantisation_assumed(worker.vllm_config):
+                recorder.note(assumed)
             if releases.captures_graphs(worker):
                 around_method(worker.model_runner, "capture_model", self._capture_graphs)
             if hasattr(worker.model_runner, "profile_cudagraph_memory"):

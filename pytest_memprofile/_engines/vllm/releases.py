@@ -210,9 +210,3 @@ def leads_start_up(worker: Any) -> bool:
 
 def is_engine_process() -> bool:
     return multiprocessing.current_process().name.startswith(("EngineCore", "VllmWorker"))
-
-
-def encoder_modules(model: Any) -> set[Any]:
-    if not hasattr(model, "embed_multimodal"):
-        return set()
-    return set(model.modules()) - set(model.get_language_model().modules())

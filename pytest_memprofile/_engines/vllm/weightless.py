@@ -68,6 +68,11 @@ def assume_quantised_layers(vllm_config: Any) -> None:
         )
 
 
+def quantisation_assumed(vllm_config: Any) -> str | None:
+    """What was taken for granted of which layers are quantised, for lack of the checkpoint."""
+    return getattr(vllm_config.quant_config, "memprofile_assumption", None)
+
+
 def _on_shapes(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The largest image and video that a model takes would cost the host gigabytes."""
     from pytest_memprofile._simulation.generic.dry_run import shapes_only

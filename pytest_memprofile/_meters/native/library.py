@@ -29,7 +29,7 @@ _PerDevice = c_int64 * MAX_VIRTUAL_DEVICES
 class Counters(ctypes.Structure):
     _fields_ = (
         *((name, _PerDevice) for name in ("live", "peak", "highest")),
-        *((name, _PerDevice) for name in ("blocks", "blocks_ever", "bytes_ever", "charged")),
+        *((name, _PerDevice) for name in ("blocks", "blocks_ever", "bytes_ever")),
         *((name, c_int64) for name in ("trace_from", "own_device")),
         *((name, c_int64) for name in ("refused", "free_when_refused", "refused_site")),
         ("has_own_threads", c_int64),
@@ -64,7 +64,6 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "mp_device_used": (c_int64, c_int),
     "mp_process_used": (c_int64, c_int),
     "mp_device_of": (c_int, c_void_p),
-    "mp_charge": (c_bool, c_int, c_int64),
     "mp_host_bytes": (c_int64, c_bool),
     "mp_blocks": (c_int64, c_void_p, c_void_p, c_int64),
     "mp_take_peak_blocks": (c_int64, c_void_p, c_void_p, c_int64),

@@ -34,7 +34,6 @@ struct Account {
   int64_t blocks[kDevices] = {};
   int64_t blocks_ever[kDevices] = {};
   int64_t bytes_ever[kDevices] = {};
-  int64_t charged[kDevices] = {};  // memory that no tensor holds
   int64_t trace_from = kNever;
   int64_t own_device = 0;
   int64_t refused = 0, free_when_refused = 0, refused_site = 0;  // of the largest refusal
@@ -425,16 +424,6 @@ int mp_device_of(void* address) {
   auto found = state.blocks.find(address);
   bool is_on_host = found == state.blocks.end() || found->second.generation == kOnHost;
   return is_on_host ? kHost : found->second.device;
-}
-
-// Charges the device and the running owner for memory that no tensor holds, such as a driver's
-// context. A negative amount gives it back.
-bool mp_charge(int device, int64_t bytes) {
-  Lock lock(state.mutex);
-  if (!state.ledger.has_row()) return false;
-  state.ledger.add(device, bytes);
-  if (Account* account = current_scope().account) account->charged[device] += bytes;
-  return true;
 }
 
 int64_t mp_host_bytes(bool with_mapped) {

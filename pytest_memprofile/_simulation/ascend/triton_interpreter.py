@@ -14,7 +14,7 @@ import numpy as np
 from triton.runtime import interpreter
 
 from pytest_memprofile._simulation.ascend import stream, triton_on_numpy
-from pytest_memprofile._simulation.ascend.host_view import is_large, tensors_in
+from pytest_memprofile._simulation.ascend.extents import is_large, tensors_in
 from pytest_memprofile._simulation.ascend.triton_extensions import interpreted
 from pytest_memprofile._simulation.ascend.values import DRY_RUN
 from pytest_memprofile._simulation.refusals import refuse

@@ -17,10 +17,9 @@ from torch import Tensor
 
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._simulation.ascend import stream
-from pytest_memprofile._simulation.ascend.host_view import (
+from pytest_memprofile._simulation.ascend.extents import (
     is_dense,
     is_large,
-    on_host,
     overlap,
     tensors_in,
     zero,
@@ -28,6 +27,7 @@ from pytest_memprofile._simulation.ascend.host_view import (
 from pytest_memprofile._simulation.ascend.library import driver
 from pytest_memprofile._simulation.ascend.operators import NEEDED_IN_DRY_RUN, PLAIN_TORCH
 from pytest_memprofile._simulation.host_guard import require_host_memory
+from pytest_memprofile._simulation.host_view import on_host
 from pytest_memprofile._simulation.refusals import refuse
 
 Arguments = tuple[Any, ...]

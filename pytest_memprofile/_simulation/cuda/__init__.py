@@ -15,7 +15,6 @@ from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._simulation.cuda.build import DRIVER, NVML, built_driver
 
 FOLDER_VARIABLE = "MEMPROFILE_CUDA_DRIVER"
-INDUCTOR_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 _driver: ctypes.CDLL | None = None
 
@@ -30,7 +29,7 @@ def environment(spec: DeviceSpec) -> dict[str, str]:
         FOLDER_VARIABLE: folder,
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
         # Inductor's choices rest on timings here that must not reach a real card's cache.
-        INDUCTOR_CACHE_VARIABLE: f"{spec.ledger}-inductor",
+        "TORCHINDUCTOR_CACHE_DIR": f"{spec.ledger}-inductor",
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(spec.count))),
     }
 
@@ -57,14 +56,12 @@ def install(spec: DeviceSpec) -> None:
             "this process already uses a virtual CUDA device of another size or number; "
             "start a new process for each device"
         )
+    for_graphs = model.graph_cost[:2] if spec.preset else (0, 0)
+    _driver.mp_cuda_charge_graphs(*map(ctypes.c_int64, for_graphs))
 
 
 def launch_kernel() -> None:
     _installed().cuLaunchKernel()
-
-
-def charge_graphs(bytes_per_graph: int, bytes_per_kernel: int) -> None:
-    _installed().mp_cuda_charge_graphs(*map(ctypes.c_int64, (bytes_per_graph, bytes_per_kernel)))
 
 
 def held_for_graphs() -> int:

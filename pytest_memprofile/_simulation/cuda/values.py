@@ -16,11 +16,9 @@ _NOT_COMPUTABLE = RuntimeError, IndexError
 _CHECKS = {torch.ops.aten.any.default: False, torch.ops.aten.all.default: True}
 
 
+@functools.cache  # which keeps the library, and with it the kernel
 def select_every_element() -> torch.library.Library:
-    """A mask selects the most that it can. Without its kernel, it would select any number.
-
-    That lasts while the returned library is kept.
-    """
+    """A mask selects the most that it can. Without its kernel, it would select any number."""
 
     def nonzero(mask: Tensor) -> Tensor:
         return mask.new_zeros((mask.numel(), mask.dim()), dtype=torch.long)

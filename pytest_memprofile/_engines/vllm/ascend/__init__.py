@@ -4,20 +4,22 @@ import contextlib
 import functools
 import importlib
 import os
+from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._engines.vllm import any_driver
 from pytest_memprofile._engines.vllm.ascend import (
     checkout,
     engines,
-    forking,
     graph_cache,
     like_graphs,
+    modelslim,
     sparse_attention,
-    whole_batches,
 )
+from pytest_memprofile._engines.vllm.platform import Platform, loads_ascend
 from pytest_memprofile._patching import (
     Function,
     before_import,
@@ -38,12 +40,41 @@ _CUDA_EXTENSIONS = (
 )
 
 
-def install(spec: DeviceSpec) -> None:
-    """Imports nothing: each part waits for the module that it concerns."""
-    # vLLM's key for a compiled graph does not have the chip in it.
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    os.environ.setdefault("VLLM_CACHE_ROOT", str(caches / "vllm" / f"virtual-{spec.preset_name}"))
-    _install_once(chip_of(spec).family, spec.dry_run, spec.one_rank)
+class OnAscend(Platform):
+    vendor_plugins = ("ascend",)
+    logs_outside_torch = True
+
+    def enter_process(self) -> None:
+        """Imports nothing: each part waits for the module that it concerns."""
+        spec = self.spec
+        # vLLM's key for a compiled graph does not have the chip in it.
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+        os.environ.setdefault("VLLM_CACHE_ROOT", str(caches / f"vllm/virtual-{spec.preset_name}"))
+        _install_once(chip_of(spec).family, spec.dry_run, spec.one_rank)
+        any_driver.install(spec)
+
+    def misfit(self) -> str | None:
+        if loads_ascend():
+            return None
+        return (
+            "on an Ascend preset vLLM needs vllm-ascend, which is not installed or is shut out by "
+            "VLLM_PLUGINS; `memprofile setup --venv DIR` makes an environment that has it"
+        )
+
+    def name_worker(self, worker: Any) -> str:
+        return f"vllm-ascend {metadata.version('vllm-ascend')}'s {type(worker).__name__}"
+
+    def source_of_outside_torch(self) -> str:
+        return "logs of such devices and HCCL's settings"
+
+    def caveats(self, *, graphs: bool, dtype: str) -> Iterator[str]:
+        if self.spec.preset_name == "310p3" and dtype == "bfloat16":
+            yield "A real 310P has no bfloat16, by vllm-ascend's guide, and needs --dtype float16."
+        if graphs:
+            yield (
+                "Graphs count torch's pool alone. What CANN takes for them is left out, and comes "
+                "from outside the budget: logs show up to 3 GiB."
+            )
 
 
 @functools.cache
@@ -64,10 +95,9 @@ def _install_once(family: str, dry_run: bool, one_rank: bool) -> None:
         engines.run_one_rank.apply_on_import()
     graph_cache.remove_hook_after_compiling.apply_on_import()
     like_graphs.install()
-    whole_batches.install()
     if dry_run:
-        forking.install()
         sparse_attention.install()
+        modelslim.install()
 
 
 def _import_gluon() -> None:

@@ -1,21 +1,18 @@
 """Adapts an engine's settings and its workers' dummy passes to the virtual NPU."""
 
 import contextlib
-import functools
-import gc
 import signal
 import sys
-import time
 import traceback
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 from pytest_memprofile._engines.vllm import one_rank
-from pytest_memprofile._engines.vllm.weightless import MULTIMODAL_ON_SHAPES, load_no_weights
+from pytest_memprofile._engines.vllm.weightless import load_no_weights
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._patching import Function, replacing, when_imported, wrapping
+from pytest_memprofile._patching import Function, when_imported, wrapping
 from pytest_memprofile._simulation.refusals import missing_for_lack_of_cann, refuse
 
 _DUMMY_PASSES = ("determine_available_memory", "compile_or_warm_up_model")
@@ -24,22 +21,14 @@ _WORK = (
     *("init_device", "load_model", "initialize_from_config", "execute_model", "sample_tokens"),
     "wake_up",
 )
-_ANSWER_TOKENS = 16  # vLLM's default for `max_tokens`
 # The self-test has moved between these modules, and from class to class.
 _EXPERTS = ("fused_moe", "fused_moe_0_23_0", "shared_experts")
 _SELF_TESTS = {"validate_consistency", "_validate_shared_expert_consistency"}
 
 
 def install(dry_run: bool) -> None:
-    in_place_of_values = (
-        _short_answers,
-        _accept_one,
-        _accept_one_in_v2,
-        _even_routing,
-        *MULTIMODAL_ON_SHAPES,
-    )
-    for_dry_run = (_configure, _forward_pass, *in_place_of_values) if dry_run else ()
-    for patch in (_dummy_passes, _connector, _sleep_while_waiting, *_COMPILING, *for_dry_run):
+    for_dry_run = _configure, _forward_pass, _accept_one, _accept_one_in_v2, _even_routing
+    for patch in (_dummy_passes, _connector, *(for_dry_run if dry_run else ())):
         patch.apply_on_import()
     for module in _EXPERTS if dry_run else ():
         when_imported(f"vllm_ascend.ops.fused_moe.{module}", _skip_self_tests)
@@ -120,31 +109,6 @@ def _connector(find: Function, *args: Any, **kwargs: Any) -> Any:
         return find(*args, **kwargs)
 
 
-# Ranks outnumber a runner's cores, and one that spins takes time from one that works.
-_sleep_while_waiting = replacing(
-    "vllm.distributed.utils", "sched_yield", functools.partial(time.sleep, 0.001)
-)
-
-
-def _collecting_rarely(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """A compiler makes millions of lasting objects and no device tensor."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100 * thresholds[0], *thresholds[1:])
-    try:
-        return function(*args, **kwargs)
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-_COMPILING = tuple(
-    wrapping(*target)(_collecting_rarely)
-    for target in (
-        ("vllm.compilation.wrapper", "TorchCompileWithNoGuardsWrapper.aot_compile"),
-        ("torch._dynamo.aot_compile", "AOTCompiledFunction.save_compiled_function"),
-    )
-)
-
-
 @wrapping("vllm.forward_context", "override_forward_context")
 @contextlib.contextmanager
 def _forward_pass(override: Function, *args: Any, **kwargs: Any) -> Iterator[None]:
@@ -153,14 +117,6 @@ def _forward_pass(override: Function, *args: Any, **kwargs: Any) -> Iterator[Non
 
     with override(*args, **kwargs), results_unread():
         yield
-
-
-@wrapping("vllm.v1.request", "Request.__init__")
-def _short_answers(initialise: Function, request: Any, *args: Any, **kwargs: Any) -> None:
-    """A model ends its answer when it likes, and a dry run's would go on to the limit."""
-    initialise(request, *args, **kwargs)
-    if (sampling := request.sampling_params) is not None and not sampling.ignore_eos:
-        request.max_tokens = min(request.max_tokens, max(_ANSWER_TOKENS, sampling.min_tokens))
 
 
 @wrapping("vllm_ascend.sample.rejection_sampler", "rejection_sample", optional=True)
@@ -182,7 +138,7 @@ def _even_routing(count: Function, dispatcher: Any, topk_ids: Any) -> Any:
     """Each rank's share sizes its buffers, and a dry run would send every token to expert 0."""
     import torch
 
-    from pytest_memprofile._simulation.ascend.host_view import on_host
+    from pytest_memprofile._simulation.host_view import on_host
 
     ranks, local = dispatcher.ep_size, dispatcher.num_local_experts
     turn = torch.arange(topk_ids.numel(), device="cpu").view(topk_ids.shape)

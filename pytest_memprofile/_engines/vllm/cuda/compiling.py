@@ -1,28 +1,47 @@
 """torch.compile for a start-up that leaves nothing to a later one, and calls no kernel."""
 
 import os
-from pathlib import Path
+import uuid
 from typing import Any
 
+from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines.vllm import releases
 from pytest_memprofile._patching import Function, replacing, wrapping
-from pytest_memprofile._simulation import cuda
+
+_is_tuning = True
+_start = ""
 
 
-def start_without_cache(empty_folder: Path) -> None:
+def environment(spec: DeviceSpec) -> dict[str, str]:
     """vLLM moves Inductor's cache under its own root, even when its own cache is turned off."""
-    os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
-    os.environ["VLLM_CACHE_ROOT"] = str(empty_folder / "vllm")
-    os.environ[cuda.INDUCTOR_CACHE_VARIABLE] = str(empty_folder / "inductor")
-    os.environ.setdefault("VLLM_USE_AOT_COMPILE", "1")  # its default, where it has a cache
+    return {
+        "VLLM_DISABLE_COMPILE_CACHE": "1",
+        "VLLM_CACHE_ROOT": f"{spec.ledger}-vllm",
+        "VLLM_USE_AOT_COMPILE": os.environ.get("VLLM_USE_AOT_COMPILE", "1"),  # as with a cache
+    }
 
 
-def set_tuning(config: Any, is_cache_warm: bool) -> None:
-    """Inductor tunes its kernels on made-up inputs, one as large as the embedding table. vLLM
-    takes that for activation, unless an earlier start has left it the compiled model."""
-    if is_cache_warm or not releases.charges_compiling():
+def leave_out_tuning() -> None:
+    global _is_tuning
+    _is_tuning = False
+
+
+def prepare(config: Any) -> None:
+    """Call as a worker is made. Each start is a first one, whatever ran before it.
+
+    Inductor tunes its kernels on made-up inputs, one as large as the embedding table. Before 0.36
+    vLLM takes that for activation, unless an earlier start has left it the compiled model.
+    """
+    global _start
+    _start = uuid.uuid4().hex
+    if not (_is_tuning and releases.charges_compiling()):
         config.compilation_config.inductor_compile_config["benchmark_combo_kernel"] = False
         _no_tuning.apply()
+
+
+@wrapping("vllm.envs", "compile_factors")
+def _key_on_start(factors: Function) -> dict[str, Any]:
+    return {**factors(), "memprofile_start": _start}
 
 
 def _nothing(*_: object, **__: object) -> None:
@@ -47,6 +66,7 @@ def _trace_for_one_use(trace: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 PATCHES = (
+    _key_on_start,
     _trace_for_one_use,
     # These compile kernels or watch for that, and keep nothing.
     replacing("vllm.v1.worker.gpu_worker", "kernel_warmup", _nothing),

@@ -19,13 +19,11 @@ def requests_at_once(core: Any, lengths: Iterable[int]) -> dict[int, int]:
     }
 
 
-def send_workload(core: Any, *, on_cuda: bool) -> None:
+def send_workload(core: Any) -> None:
     from pytest_memprofile._engines.vllm.workload.core import take_to_limits  # imports vLLM
 
     obstacle = None
-    if on_cuda:
-        obstacle = "the stand-in for NVIDIA's driver serves no request"
-    elif core.vllm_config.parallel_config.pipeline_parallel_size > 1:
+    if core.vllm_config.parallel_config.pipeline_parallel_size > 1:
         obstacle = "an estimate starts each pipeline stage alone; a gated test runs them together"
     take_to_limits(core, obstacle)
 

@@ -7,15 +7,13 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_memprofile._backends.detect import with_driver
+from pytest_memprofile._backends import backend_of
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._devices.spec import MAX_VIRTUAL_DEVICES, DeviceSpec
-from pytest_memprofile._engines.vllm import cuda
-from pytest_memprofile._engines.vllm.estimate import command, modelslim, notes, suggestions
+from pytest_memprofile._engines.vllm.estimate import command, notes, suggestions
 from pytest_memprofile._engines.vllm.estimate.answer import Estimate, Question, Rank
 from pytest_memprofile._engines.vllm.estimate.start_up import Enter, Progress, Start, Trial
 from pytest_memprofile._engines.vllm.estimate.trials import Trials
-from pytest_memprofile._engines.vllm.weightless import inspect_models_here
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._patching import replacing
 from pytest_memprofile._simulation.models.folder import assumptions
@@ -46,26 +44,17 @@ def import_engine(device: DeviceSpec, scratch: Path, enter: Enter) -> DeviceSpec
     """Enters the device and imports what every start-up needs, but does not start the device."""
     if importlib.util.find_spec("vllm") is None:
         raise MemprofileError("an estimate runs vLLM; install pytest-memprofile[vllm]")
-    spec = with_driver(
-        dataclasses.replace(
-            device, dry_run=True, ledger=f"{scratch}/ledger", count=MAX_VIRTUAL_DEVICES
-        )
+    spec = dataclasses.replace(
+        device, dry_run=True, ledger=f"{scratch}/ledger", count=MAX_VIRTUAL_DEVICES
     )
-    if cuda.serves(spec):
-        spec = dataclasses.replace(spec, backend="cuda")
+    backend_of(spec).require_usable()
     enter(spec)
-    if spec.backend == "cuda":
-        cuda.install(spec)
-    elif spec.backend == "npu":
-        modelslim.install()
-        # It would leave a folder of settings wherever the command is run.
-        replacing(
-            _RUNTIME_CONFIG, "default_runtime_root", lambda: scratch, optional=True
-        ).apply_on_import()
+    # vllm-ascend would leave a folder of settings wherever the command is run.
+    replacing(
+        _RUNTIME_CONFIG, "default_runtime_root", lambda: scratch, optional=True
+    ).apply_on_import()
     for module in ENGINE_MODULES:
         importlib.import_module(module)
-    if spec.backend != "npu":
-        inspect_models_here.apply()
     return spec
 
 

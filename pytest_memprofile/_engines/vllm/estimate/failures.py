@@ -6,11 +6,13 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_memprofile._engines.vllm.cuda import LEFT_OUT
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._simulation.models.folder import read_config
 from pytest_memprofile._simulation.models.tokenizer import has_tokenizer
-from pytest_memprofile._simulation.refusals import missing_for_lack_of_cann
+from pytest_memprofile._simulation.refusals import (
+    missing_for_lack_of_cann,
+    missing_for_lack_of_nvcc,
+)
 
 # By the function of vLLM's that does it. A later step may run inside an earlier one.
 STEPS = {
@@ -54,7 +56,8 @@ def explain(error: BaseException, model: str, verbose: bool = False) -> str:
         if isinstance(cause, MemprofileError):
             return str(cause)
     said, folder = "".join(traceback.format_exception(error)), Path(model)
-    if known := _missing_part(error, folder) or missing_for_lack_of_cann(said):
+    lacking = missing_for_lack_of_cann(said) or missing_for_lack_of_nvcc(said)
+    if known := lacking or _missing_part(error, folder):
         return known
     step = step_of(error)
     if came_from(error, "create_engine_config") or came_from(error, "from_cli_args"):
@@ -85,13 +88,6 @@ def _missing_part(error: BaseException, folder: Path) -> str | None:
         )
     if "init_device_properties_triton" in said:
         return "vllm-ascend reached a Triton kernel, and a 310P runs none; try --dtype float16"
-    for library in LEFT_OUT:
-        missing = f"import of {library} halted|No module named '{library}"
-        if re.search(f"{missing}|{library}.* is not valid .*ImportError", said, re.IGNORECASE):
-            return (
-                f"this needs {library}, which compiles its own kernels and cannot run in a dry "
-                "run; leave out any flag that chooses it, and vLLM's kernels take its place"
-            )
     if not folder.is_dir():
         return None
     lacks_code = "auto_map" in read_config(folder) and not any(folder.glob("*.py"))

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from pytest_memprofile._data.sizes import KiB, MiB, format_size
+from pytest_memprofile._data.sizes import MiB, format_size
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._engines.vllm.cuda import LEFT_OUT
 from pytest_memprofile._engines.vllm.estimate.start_up import Start
 from pytest_memprofile._engines.vllm.estimate.suggestions import budget_bytes
+from pytest_memprofile._engines.vllm.platforms import platform_of
 
 _NOTICED_BYTES = 32 * MiB
 _COMPILE_CACHE = {
@@ -18,17 +18,11 @@ _COMPILE_CACHE = {
 
 def stated(spec: DeviceSpec, starts: Sequence[Start]) -> dict[str, str]:
     """The figures that only closed libraries know, each with where ours comes from."""
-    sources = {}
+    platform, sources = platform_of(spec), {}
     if spec.preset and spec.preset.outside_torch_bytes is not None:
-        hccl = " and HCCL's settings" * (spec.backend == "npu")
-        sources["outside_torch_bytes"] = f"stated, from logs of such devices{hccl}."
-    if spec.preset and (in_driver := max(start.stated_graph_bytes for start in starts)):
-        graph, kernel, spread = spec.preset.graph_cost
-        sources["graph_bytes"] = (
-            f"torch's pool is measured. The driver's {format_size(in_driver)} is stated, at "
-            f"{graph / KiB:g} KiB a graph and {kernel / KiB:.1f} KiB a kernel. That fits its logs "
-            f"within {spread:.0%}, and warm-up has to fit beside the highest."
-        )
+        sources["outside_torch_bytes"] = f"stated, from {platform.source_of_outside_torch()}."
+    if source := platform.source_of_graphs(max(start.stated_graph_bytes for start in starts)):
+        sources["graph_bytes"] = source
     return sources
 
 
@@ -39,33 +33,21 @@ def notes(spec: DeviceSpec, starts: Sequence[Start]) -> Iterator[str]:
         which = "the first rank of each stage" if len(starts) > 1 else "rank 0"
         yield f"Only {which} was run: the others hold the same shapes."
     yield from _rest_of_budget(spec, first)
-    if preset and preset.vendor == "ascend" and spec.backend == "generic":
-        yield from _without_vllm_ascend(spec, first)
-    if spec.preset_name == "310p3" and first.settings["dtype"] == "bfloat16":
-        yield "vllm-ascend's guide gives the 310P no bfloat16; a real one needs --dtype float16."
     if first.quantisation_assumed:
         yield first.quantisation_assumed
     if preset is None or preset.outside_torch_bytes is None:
         yield "Memory outside torch is not known for this device, and is left out."
     elif ranks > 1 and preset.collective_bytes is None:
         yield "Communication buffers are not known for this device, and are left out."
-    if spec.backend == "cuda":
-        yield f"{' and '.join(LEFT_OUT)} were turned off, and vLLM's own kernels took their place."
-        if first.trial_graph_bytes > _NOTICED_BYTES and first.stated_graph_bytes:
-            yield (
-                "Graphs are as vLLM logs them. They also reuse "
-                f"{format_size(first.trial_graph_bytes)} that the driver kept from the trial "
-                "capture with which vLLM sized the KV cache."
-            )
-        if first.compile_cache:
-            yield _COMPILE_CACHE[first.compile_cache]
-    elif spec.backend == "npu" and first.graphs:
+    yield from platform_of(spec).caveats(graphs=first.graphs, dtype=first.settings["dtype"])
+    if first.trial_graph_bytes > _NOTICED_BYTES and first.stated_graph_bytes:
         yield (
-            "Graphs count torch's pool alone. What CANN takes for them is left out, and comes from "
-            "outside the budget: logs show up to 3 GiB."
+            "Graphs are as vLLM logs them. They also reuse "
+            f"{format_size(first.trial_graph_bytes)} that the driver kept from the trial "
+            "capture with which vLLM sized the KV cache."
         )
-    elif spec.backend == "generic":
-        yield "Graph capture and warm-up are left out, so it fits only as far as its KV cache."
+    if first.compile_cache:
+        yield _COMPILE_CACHE[first.compile_cache]
 
 
 def _rest_of_budget(spec: DeviceSpec, start: Start) -> Iterator[str]:
@@ -97,14 +79,3 @@ def _rest_of_budget(spec: DeviceSpec, start: Start) -> Iterator[str]:
     parts["buffers and idle blocks"] = budget - shown - start.available_bytes - sum(parts.values())
     if large := [f"{format_size(n)} to {what}" for what, n in parts.items() if n > _NOTICED_BYTES]:
         yield f"Beside weights, activation and outside torch, the KV cache lost {', '.join(large)}."
-
-
-def _without_vllm_ascend(spec: DeviceSpec, start: Start) -> Iterator[str]:
-    yield (
-        "vllm-ascend is not installed, so vLLM's GPU worker stood in for it, with its block "
-        "size, its rotary tables and a profile run that stops at the logits."
-    )
-    if spec.preset_name == "310p3":
-        yield "vllm-ascend's 310P worker gives the KV cache only half of what is left."
-    if start.settings["quantization"] or start.is_moe:
-        yield "Experts and quantised layers allocate as on CUDA; vllm-ascend's kernels differ."

@@ -3,11 +3,9 @@
 import argparse
 import dataclasses
 import functools
-import importlib.metadata
 import math
 import os
 import re
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,10 +15,10 @@ from pytest_memprofile._data.messages import LIMITS_VARIABLE, PROBE_VARIABLE
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.sizes import TiB, format_size
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._engines.vllm import cuda, one_rank
-from pytest_memprofile._engines.vllm.cuda import compiling
+from pytest_memprofile._engines.vllm import one_rank
 from pytest_memprofile._engines.vllm.estimate import at_limits, failures
 from pytest_memprofile._engines.vllm.estimate.answer import Rank, WorstRequest
+from pytest_memprofile._engines.vllm.platforms import platform_of
 from pytest_memprofile._engines.vllm.releases import (
     PHASE_METHODS,
     charges_compiling,
@@ -32,10 +30,10 @@ from pytest_memprofile._engines.vllm.releases import (
     memory_fraction,
     set_aside_bytes,
 )
+from pytest_memprofile._engines.vllm.weightless import quantisation_assumed
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._patching import Function, wrapping
 from pytest_memprofile._processes.probe_registry import ProbeRegistry
-from pytest_memprofile._simulation.cuda import held_for_graphs
 from pytest_memprofile._simulation.models.folder import completed
 
 _OVERSIZED_BYTES = 4 * TiB
@@ -99,9 +97,7 @@ class _Sized(Exception):
 class StartUp:
     def __init__(self, trial: Trial, scratch: Path, progress: Progress) -> None:
         self._trial, self._scratch, self._progress = trial, scratch, progress
-        self._on_cuda = trial.device.backend == "cuda"
-        if self._on_cuda:
-            compiling.start_without_cache(Path(tempfile.mkdtemp(dir=scratch)))
+        self._platform = platform_of(trial.device)
         self._config = _configure(trial)
         self._fraction = memory_fraction(self._config)
         self._worker: Any = None
@@ -117,8 +113,8 @@ class StartUp:
             enter(dataclasses.replace(spec, total_bytes=_OVERSIZED_BYTES))
             budget = math.ceil(spec.total_bytes * self._fraction)
             self._config.cache_config.gpu_memory_utilization = budget / _OVERSIZED_BYTES
-        if self._on_cuda:
-            compiling.set_tuning(self._config, self._trial.warm_cache)
+        if self._trial.warm_cache:
+            self._platform.assume_compiled()
         os.environ[PROBE_VARIABLE] = address = f"{self._scratch}/probes-{os.getpid()}"
         self._gate = ProbeRegistry(Path(address))  # a probe starts only where it has one to tell
         wrapping("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_worker")(
@@ -146,7 +142,7 @@ class StartUp:
         if not self._trial.limits:
             return start
         self._progress("sending its largest requests")
-        at_limits.send_workload(core, on_cuda=self._on_cuda)
+        at_limits.send_workload(core)
         worst, left_out = at_limits.result(self._profile())
         return dataclasses.replace(start, worst_request=worst, not_exercised=left_out)
 
@@ -177,8 +173,8 @@ class StartUp:
             if name == "init_device":
                 self._find_probe()
             self._progress(failures.STEPS[name])
-            if name == "compile_or_warm_up_model" and self._on_cuda and not self._is_extensible:
-                with cuda.graphs_at_highest_cost(self._trial.device, self._worker.model_runner):
+            if name == "compile_or_warm_up_model" and not self._is_extensible:
+                with self._platform.graphs_at_highest_cost(self._worker.model_runner):
                     return method(*args, **kwargs)
             return method(*args, **kwargs)
 
@@ -190,11 +186,11 @@ class StartUp:
         return bool(getattr(self._config.cache_config, "enable_extensible_kv_cache", False))
 
     def _graphs_in_driver(self) -> int:
-        return int(self._recorder.outside_torch_in_graphs) if self._on_cuda else 0
+        return int(self._recorder.outside_torch_in_graphs)
 
     def _kept_from_trial_graphs(self) -> int:
         """vLLM may capture graphs once to size its KV cache, and then destroy them."""
-        return max(held_for_graphs() - self._graphs_in_driver(), 0) if self._on_cuda else 0
+        return max(self._platform.held_for_graphs() - self._graphs_in_driver(), 0)
 
     def _lack_of_memory(self, error: Exception) -> dict[str, Any]:
         if failures.is_out_of_memory(error) and (step := failures.step_of(error)):
@@ -250,14 +246,14 @@ class StartUp:
             trial_graph_bytes=self._kept_from_trial_graphs(),
             set_aside_bytes=set_aside,
             cache_share=kv_cache_share(self._worker),
-            worker=self._name_worker(),
+            worker=self._platform.name_worker(self._worker),
             graphs=not model.enforce_eager,
             compile_cache=self._compile_cache(),
-            quantisation_assumed=getattr(config.quant_config, "memprofile_assumption", None),
+            quantisation_assumed=quantisation_assumed(config),
         )
 
     def _compile_cache(self) -> str | None:
-        if not (self._on_cuda and compiler_counts()[0] and charges_compiling()):
+        if not (self._platform.tunes_kernels and compiler_counts()[0] and charges_compiling()):
             return None
         return "warm" if self._trial.warm_cache else "cold"
 
@@ -265,10 +261,11 @@ class StartUp:
         """The engine's own where it has them, since users compare them with its log."""
         logged = profile.sizing.engine_figures if profile.sizing else engine_figures(self._worker)
         work = profile.phase("profile_run") or profile.phase("warm_up")
-        on_ascend = self._trial.device.backend == "npu"
         outside = (
             profile.outside_torch_bytes - profile.driver_bytes - self._kept_from_trial_graphs()
         )
+        if self._platform.logs_outside_torch:
+            outside = logged.get("outside torch", outside)
         length, request_bytes = self._config.model_config.max_model_len, self._request_bytes
         allocated = None if start.failure else profile.kv_cache_tokens
         tokens = allocated or (request_bytes and kv_bytes * length // request_bytes)
@@ -276,7 +273,7 @@ class StartUp:
             rank=self._worker.rank,
             weights_bytes=logged.get("weights", profile.weights_bytes),
             activation_bytes=work.peak_bytes - work.start_bytes if work else 0,
-            outside_torch_bytes=(on_ascend and logged.get("outside torch")) or outside,
+            outside_torch_bytes=outside,
             kv_cache_bytes=kv_bytes,
             kv_cache_tokens=tokens,
             graph_bytes=self._graph_bytes(profile, start),
@@ -311,13 +308,6 @@ class StartUp:
             "max_loras": adapters and adapters.max_loras,
         }
 
-    def _name_worker(self) -> str:
-        if self._trial.device.backend == "npu":
-            version = importlib.metadata.version("vllm-ascend")
-            return f"vllm-ascend {version}'s {type(self._worker).__name__}"
-        runner = "V2" if getattr(self._worker, "use_v2_model_runner", True) else "V1"
-        return f"vLLM {importlib.metadata.version('vllm')}'s GPU worker, {runner} model runner"
-
 
 def _configure(trial: Trial) -> Any:
     from vllm.engine.arg_utils import AsyncEngineArgs
@@ -335,7 +325,7 @@ def _configure(trial: Trial) -> Any:
             "a dry run cannot model a KV connector, whose peers and buffers are outside the "
             "engine; leave --kv-transfer-config out"
         )
-    if trial.device.backend != "generic":
+    if platform_of(trial.device).runs_each_stage:
         one_rank.stand_for_stage(config, trial.stage)
     config.load_config.use_tqdm_on_load = False
     return config

@@ -1,12 +1,12 @@
-"""What a dry run cannot model. It is refused by name, since a guess would look like a figure."""
+"""What a dry run on the generic device refuses by name, since a guess would look like a figure."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from pytest_memprofile._errors import MemprofileError
 
-_QUANTISATIONS = ("fp8", "awq", "gptq", "compressed-tensors")
-_COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
+ON_A_PRESET = "use a dry run on a preset, such as virtual:h100, or a real device"
+
 _PARALLELISMS = {
     "pipeline_parallel_size": "pipeline parallel",
     "data_parallel_size": "data parallel",
@@ -23,7 +23,7 @@ _FEATURES = {
 def refuse_unmodelled(vllm_config: Any) -> None:
     if names := [*_of_model(vllm_config.model_config), *_of_engine(vllm_config)]:
         raise MemprofileError(
-            f"a dry run cannot model {' or '.join(names)}; measure this on a real device"
+            f"the generic device cannot model {' or '.join(names)}; {ON_A_PRESET}"
         )
 
 
@@ -34,14 +34,6 @@ def _of_model(model: Any) -> Iterator[str]:
         yield "Mamba or linear-attention layers"
     if model.is_encoder_decoder:
         yield "an encoder-decoder model"
-    if not model.quantization:
-        return
-    method = model.quantization.removeprefix("auto_").removesuffix("_marlin")
-    stored = getattr(model.hf_config, "quantization_config", None) or {}
-    if method not in _QUANTISATIONS:
-        yield f"{model.quantization} weights"
-    elif method == "compressed-tensors" and stored.get("format") not in _COMPRESSED_FORMATS:
-        yield f"compressed-tensors weights in the format {stored.get('format')}"
 
 
 def _of_engine(config: Any) -> Iterator[str]:

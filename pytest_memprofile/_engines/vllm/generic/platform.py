@@ -6,12 +6,12 @@ import torch
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
 from pytest_memprofile._devices.spec import active_spec
+from pytest_memprofile._engines.vllm.generic.limits import ON_A_PRESET
 from pytest_memprofile._engines.vllm.generic.versions import choose_runner
 from pytest_memprofile._engines.vllm.weightless import inspect_models_here
 from pytest_memprofile._errors import MemprofileError
 
-_ASCEND_BLOCK_SIZE = 128
-_PLAIN_CAPABILITY = (8, 0)  # the first with bfloat16; vLLM asks before it loads quantised weights
+_CAPABILITY = (8, 0)  # the first with bfloat16
 
 choose_runner()
 
@@ -42,14 +42,11 @@ class VirtualPlatform(Platform):
     def check_and_update_config(cls, vllm_config: Any) -> None:
         from pytest_memprofile._engines.vllm.generic.adapting import configure
 
-        spec, model, cache = active_spec(), vllm_config.model_config, vllm_config.cache_config
-        if model is not None and model.quantization and not spec.dry_run:
+        model = vllm_config.model_config
+        if model is not None and model.quantization:
             raise MemprofileError(
-                f"the virtual device does not compute with {model.quantization} weights; "
-                "use --memprofile-dry-run or a real device"
+                f"the generic device has no kernels for {model.quantization} weights; {ON_A_PRESET}"
             )
-        if spec.preset and spec.preset.vendor == "ascend" and not cache.user_specified_block_size:
-            cache.block_size, cache.user_specified_block_size = _ASCEND_BLOCK_SIZE, True
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = f"{__package__}.worker.VirtualWorker"
         vllm_config.parallel_config.disable_custom_all_reduce = True
@@ -59,11 +56,10 @@ class VirtualPlatform(Platform):
         passes = compilation.pass_config
         passes.fuse_norm_quant = passes.fuse_act_quant = False  # they exist only for GPUs
         vllm_config.scheduler_config.async_scheduling = False
-        configure(vllm_config, spec)
+        configure(vllm_config, active_spec())
         if vllm_config.lora_config is not None:
             raise MemprofileError(
-                "the generic virtual device has no kernels for LoRA adapters; "
-                "leave enable_lora off, or use a real device"
+                f"the generic device has no kernels for LoRA adapters; {ON_A_PRESET}"
             )
 
     @classmethod
@@ -95,13 +91,11 @@ class VirtualPlatform(Platform):
 
     @classmethod
     def num_compute_units(cls, device_id: int = 0) -> int:
-        preset = active_spec().preset
-        return preset.multiprocessors if preset else 1
+        return 1
 
     @classmethod
     def get_device_capability(cls, device_id: int = 0) -> DeviceCapability:
-        preset = active_spec().preset
-        return DeviceCapability(*((preset and preset.capability) or _PLAIN_CAPABILITY))
+        return DeviceCapability(*_CAPABILITY)
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

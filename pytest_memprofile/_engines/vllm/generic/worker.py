@@ -10,14 +10,13 @@ from vllm.utils.mem_utils import MemorySnapshot
 from vllm.v1.worker import gpu_worker
 
 from pytest_memprofile._devices.spec import active_spec
-from pytest_memprofile._engines.vllm.generic import vendors, versions
+from pytest_memprofile._engines.vllm.generic import versions
 from pytest_memprofile._engines.vllm.generic.adapting import adapt_worker
 from pytest_memprofile._engines.vllm.generic.host_memory import (
     HostBuffers,
     multimodal_batches_to_device,
 )
 from pytest_memprofile._engines.vllm.generic.kernels import experts, layers
-from pytest_memprofile._engines.vllm.weightless import assume_quantised_layers
 from pytest_memprofile._simulation.generic.memory import DeviceMemory, untouched_zeros
 from pytest_memprofile._simulation.generic.sleep import SleepPools
 
@@ -46,23 +45,8 @@ class VirtualWorker(gpu_worker.Worker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         experts.install()
-        if self.model_config.quantization:
-            from pytest_memprofile._engines.vllm.generic.kernels import quantised
-
-            quantised.install()
-            assume_quantised_layers(self.vllm_config)
-            super().load_model(*args, **kwargs)
-            quantised.replace_linear_layers(self.model_runner.get_model())
-        else:
-            super().load_model(*args, **kwargs)
-        preset = self._spec.preset
-        # Unless it runs eagerly, vLLM on CUDA turns its kernels off and leaves fusing to the
-        # compiler, which by default does not see a multimodal encoder.
-        compiled = preset and preset.vendor == "nvidia" and not self.model_config.enforce_eager
-        plain = compiled and not self.vllm_config.compilation_config.compile_mm_encoder
-        layers.fuse_layers(self.model_runner.get_model(), encoder_is_plain=bool(plain))
-        if preset:
-            vendors.imitate(preset, self.model_runner)
+        super().load_model(*args, **kwargs)
+        layers.fuse_layers(self.model_runner.get_model())
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         with untouched_zeros(), HostBuffers():

@@ -10,20 +10,17 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from pytest_memprofile._devices.spec import is_dry_run
 from pytest_memprofile._engines.vllm.generic.kernels.fused import Kernel, fuse, recorded_inputs
-from pytest_memprofile._engines.vllm.releases import encoder_modules
 
 _LAYERS = "vllm.model_executor.layers."
 
 
-def fuse_layers(model: torch.nn.Module, *, encoder_is_plain: bool) -> None:
-    """encoder_is_plain: activations outside the language model have no kernel."""
-    plain = encoder_modules(model) if encoder_is_plain else set()
+def fuse_layers(model: torch.nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, CustomOp):
-            module._forward_method = _kernel(module, module in plain) or module._forward_method
+            module._forward_method = _kernel(module) or module._forward_method
 
 
-def _kernel(module: Any, activation_is_plain: bool) -> Kernel | None:
+def _kernel(module: Any) -> Kernel | None:
     kind = type(module)
     families = {base.__module__.removeprefix(_LAYERS).partition(".")[0] for base in kind.__mro__}
     if isinstance(module, MMEncoderAttention):
@@ -35,7 +32,7 @@ def _kernel(module: Any, activation_is_plain: bool) -> Kernel | None:
     if families & {"layernorm", "rotary_embedding"}:
         return fuse(module.forward_native)
     if "activation" in families:
-        return module.forward_native if activation_is_plain else _activation(module.forward_native)
+        return _activation(module.forward_native)
     return None
 
 

@@ -1,43 +1,19 @@
 """Each kind of model and of parallelism, at full size and with vllm-ascend's default arguments.
 
-`make test-ascend-newest` runs this folder twice in a dry run: to record baselines, and to gate.
+`make gate-kinds` runs this file twice in a dry run: to record baselines, and to gate.
 """
-
-import json
 
 import pytest
 
 from pytest_memprofile._data.sizes import GiB
 from tests import full_size
+from tests.kinds.requests import about_an_image, adapter_in, serve, weights
 
 pytestmark = pytest.mark.ascend
 
 # The most that these models' context windows leave room for is not what is under test.
 SHORTER = {"max_model_len": 8192}
 QUANTISED = {"quantization": "ascend", **SHORTER}
-
-
-@pytest.fixture
-def start(memprofile):
-    def start(model, **arguments):
-        folder = full_size.folder_of(model)
-        return memprofile.vllm(folder, name="engine", process="separate", **arguments)
-
-    return start
-
-
-def serve(engine, prompt="Hello", **options):
-    def generate(llm):
-        from vllm import SamplingParams
-
-        four = SamplingParams(max_tokens=4, ignore_eos=True)
-        return len(llm.generate(prompt, four, use_tqdm=False, **options)[0].outputs[0].token_ids)
-
-    assert engine.run(generate) == 4
-
-
-def weights(engine):
-    return sum(profile.sizing.engine_figures["weights"] for profile in engine.profiles) / GiB
 
 
 def test_dense(start):
@@ -70,11 +46,8 @@ def test_hybrid_linear_attention(start):
 
 
 def test_multimodal(start):
-    from PIL import Image
-
     engine = start("Qwen/Qwen2.5-VL-7B-Instruct")
-    text = "<|vision_start|><|image_pad|><|vision_end|>What is this?"
-    serve(engine, {"prompt": text, "multi_modal_data": {"image": Image.new("RGB", (448, 448))}})
+    serve(engine, about_an_image())
     assert "visual.blocks" in {stack.path for stack in engine.profile.stacks}
 
 
@@ -90,29 +63,18 @@ def test_w4a8(start):
 
 
 def test_speculative_decoding(start):
-    draft = full_size.folder_of("RedHatAI/Qwen3-8B-speculator.eagle3")
+    draft = full_size.folder_of("Tengyunw/qwen3_8b_eagle3")
     eagle = {"method": "eagle3", "model": draft, "num_speculative_tokens": 3}
     serve(start("Qwen/Qwen3-8B", speculative_config=eagle))
 
 
 def test_lora(start, tmp_path):
-    import numpy as np
-    from safetensors.numpy import save_file
-    from vllm.lora.request import LoRARequest
-
-    adapter, layer = tmp_path / "adapter", "base_model.model.model.layers.0.self_attn.q_proj"
-    adapter.mkdir()
-    config = {"r": 8, "lora_alpha": 8, "target_modules": ["q_proj"]}
-    (adapter / "adapter_config.json").write_text(json.dumps(config))
-    shapes = {f"{layer}.lora_A.weight": (8, 1024), f"{layer}.lora_B.weight": (2048, 8)}
-    tensors = {name: np.zeros(shape, np.float16) for name, shape in shapes.items()}
-    save_file(tensors, adapter / "adapter_model.safetensors")
     engine = start("Qwen/Qwen3-0.6B", enable_lora=True)
-    serve(engine, lora_request=LoRARequest("adapter", 1, str(adapter)))
+    serve(engine, lora_request=adapter_in(tmp_path))
 
 
 def test_pooling(start):
-    engine = start("Qwen/Qwen3-Embedding-0.6B", runner="pooling")
+    engine = start("Qwen/Qwen3-0.6B", runner="pooling")
     assert len(engine.embed("Hello", use_tqdm=False)[0].outputs.embedding) == 1024
 
 

@@ -1,6 +1,6 @@
 """Has a dry run's engines fork their processes, so that each does not import vLLM again.
 
-Forking is vLLM's own default. A process that has started the NPU cannot be forked, so it spawns.
+Forking is vLLM's own default. A process that has started the device cannot be forked, so it spawns.
 """
 
 import contextlib
@@ -12,14 +12,19 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from pytest_memprofile._backends.interface import Accelerator
 from pytest_memprofile._collector import collector_paused
 from pytest_memprofile._patching import Function, wrapping
 
 _frozen_imports = 0  # objects
+_cards: Accelerator | None = None
 
 
-def install() -> None:
-    os.register_at_fork(after_in_child=_prepare_child)
+def install(cards: Accelerator) -> None:
+    global _cards
+    if _cards is None:
+        os.register_at_fork(after_in_child=_prepare_child)
+    _cards = cards
     for patch in (_fork_workers, _fork_in_place_of_spawn, _inspect_in_fork, _capturing):
         patch.apply_on_import()
 
@@ -48,8 +53,7 @@ def _capturing(freeze: Function) -> Iterator[None]:
 
 
 def _can_fork() -> bool:
-    npu = sys.modules.get("torch_npu.npu")
-    return npu is None or not npu.is_initialized()
+    return _cards is not None and not _cards.is_initialised()
 
 
 @wrapping("vllm.utils.system_utils", "get_mp_context")
@@ -59,8 +63,8 @@ def _fork_workers(get_context: Function) -> Any:
 
 @wrapping("multiprocessing.context", "SpawnProcess._Popen")
 def _fork_in_place_of_spawn(spawn: Function, process: Any) -> Any:
-    """Tests spawn in case they have started the NPU."""
-    if "vllm_ascend" in sys.modules and _can_fork():
+    """Tests spawn in case they have started the device."""
+    if "vllm.platforms" in sys.modules and _can_fork():
         return multiprocessing.context.ForkProcess._Popen(process)
     return spawn(process)
 
