@@ -74,15 +74,13 @@ MAY_READ_THE_DEVICE = {
     "_engines.other",
     "_engines.vllm.hooks",
     "_engines.vllm.platforms",
-    "_engines.vllm.generic.adapting",
+    "_engines.vllm.cuda.engines",
     "_engines.vllm.generic.platform",
     "_engines.vllm.generic.worker",
     "_simulation.refusals",
 }
-# Where the device is named and chosen, and vLLM's side of each back end.
+# Where a name is read, and the table that gives each back end its side of vLLM.
 MAY_ASK_THE_KIND = ("_devices.spec", "_backends", "_engines.vllm.platforms")
-# An estimate starts vLLM itself, and the generic device takes after a preset's vendor.
-ALSO_ASK = ("_engines.vllm.estimate", "_engines.vllm.generic", "_engines.vllm.cuda")
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
     for file in PACKAGE.rglob("*.py")
@@ -147,13 +145,12 @@ def test_an_import_is_seen_in_a_function_and_in_a_string():
 
 
 def asks_the_kind(source):
-    return bool(re.search(r"(spec|device)\.backend\b|\.vendor\b|isinstance\(.*backend", source))
+    return bool(re.search(r"(spec|device)\.backend\b|\.vendor\b|isinstance\(.*\.backend", source))
 
 
 def test_only_the_back_ends_ask_which_kind_of_device_it_is():
     asking = (m for m, file in FILES.items() if asks_the_kind(file.read_text(encoding="utf-8")))
-    allowed = MAY_ASK_THE_KIND + ALSO_ASK
-    assert [m for m in asking if not m.partition(".")[2].startswith(allowed)] == []
+    assert [m for m in asking if not m.partition(".")[2].startswith(MAY_ASK_THE_KIND)] == []
     assert asks_the_kind('if self._spec.backend == "npu":')
 
 

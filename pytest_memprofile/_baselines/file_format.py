@@ -10,7 +10,7 @@ from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import COUNTS, SIZES, TABLES, Figures
 from pytest_memprofile._data.places import OTHER, Sizes
 from pytest_memprofile._data.sizes import KiB, MiB, format_size, parse_size
-from pytest_memprofile._data.upgrade import without_retired_keys
+from pytest_memprofile._data.upgrade import device_of, without_retired_keys
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._stored_files import encode, read_document
 
@@ -39,10 +39,11 @@ def read_entries(path: Path) -> Entries:
         if unknown := document.keys() - {"format", "tests"}:
             raise _invalid((min(unknown),), 'unknown key; only "format" and "tests" go here')
         return {
-            Key(test, device, instance): _figures(figures, ("tests", test, device, instance))
+            Key(test, device_of(device, entry), instance): entry
             for test, devices in _members(document.get("tests"), ("tests",))
             for device, instances in _members(devices, ("tests", test))
             for instance, figures in _members(instances, ("tests", test, device))
+            for entry in [_figures(figures, ("tests", test, device, instance))]
         }
     except MemprofileError as error:
         raise MemprofileError(f"{path}, {error}") from None

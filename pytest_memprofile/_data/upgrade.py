@@ -41,6 +41,12 @@ def without_retired_keys(context: Mapping[str, str]) -> dict[str, str]:
     return {key: value for key, value in context.items() if key != "counting"}
 
 
+def device_of(label: str, entry: Figures) -> str:
+    """Under an NVIDIA preset's name, older formats hold figures of the generic device."""
+    was_generic = label.startswith("NVIDIA ") and label.endswith(("(dry run)", "(virtual device)"))
+    return f"generic {label}" if was_generic and is_older(entry) else label
+
+
 def upgraded(entries: Mapping[str, Figures], profiles: Iterable[Profile]) -> dict[str, Figures]:
     """The entries of these profiles, by `Profile.key`."""
     found: dict[str, Figures] = {}

@@ -7,10 +7,10 @@ from pytest_memprofile._data.report import Report
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._reports.digest import Digest, plural
 from pytest_memprofile._revisions.comparison import has_run
-from pytest_memprofile._revisions.environments import Say
 from pytest_memprofile._revisions.git import Revision
 from pytest_memprofile._revisions.pairs import judge_pair
 from pytest_memprofile._revisions.runner import Runner
+from pytest_memprofile._revisions.venvs import Say
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,11 @@
 """Environments in which vllm-ascend runs with no card and no CANN."""
 
-import json
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from filelock import FileLock
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
@@ -17,16 +15,23 @@ from pytest_memprofile._compiler import cache_folder, fingerprint
 from pytest_memprofile._engines.vllm.ascend.checkout import EXTENSION
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._revisions.extensions import (
-    PYTHON,
     Extension,
     borrowed_extension,
     download,
     own_extension,
 )
-from pytest_memprofile._revisions.pins import PinError, Pins, pins_of_checkout, pins_of_release
-from pytest_memprofile._revisions.programs import ProgramError, run_program, run_uv
+from pytest_memprofile._revisions.pins import Pins, pins_of_checkout, pins_of_release
+from pytest_memprofile._revisions.programs import ProgramError, run_program
+from pytest_memprofile._revisions.venvs import (
+    Say,
+    cached_venv,
+    install,
+    listed_in,
+    pip_install,
+    site_packages,
+)
 from pytest_memprofile._revisions.vllm_commit import pinned_vllm, vllm_wheel
-from pytest_memprofile._revisions.wheels import PLUGIN, files_of, plugin_wheel, write_wheel
+from pytest_memprofile._revisions.wheels import write_wheel
 
 _LEFT_OUT = (
     # These need CANN or an NPU. The virtual NPU stands in for triton-ascend with stock Triton.
@@ -39,9 +44,7 @@ _LEFT_OUT = (
     *("instanttensor", "nvidia-cudnn-frontend", "nvidia-cutlass-dsl", "pynvvideocodec"),
     *("quack-kernels", "tilelang", "tokenspeed-mla", "torchcodec"),
 )
-_STAMP, _LINK = "memprofile-setup.json", "vllm_ascend_checkout.pth"
-
-Say = Callable[[str], None]
+_LINK = "vllm_ascend_checkout.pth"
 
 
 @dataclass(frozen=True)
@@ -74,19 +77,15 @@ def set_up(
 ) -> None:
     """Have the checkout, or else the release, be what this environment imports."""
     contents = _for_checkout(checkout, choices) if checkout else _for_release(release, choices)
-    _install(venv, contents, say, is_users=True)
-    link = next(venv.glob("lib/python*/site-packages")) / _LINK
+    install(venv, contents.key, partial(_install_pinned, contents, say), is_users=True)
+    link = site_packages(venv) / _LINK
     link.write_text(f"{checkout.resolve()}\n" if checkout else "", encoding="utf-8")
 
 
 def cached_environment(checkout: Path, choices: Choices, say: Say) -> Path:
     """The interpreter for this checkout's pins. It finds the checkout by PYTHONPATH alone."""
     contents = _for_checkout(checkout, choices)
-    venv = cache_folder() / "environments" / contents.key
-    venv.parent.mkdir(exist_ok=True)
-    with FileLock(venv.with_suffix(".lock")):
-        _install(venv, contents, say, is_users=False)
-    return venv / "bin/python"
+    return cached_venv(contents.key, partial(_install_pinned, contents, say)) / "bin/python"
 
 
 def _for_checkout(checkout: Path, choices: Choices) -> _Contents:
@@ -106,30 +105,8 @@ def _for_release(release: str | None, choices: Choices) -> _Contents:
         return _Contents(pins_of_release(wheel), choices, wheel.version)
 
 
-def _install(venv: Path, contents: _Contents, say: Say, *, is_users: bool) -> None:
-    """Does nothing where the environment has all this already, and so needs no network."""
-    clone = _editable_clone() if is_users else None
-    wanted = {"pins": contents.key, "plugin": clone or fingerprint(files_of(PLUGIN).values())}
-    stamp = venv / _STAMP
-    found = json.loads(stamp.read_bytes() or "{}") if stamp.exists() else {}
-    if found == wanted and (venv / "bin/python").exists():
-        return
-    _make_venv(venv)
-    stamp.unlink(missing_ok=True)  # until all is there
-    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
-        plugin = f"--editable={clone}" if clone else str(plugin_wheel(Path(folder)))
-        ours = [plugin, "--reinstall-package=pytest-memprofile"]
-        if found.get("pins") == wanted["pins"]:
-            _pip_install(venv, *ours)
-        else:
-            # Runs fill in a cached environment's bytecode. A user's shell may forbid that.
-            ours += ["--compile-bytecode"] if is_users else []
-            _install_pinned(venv, contents, ours, Path(folder), say)
-    stamp.write_text(json.dumps(wanted))
-
-
 def _install_pinned(
-    venv: Path, contents: _Contents, plugin: list[str], scratch: Path, say: Say
+    contents: _Contents, say: Say, venv: Path, plugin: list[str], scratch: Path
 ) -> None:
     """vLLM and then vllm-ascend, as in that project's images: no one set satisfies them both."""
     pins, clone = contents.pins, contents.choices.vllm_clone
@@ -139,19 +116,10 @@ def _install_pinned(
     requirements = [_on_the_index(Requirement(each), say) for each in pins.requirements]
     ascend = _vllm_ascend(venv, contents, scratch, say)
     exact = (each for each in requirements if "==" in str(each.specifier))
-    (scratch / "overrides.txt").write_text(_lines(exact))
-    (scratch / "excludes.txt").write_text(_lines(_LEFT_OUT))
-    rules = [f"--{name}={(scratch / name).as_uri()}.txt" for name in ("overrides", "excludes")]
-    _pip_install(venv, *rules, vllm)
+    rules = listed_in(scratch, "overrides", exact), listed_in(scratch, "excludes", _LEFT_OUT)
+    pip_install(venv, *rules, vllm)
     rest = (*map(str, requirements), *pins.for_tests, *contents.choices.packages, *plugin)
-    _pip_install(venv, *rules, "--reinstall-package=vllm-ascend", ascend, *rest)
-
-
-def _pip_install(venv: Path, *words: str | Path) -> None:
-    try:
-        run_uv("pip", "install", "--python", venv, *words, doing="install what is pinned")
-    except ProgramError as error:
-        raise PinError(str(error)) from None
+    pip_install(venv, *rules, "--reinstall-package=vllm-ascend", ascend, *rest)
 
 
 def _on_the_index(requirement: Requirement, say: Say) -> Requirement:
@@ -187,20 +155,3 @@ def _require_same_python(extension: Extension, venv: Path) -> None:
             f"mismatch: the extension is {found[0]}, and the Python of {venv} loads "
             f"vllm_ascend_C{suffix}; build it for that Python, or start from a new environment"
         )
-
-
-def _make_venv(venv: Path) -> None:
-    is_venv = (venv / "pyvenv.cfg").exists()
-    if not is_venv and venv.exists() and (venv.is_file() or any(venv.iterdir())):
-        raise MemprofileError(f"{venv} exists and is no virtual environment; name a new folder")
-    if not (is_venv and (venv / "bin/python").exists()):
-        run_uv("venv", "--allow-existing", "--python", PYTHON, venv, doing=f"make {venv}")
-
-
-def _editable_clone() -> str | None:
-    """Where the running plugin is edited in place, a user's environment follows those edits."""
-    return str(PLUGIN.parent) if (PLUGIN.parent / "pyproject.toml").exists() else None
-
-
-def _lines(items: Iterable[object]) -> str:
-    return "".join(f"{item}\n" for item in items)

@@ -14,10 +14,10 @@ from pytest_memprofile._data.report import Report
 from pytest_memprofile._data.sizes import KiB
 from pytest_memprofile._reports.digest import Digest
 from pytest_memprofile._revisions.comparison import compare, has_run
-from pytest_memprofile._revisions.environments import Say
 from pytest_memprofile._revisions.git import Revision
 from pytest_memprofile._revisions.pairs import judge_pair
 from pytest_memprofile._revisions.runner import Measured, Runner
+from pytest_memprofile._revisions.venvs import Say
 
 # Each figure's name in a chart, and the figure whose places explain it.
 _FIGURES = {

@@ -8,13 +8,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_memprofile._compiler import fingerprint
+from pytest_memprofile._compiler import cache_folder, fingerprint
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._revisions import run_cache
 from pytest_memprofile._revisions.arguments import Paths, names_hardware
-from pytest_memprofile._revisions.environments import Choices, Say, cached_environment
+from pytest_memprofile._revisions.environments import Choices, cached_environment
 from pytest_memprofile._revisions.pins import is_vllm_ascend
 from pytest_memprofile._revisions.programs import run_program
+from pytest_memprofile._revisions.venvs import Say
+from pytest_memprofile._revisions.vllm_checkout import borrow_build, is_built, is_vllm
 from pytest_memprofile._revisions.wheels import files_of
 
 _DESCRIBE = """import importlib.util, json, sys
@@ -44,16 +46,27 @@ class Invocation:
 def prepare(paths: Paths, options: Options, old_names: Mapping[str, str], say: Say) -> Invocation:
     env, built, copy = dict(os.environ), [], paths.copy
     python = options.python or Path(sys.executable)
-    if is_vllm_ascend(copy) and not (options.python or names_hardware(options.pytest_arguments)):
-        python = cached_environment(copy, options.choices, say)
-        env.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles all of torch
-    elif options.choices != Choices():
+    notes, choices = [], options.choices
+    is_ours_to_make = not (options.python or names_hardware(options.pytest_arguments))
+    if is_ours_to_make and is_vllm_ascend(copy):
+        python = cached_environment(copy, choices, say)
+    elif is_ours_to_make and is_vllm(copy) and not is_built(paths.root):
+        if choices != Choices(choices.packages):
+            raise MemprofileError("--vllm and --extension are for vllm-ascend; leave them out")
+        python, release = borrow_build(copy, choices.packages, say)
+        notes.append(
+            f"this checkout of vLLM has no compiled extension, so that of the wheel of {release} "
+            "ran; changes under csrc/ are not measured"
+        )
+    elif choices != Choices():
         raise MemprofileError(
             "--with, --vllm and --extension are for the environments that are made for "
-            f"vllm-ascend, and these tests run in {python}; install what they need there"
+            f"vllm-ascend and vLLM, and these tests run in {python}; install what they need there"
         )
     else:
         built = _copy_build_outputs(paths)
+    if python.is_relative_to(cache_folder()):
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles all of torch
     described = run_program(python, "-c", _DESCRIBE, cwd=Path("/"), doing=f"start {python}")
     version, path, plugin = json.loads(described.splitlines()[-1])
     if not plugin:
@@ -79,7 +92,7 @@ def prepare(paths: Paths, options: Options, old_names: Mapping[str, str], say: S
         run_cache.lasting_variables(env),
     )
     names = [file.name for file in built if file.suffix == ".so"]
-    notes = [f"each revision ran the work tree's build of {', '.join(names)}"] if names else []
+    notes += [f"each revision ran the work tree's build of {', '.join(names)}"] if names else []
     return Invocation(python, words, cwd, env, digest, tuple(notes))
 
 

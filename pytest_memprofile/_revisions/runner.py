@@ -13,7 +13,6 @@ from pytest_memprofile._data.report import Report, TestRecord
 from pytest_memprofile._revisions import run_cache
 from pytest_memprofile._revisions.arguments import Paths, refuse_unfit
 from pytest_memprofile._revisions.comparison import has_run, why_not_simulated
-from pytest_memprofile._revisions.environments import Say
 from pytest_memprofile._revisions.git import Repository, Revision
 from pytest_memprofile._revisions.invocation import Invocation, Options, prepare
 from pytest_memprofile._revisions.lines_run import Watched, not_watched, seen_by_test
@@ -21,6 +20,7 @@ from pytest_memprofile._revisions.pins import PinError
 from pytest_memprofile._revisions.pytest_process import Result, run_pytest
 from pytest_memprofile._revisions.run_cache import Run
 from pytest_memprofile._revisions.selection import apart_from_the_rest, out_of_reach
+from pytest_memprofile._revisions.venvs import Say
 
 Measured = tuple[Revision, Run]
 

@@ -1,15 +1,11 @@
 """The real torch_npu on the stand-in driver, with no engine."""
 
-import importlib.metadata
 import os
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 
-from pytest_memprofile import MemprofileError
-from pytest_memprofile._backends.detect import resolve_device
 from pytest_memprofile._devices.presets import PRESETS
 from pytest_memprofile._devices.spec import parse_device
 from pytest_memprofile._simulation.ascend.chips import chip_of
@@ -74,50 +70,7 @@ def test_it_is_inert_without_the_gate():
     assert b"libhccl.so" in result.stderr
 
 
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    """Makes these the only installed distributions."""
-
-    def install(*names):
-        for name in names:
-            folder = tmp_path / f"{name.replace('-', '_')}-1.dist-info"
-            folder.mkdir()
-            (folder / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
-            if name == "vllm-ascend":
-                (folder / "entry_points.txt").write_text("[vllm.platform_plugins]\nascend = a:b\n")
-        monkeypatch.setattr(sys, "path", [str(tmp_path)])
-        assert {d.name for d in importlib.metadata.distributions()} == set(names)
-
-    return install
-
-
-def backend_for(device):
-    return resolve_device(device, dry_run=True).backend
-
-
-def test_an_ascend_preset_is_generic_without_torch_npu(install):
-    install()
-    assert backend_for("virtual:910b3") == "generic"
-
-
-def test_the_driver_serves_ascend_presets_only(install, monkeypatch):
-    install("torch-npu", "vllm-ascend")
-    assert [backend_for(f"virtual:{name}") for name in ("a3", "h100", "4GiB")] == [
-        "npu",
-        "generic",
-        "generic",
-    ]
-    monkeypatch.setenv("VLLM_PLUGINS", "memprofile,memprofile_virtual")
-    assert backend_for("virtual:a3") == "generic"
-
-
-def test_vllm_ascend_without_torch_npu_is_an_error(install):
-    install("vllm-ascend")
-    with pytest.raises(MemprofileError, match="without torch-npu"):
-        backend_for("virtual:910b3")
-
-
 @pytest.mark.parametrize("preset", [name for name, p in PRESETS.items() if p.vendor == "ascend"])
 def test_every_ascend_preset_is_a_known_chip(preset):
-    spec = replace(parse_device(f"virtual:{preset}"), backend="npu")
+    spec = parse_device(f"virtual:{preset}")
     assert chip_of(spec).family in ("A2", "A3", "_310P")

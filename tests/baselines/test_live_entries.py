@@ -1,7 +1,5 @@
 """Entries that another device, or another root, still uses are never replaced or pruned."""
 
-from dataclasses import replace
-
 import pytest
 
 from pytest_memprofile._baselines import BaselineStore
@@ -79,15 +77,13 @@ def test_pruning_from_another_device_or_folder_loses_nothing(project):
 
 
 @pytest.mark.parametrize(
-    ("text", "backend", "label"),
+    ("text", "label"),
     [
-        ("virtual:910b3", "generic", "generic Ascend910B3 60.96 GiB"),
-        ("virtual:910b3", "npu", "Ascend910B3 60.96 GiB"),
-        ("virtual:4GiB", "generic", "generic 4 GiB"),
-        ("virtual:cuda", "cuda", "generic CUDA 4 GiB"),
-        ("virtual:h100", "generic", "NVIDIA H100 80GB HBM3 79.19 GiB"),
+        ("virtual:910b3", "Ascend910B3 60.96 GiB"),
+        ("virtual:4GiB", "generic 4 GiB"),
+        ("virtual:cuda", "generic CUDA 4 GiB"),
+        ("virtual:h100", "NVIDIA H100 80GB HBM3 79.19 GiB"),
     ],
 )
-def test_each_kind_of_virtual_device_has_its_own_key(text, backend, label):
-    spec = replace(parse_device(text), backend=backend)
-    assert spec.virtual_device().label == f"{label} (virtual device)"
+def test_each_kind_of_virtual_device_has_its_own_key(text, label):
+    assert parse_device(text).virtual_device().label == f"{label} (virtual device)"

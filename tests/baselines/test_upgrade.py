@@ -1,5 +1,6 @@
 """Entries of earlier formats against today's runs, on made-up profiles."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -132,3 +133,21 @@ def test_format_2_lacks_the_samplers_warm_up():
 def test_format_2_loses_only_the_key_that_nothing_reads():
     (stored,) = read_entries(ROOT / "tests/baselines/format_2.json").values()
     assert stored.context == {"threads": "2", "torch": "2.13.0"}
+
+
+@pytest.mark.parametrize(
+    ("device", "figures", "renamed"),
+    [
+        ("NVIDIA H200 139.81 GiB (dry run)", {}, True),
+        ("NVIDIA H200 139.81 GiB (dry run)", {"refused_bytes": 0}, False),
+        ("NVIDIA H200 140 GiB", {}, False),
+        ("Ascend910B3 60.96 GiB (dry run)", {}, False),
+    ],
+)
+def test_the_generic_devices_figures_are_not_taken_for_an_nvidia_presets(
+    tmp_path, device, figures, renamed
+):
+    tests = {"test_it": {device: {"llm": {"weights_bytes": "1 MiB", **figures}}}}
+    (file := tmp_path / "test_it.json").write_text(json.dumps({"format": 2, "tests": tests}))
+    [(key, stored)] = read_entries(file).items()
+    assert (key.device, stored.weights_bytes) == ("generic " * renamed + device, MiB)

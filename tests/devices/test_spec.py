@@ -16,14 +16,14 @@ from pytest_memprofile._errors import MemprofileError
         ("virtual", DeviceSpec("generic", 4 * GiB)),
         ("virtual:512MiB", DeviceSpec("generic", 512 * MiB)),
         ("Virtual: 1.5 gib x 2", DeviceSpec("generic", 1536 * MiB, 2)),
-        ("virtual:910B3", DeviceSpec("generic", PRESETS["910b3"].total_bytes, 1, "910b3")),
-        ("virtual:910b3:8GiBx4", DeviceSpec("generic", 8 * GiB, 4, "910b3")),
+        ("virtual:910B3", DeviceSpec("npu", PRESETS["910b3"].total_bytes, 1, "910b3")),
+        ("virtual:910b3:8GiBx4", DeviceSpec("npu", 8 * GiB, 4, "910b3")),
         ("virtual:2Gix2", DeviceSpec("generic", 2 * GiB, 2)),
         ("virtual:1048576", DeviceSpec("generic", MiB)),
         ("virtual:cuda", DeviceSpec("cuda", 4 * GiB)),
         ("virtual:CUDAx2", DeviceSpec("cuda", 4 * GiB, 2)),
         ("virtual:cuda:80GiBx8", DeviceSpec("cuda", 80 * GiB, 8)),
-        ("virtual:h100", DeviceSpec("generic", PRESETS["h100"].total_bytes, 1, "h100")),
+        ("virtual:h100", DeviceSpec("cuda", PRESETS["h100"].total_bytes, 1, "h100")),
     ],
 )
 def test_forms(text, spec):
@@ -74,8 +74,9 @@ def test_bad_forms(text, complaint):
 )
 def test_a_card_by_any_of_its_names(name, preset):
     total = PRESETS[preset].total_bytes
-    assert parse_device(f"virtual:{name}") == DeviceSpec("generic", total, 1, preset)
-    assert parse_device(f"virtual:{name} x2") == DeviceSpec("generic", total, 2, preset)
+    backend = {"ascend": "npu", "nvidia": "cuda"}[PRESETS[preset].vendor]
+    assert parse_device(f"virtual:{name}") == DeviceSpec(backend, total, 1, preset)
+    assert parse_device(f"virtual:{name} x2") == DeviceSpec(backend, total, 2, preset)
 
 
 def test_a_dry_run_needs_a_virtual_device():
@@ -107,6 +108,6 @@ def test_more_than_the_host_has_is_refused_except_in_a_dry_run(text):
 
 
 @pytest.mark.usefixtures("small_container")
-@pytest.mark.parametrize("text", ["virtual:1GiB", "virtual:910b3"])
-def test_what_fits_and_presets_are_let_through(text):
+@pytest.mark.parametrize("text", ["virtual:1GiB", "virtual:512MiBx2"])
+def test_what_fits_is_let_through(text):
     assert resolve_device(text, dry_run=False) == parse_device(text)

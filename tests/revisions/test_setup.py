@@ -14,7 +14,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._revisions import environments, wheels
+from pytest_memprofile._revisions import venvs, wheels
 from pytest_memprofile._revisions.environments import Choices, cached_environment
 from pytest_memprofile._revisions.extensions import borrowed_extension
 from pytest_memprofile._revisions.pins import PinError, pins_of_checkout
@@ -74,7 +74,7 @@ def checkout(tmp_path, index, monkeypatch):
     monkeypatch.setenv("UV_CONFIG_FILE", str(config))
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
     monkeypatch.setenv("MEMPROFILE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(environments, "_editable_clone", lambda: None)  # that needs hatchling
+    monkeypatch.setattr(venvs, "_editable_clone", lambda: None)  # that needs hatchling
     clone = Clone(tmp_path)
     clone.commit("pins", CHECKOUT)
     return clone
