@@ -51,21 +51,26 @@ def _adapt_worker(init_worker: Function, wrapper: Any, *args: Any, **kwargs: Any
             setattr(worker, name, one_rank.other_ranks_absent()(getattr(worker, name)))
 
 
-@wrapping(_WORKER, "Worker.init_device")
-def _start_device(init_device: Function, worker: Any) -> None:
-    """A runner's table of every request's tokens can take gigabytes of the host's memory."""
+@wrapping("torch", "zeros")
+def _untouched_zeros(zeros: Function, *args: Any, **kwargs: Any) -> Any:
+    """A runner's tables of every request's tokens can take gigabytes of the host's memory."""
     import torch
 
-    class UntouchedZeros(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            kwargs = kwargs or {}
-            shape_only = kwargs | {"device": "meta", "pin_memory": False, "out": None}
-            if call is torch.zeros and call(*args, **shape_only).nbytes >= _MAPPED:
-                call = torch.empty
-            return call(*args, **kwargs)
+    shape_only = kwargs | {"device": "meta", "pin_memory": False, "out": None}
+    is_mapped = zeros(*args, **shape_only).nbytes >= _MAPPED
+    return (torch.empty if is_mapped else zeros)(*args, **kwargs)
 
-    with UntouchedZeros():
+
+@wrapping(_WORKER, "Worker.init_device")
+def _start_device(init_device: Function, worker: Any) -> None:
+    with _untouched_zeros.applied():
         init_device(worker)
+
+
+@wrapping("vllm.v1.worker.gpu.buffer_utils", "UvaBuffer.__init__")
+def _pin_table(initialise: Function, *args: Any, **kwargs: Any) -> None:
+    with _untouched_zeros.applied():
+        initialise(*args, **kwargs)
 
 
 @wrapping(_WORKER, "Worker.load_model")
@@ -122,6 +127,6 @@ _COUNT_CHUNKS = [
     )
 ]
 PATCHES = (
-    *(_adapt_worker, _start_device, _load, _shut_down, _count_adapters, _warm_up_once),
+    *(_adapt_worker, _start_device, _pin_table, _load, _shut_down, _count_adapters, _warm_up_once),
     *_COUNT_CHUNKS,
 )
