@@ -2,11 +2,13 @@
 
 import ast
 import graphlib
+import importlib
 import re
 
 import pytest
 
 from pytest_memprofile._patch_inventory import inventory
+from pytest_memprofile._reports.wording.text import words
 from tests.project import ROOT
 
 PACKAGE = ROOT / "pytest_memprofile"
@@ -37,7 +39,8 @@ MAY_IMPORT = {
     "_startup": {"_backends", "_devices", "_engines", "_processes", "_simulation"},
     "_checks": set(),
     "_baselines": {"_checks"},
-    "_reports": set(),
+    "_reports": {"_checks"},
+    "_verdicts": {"_checks", "_reports"},
     "_session": {
         "_backends",
         "_baselines",
@@ -48,8 +51,9 @@ MAY_IMPORT = {
         "_reports",
         "_simulation",
         "_startup",
+        "_verdicts",
     },
-    "_revisions": {"_checks", "_engines", "_reports", "_session"},
+    "_revisions": {"_checks", "_engines", "_reports", "_session", "_verdicts"},
     "_cli": {
         "_backends",
         "_baselines",
@@ -60,6 +64,7 @@ MAY_IMPORT = {
         "_reports",
         "_revisions",
         "_startup",
+        "_verdicts",
     },
     "plugin": {"_session"},
     "__init__": {"_engines", "_session"},
@@ -168,6 +173,24 @@ def test_no_check_names_an_engine():
     assert [
         file.name for file in checks if "vllm" in file.read_text(encoding="utf-8").lower()
     ] == []
+
+
+def test_no_check_formats_a_size_and_every_finding_has_its_words():
+    checks = [module for module in FILES if part_of(module) == "_checks"]
+    formatting = {m for m in checks for name in imports_of(m) if ".format_" in name}
+    assert formatting == {"pytest_memprofile._checks.changes"}  # a report stores `Change.detail`
+    modules = map(importlib.import_module, checks)
+    defined = {
+        kind
+        for module in modules
+        for kind in vars(module).values()
+        if isinstance(kind, type) and kind.__module__ == module.__name__
+    }
+    assert {kind.__name__ for kind in defined - words.registry.keys()} == {
+        "Case",
+        "Finding",
+        "Result",
+    }
 
 
 def test_the_device_is_passed_in():

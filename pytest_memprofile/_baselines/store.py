@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pytest_memprofile._baselines.entries import describe_change, left_at_close, measured_by_module
 from pytest_memprofile._baselines.file_format import Entries, Key, read_entries, render_entries
+from pytest_memprofile._baselines.known_faults import faults_to_store
 from pytest_memprofile._baselines.layout import file_of, is_under_root, split_id, stored_modules
 from pytest_memprofile._baselines.stale import (
     StaleEntry,
@@ -18,7 +19,6 @@ from pytest_memprofile._baselines.stale import (
     stale_in_module,
     wrong_root,
 )
-from pytest_memprofile._checks.known_faults import faults_to_store
 from pytest_memprofile._checks.limits import figures_to_store
 from pytest_memprofile._data.figures import Figures, figures_of
 from pytest_memprofile._data.profile import Profile

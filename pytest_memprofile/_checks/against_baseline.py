@@ -1,6 +1,6 @@
 """`peak`, `kv_floor`, `load_peak` and `fragmentation`: figures against their stored values."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from pytest_memprofile._checks.calls import highest_call
 from pytest_memprofile._checks.case import (
@@ -8,28 +8,58 @@ from pytest_memprofile._checks.case import (
     NOT_YET_RECORDED,
     UNFINISHED,
     Case,
-    Evidence,
     Finding,
-    message,
+    Why,
     no_baseline,
     not_measured,
 )
-from pytest_memprofile._checks.changes import change_lines, changes_in
-from pytest_memprofile._checks.evidence import CYCLE, PHASES, context_changes, largest_in
+from pytest_memprofile._checks.changes import changes_in
 from pytest_memprofile._checks.limits import allowance, token_allowance
-from pytest_memprofile._data.figures import startup_peak_phase
+from pytest_memprofile._data.figures import Figures, startup_peak_phase
 from pytest_memprofile._data.profile import PhaseName
-from pytest_memprofile._data.sizes import MiB, format_change, format_size
 
-# For each part of a peak: a short label, a headline's subject, and the phase that it comes from.
-_PARTS: dict[str, tuple[str, str, PhaseName]] = {
-    "weights_bytes": ("weights", "the weights take", "load"),
-    "buffers_bytes": ("buffers", "the buffers that start-up keeps take", "init"),
-    "startup_activation_bytes": ("profiling", "activation in the profile run is", "profile_run"),
-    "sampler_warm_up_bytes": ("sampler", "the sampler's warm-up takes", "sampler_warm_up"),
-    "requests_activation_bytes": ("requests", "activation during requests is", "requests"),
-    "requests_kept_bytes": ("retained", "what requests leave in the instance takes", "requests"),
+# The parts of a peak, each with the phase that it comes from.
+PARTS: dict[str, PhaseName] = {
+    "weights_bytes": "load",
+    "buffers_bytes": "init",
+    "startup_activation_bytes": "profile_run",
+    "sampler_warm_up_bytes": "sampler_warm_up",
+    "requests_activation_bytes": "requests",
+    "requests_kept_bytes": "requests",
 }
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    figure: str  # a field of `Figures`
+    phase: PhaseName
+    size: int
+    stored: int | None = None
+    is_unproven_gain: bool = False
+
+
+@dataclass(frozen=True)
+class PeakAndCall:
+    """Two failures, at different lines."""
+
+    of_phases: Finding
+    of_call: Finding
+
+
+@dataclass(frozen=True)
+class KvBytes:
+    size: int
+    stored: Figures | None = None
+    floor: int = 0
+
+
+@dataclass(frozen=True)
+class KvTokens:
+    size: int
+    tokens: int
+    stored_size: int
+    stored_tokens: int
+    floor: int  # in tokens
 
 
 def peak(case: Case) -> Finding:
@@ -37,7 +67,7 @@ def peak(case: Case) -> Finding:
         return UNFINISHED
     call = highest_call(case)
     if not case.profile.is_instance:
-        return call or not_measured("there is no baseline")
+        return call or not_measured(Why.NO_BASELINE)
     whole = _peak_of_phases(case)
     if call is None or call.status != "fail":
         return whole
@@ -47,8 +77,7 @@ def peak(case: Case) -> Finding:
     named = {change.name for change in whole.changes}
     if all(change.name in named for change in call.changes if change.line):
         return whole
-    text = message(whole.message, [("also", call.headline)]) + call.evidence
-    return replace(whole, message=text, changes=(*whole.changes, *call.changes))
+    return replace(whole, grounds=PeakAndCall(whole, call), changes=(*whole.changes, *call.changes))
 
 
 def _peak_of_phases(case: Case) -> Finding:
@@ -58,23 +87,17 @@ def _peak_of_phases(case: Case) -> Finding:
         "startup_peak_bytes": highest.name if highest else "load",
         "requests_peak_bytes": "requests",
     }
-    aside = ", KV cache aside," if profile.kv_cache_bytes else ""
-    held = {name: (f"the peak {PHASES[phase]}{aside} is", phase) for name, phase in peaks.items()}
-    if case.baseline:
-        stored = (name for name in _PARTS if getattr(case.baseline, name) is not None)
-        held |= {name: _PARTS[name][1:] for name in stored}
-        buffers = case.figures.buffers_bytes or 0, case.baseline.buffers_bytes or 0
-        if "buffers_bytes" in held and min(buffers) < 0:
-            net = "the buffers that start-up keeps, less what it frees of what loading left, take"
-            held["buffers_bytes"] = net, "init"
+    parts = {
+        name: of for name, of in PARTS.items() if getattr(case.baseline, name, None) is not None
+    }
     findings = {
-        name: _hold_peak(case, name, subject, phase)
-        for name, (subject, phase) in held.items()
+        name: _ceiling(case, name, phase)
+        for name, phase in (peaks | parts).items()
         if getattr(case.figures, name) is not None
         if profile.first_test or phase == "requests"
     }
     if not findings:
-        return not_measured("the test made no request")
+        return not_measured(Why.NO_REQUEST)
 
     def severity(name: str) -> tuple[object, ...]:
         found = findings[name]
@@ -88,73 +111,43 @@ def _peak_of_phases(case: Case) -> Finding:
     return findings[max(findings, key=severity)]
 
 
-def _hold_peak(case: Case, figure: str, subject: str, phase: PhaseName) -> Finding:
-    evidence = list(largest_in(case.profile, phase))
-    if case.by_place:
-        # The changes take the place of the largest allocations.
-        remarks = (line for line in evidence if line in CYCLE or line[0] == "when")
-        evidence = [*_parts_changed(case, but=figure), *remarks]
-    else:
-        evidence = [*_change(case, "weights", "weights_bytes"), *evidence]
-    return _ceiling(case, subject, figure, evidence)
-
-
 def load_peak(case: Case) -> Finding:
     if case.figures.load_overshoot_bytes is None:
-        return not_measured("the instance was not loaded under the gate")
+        return not_measured(Why.NOT_LOADED)
     if case.profile.raised:
         return UNFINISHED
     if not case.profile.first_test:
         return JUDGED_EARLIER
-    evidence = [
-        *(() if case.by_place else largest_in(case.profile, "load")),
-        ("fix", "convert one tensor at a time, and free each original as you go"),
-    ]
-    subject = "above the weights that stay, loading briefly takes"
-    found, loader = _ceiling(case, subject, "load_overshoot_bytes", evidence), case.profile.loader
+    found, loader = _ceiling(case, "load_overshoot_bytes", "load"), case.profile.loader
     if loader and loader.skipped and found.status == "pass" and not found.gained:
-        why = f"the model's own load_weights did not run: {loader.skipped}"
-        return not_measured(f"{why}; the rest of loading is within its baseline")
+        return not_measured(Why.LOADER_SKIPPED)
     return found
 
 
 def fragmentation(case: Case) -> Finding:
     if case.figures.fragmentation_bytes is None:
-        return not_measured("the generic device has no caching allocator, so nothing fragments")
+        return not_measured(Why.NO_CACHING_ALLOCATOR)
     if case.profile.raised:
         return UNFINISHED
-    evidence = [("fix", "reuse buffers of a few sizes, or turn on expandable_segments")]
-    subject = "above what is allocated, the allocator reserves"
-    return _ceiling(case, subject, "fragmentation_bytes", evidence)
+    return _ceiling(case, "fragmentation_bytes", "requests")
 
 
 def kv_floor(case: Case) -> Finding:
     cache, stored = case.figures.kv_cache_bytes, case.baseline
     if cache is None:
-        return not_measured("the instance has no KV cache")
+        return not_measured(Why.NO_KV_CACHE)
     if not case.profile.first_test:
         return JUDGED_EARLIER
     if stored is None or stored.kv_cache_bytes is None:
-        return no_baseline(f"the KV cache is {format_size(cache)}", cache)
-    before = stored.kv_cache_bytes
-    floor = before - allowance("kv_cache_bytes", stored, case.profile, case.policy)
-    against = _against(before, floor, "floor")
+        return no_baseline(KvBytes(cache), cache)
+    floor = stored.kv_cache_bytes - allowance("kv_cache_bytes", stored, case.profile, case.policy)
+    grounds = KvBytes(cache, stored, floor)
     if cache >= floor:
-        passed = Finding("pass", f"the KV cache is {format_size(cache)} ({against})", cache, floor)
-        return _too_few_tokens(case, cache) or passed
-    headline = (
-        f"the KV cache shrank by {format_size(before - cache)} to {format_size(cache)} ({against})"
-    )
-    evidence = list(_change(case, "budget", "budget_bytes"))
-    if stored.kv_cache_tokens and (tokens := case.figures.kv_cache_tokens) is not None:
-        evidence.append(("tokens", f"{stored.kv_cache_tokens:,} → {tokens:,}"))
-    evidence += _change(case, "weights", "weights_bytes")
-    evidence += _change(case, "start-up", "startup_peak_bytes")
-    has_rise = (case.figures.startup_peak_bytes or 0) > (stored.startup_peak_bytes or before)
+        return _too_few_tokens(case, cache) or Finding("pass", grounds, cache, floor)
+    before = stored.startup_peak_bytes or stored.kv_cache_bytes
+    has_rise = (case.figures.startup_peak_bytes or 0) > before
     changes = changes_in(case, "startup_peak_bytes") if has_rise else ()
-    evidence += [*change_lines(changes, case.profile), *context_changes(case)]
-    text = message(headline, evidence)
-    return Finding("fail", text, cache, floor, needs_baseline=True, changes=changes)
+    return Finding("fail", grounds, cache, floor, needs_baseline=True, changes=changes)
 
 
 def _too_few_tokens(case: Case, cache: int) -> Finding | None:
@@ -165,45 +158,26 @@ def _too_few_tokens(case: Case, cache: int) -> Finding | None:
     floor = before - token_allowance(stored, case.profile, case.policy)
     if tokens >= floor:
         return None
-    headline = (
-        f"the KV cache holds {before - tokens:,} fewer tokens: {tokens:,} in {format_size(cache)} "
-        f"(baseline {before:,}, floor {floor:,})"
-    )
-    largest = made.largest[:1] if (made := case.profile.phase("kv_cache")) else ()
-    was, now = (stored.kv_cache_bytes or 0) / before, cache / max(tokens, 1)
-    evidence = [
-        ("per token", f"{format_size(was)} → {format_size(now)}"),
-        *(("cache", f"allocated at {kept.line}") for kept in largest if kept.line),
-        *context_changes(case),
-        ("fix", "look at the cache's dtype, its page size and its padding"),
-    ]
+    grounds = KvTokens(cache, tokens, stored.kv_cache_bytes or 0, before, floor)
     # The floor is given in bytes too: what that many tokens would take now.
-    return Finding("fail", message(headline, evidence), cache, round(floor * now), True)
+    in_bytes = round(floor * cache / max(tokens, 1))
+    return Finding("fail", grounds, cache, in_bytes, needs_baseline=True)
 
 
-def _ceiling(case: Case, subject: str, figure: str, evidence: Evidence) -> Finding:
-    measured = getattr(case.figures, figure)
-    headline = f"{subject} {format_size(measured)}"
-    if case.baseline is None or (stored := getattr(case.baseline, figure)) is None:
-        is_too_old = case.is_not_yet_recorded(figure)
-        return NOT_YET_RECORDED if is_too_old else no_baseline(headline, measured)
+def _ceiling(case: Case, figure: str, phase: PhaseName) -> Finding:
+    size, stored = getattr(case.figures, figure), getattr(case.baseline, figure, None)
+    grounds = Ceiling(figure, phase, size, stored)
+    if case.baseline is None or stored is None:
+        return NOT_YET_RECORDED if case.is_not_yet_recorded(figure) else no_baseline(grounds, size)
     slack = allowance(figure, case.baseline, case.profile, case.policy)
-    allowed, rise = stored + slack, measured - stored
-    against = _against(stored, allowed, "allowed")
+    allowed, rise = stored + slack, size - stored
     if abs(rise) <= slack:
-        return Finding("pass", f"{headline} ({against})", measured, allowed)
-    changes = () if figure == "fragmentation_bytes" else changes_in(case, figure)
-    listed = [*change_lines(changes, case.profile), *context_changes(case)]
+        return Finding("pass", grounds, size, allowed)
     if rise < 0 and _is_unproven_gain(case, figure):
-        unproven = "a gain only if requests need less too, which its limits would show"
-        return Finding(
-            "pass", f"{headline}, down by {format_size(-rise)}: {unproven}", measured, allowed
-        )
-    if rise < 0:
-        text = message(f"{headline}, down by {format_size(-rise)} ({against})", listed)
-        return Finding("pass", text, measured, allowed, True, changes=changes, gained=-rise)
-    text = message(f"{headline}, up by {format_size(rise)} ({against})", [*listed, *evidence])
-    return Finding("fail", text, measured, allowed, needs_baseline=True, changes=changes)
+        return Finding("pass", replace(grounds, is_unproven_gain=True), size, allowed)
+    changes = () if figure == "fragmentation_bytes" else changes_in(case, figure)
+    moved = Finding("fail", grounds, size, allowed, needs_baseline=True, changes=changes)
+    return moved if rise > 0 else replace(moved, status="pass", gained=-rise)
 
 
 def _is_unproven_gain(case: Case, figure: str) -> bool:
@@ -214,25 +188,3 @@ def _is_unproven_gain(case: Case, figure: str) -> bool:
     slack = allowance("startup_activation_bytes", stored, case.profile, case.policy)
     fall = (stored.startup_activation_bytes or 0) - (now.startup_activation_bytes or 0)
     return fall > slack and case.profile.sizing is not None and not (stored.limits and now.limits)
-
-
-def _against(stored: int, limit: int, label: str) -> str:
-    """A limit that would round to the baseline is given as its difference from that."""
-    is_alike = limit != stored and format_size(limit) == format_size(stored)
-    shown = format_change(limit - stored) if is_alike else format_size(limit)
-    return f"baseline {format_size(stored)}, {label} {shown}"
-
-
-def _parts_changed(case: Case, *, but: str) -> Evidence:
-    for figure, (label, _, phase) in _PARTS.items():
-        if figure != but and (case.profile.first_test or phase == "requests"):
-            yield from _change(case, label, figure, at_least=MiB)
-
-
-def _change(case: Case, label: str, figure: str, *, at_least: int = 0) -> Evidence:
-    before, now = getattr(case.baseline, figure, None), getattr(case.figures, figure)
-    if before is None or now is None or abs(now - before) < at_least:
-        return []
-    if not at_least and format_size(before) == format_size(now):
-        return []
-    return [(label, f"{format_size(before)} → {format_size(now)} ({format_change(now - before)})")]

@@ -1,15 +1,23 @@
 """The part of `peak` that holds each method's highest call."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from pytest_memprofile._checks.case import NOT_YET_RECORDED, Case, Finding, message
-from pytest_memprofile._checks.changes import change_lines, changes_between
-from pytest_memprofile._checks.evidence import context_changes
+from pytest_memprofile._checks.case import (
+    NOT_YET_RECORDED,
+    Case,
+    Finding,
+)
+from pytest_memprofile._checks.changes import changes_between
 from pytest_memprofile._checks.limits import call_allowance
 from pytest_memprofile._data.figures import COMPILE_CACHE, Figures, phases_as_calls
 from pytest_memprofile._data.places import Place
 from pytest_memprofile._data.profile import REST_OF_PROCESS, Call, Profile
-from pytest_memprofile._data.sizes import format_size
+
+
+@dataclass(frozen=True)
+class HighestCall:
+    call: Call
+    stored: int
 
 
 def highest_call(case: Case) -> Finding | None:
@@ -36,13 +44,9 @@ def _hold(case: Case, stored: Figures, call: Call) -> Finding:
     was, size = sum(before.values()), call.peak_bytes
     allowed = was + call_allowance(was, profile, case.policy)
     allowed += stored.explained.get("calls", 0)
-    if profile.engine == "test":
-        headline = f"outside its instances, the test takes {format_size(size)}"
-    else:
-        headline = f"{call.name if profile.is_instance else profile.name} takes {format_size(size)}"
+    grounds = HighestCall(call, was)
     if call.least_bytes <= allowed:
-        text = f"{headline} (baseline {format_size(was)})"
-        return Finding("pass", text, call.least_bytes, allowed)
+        return Finding("pass", grounds, call.least_bytes, allowed)
     known = replace(stored, places={**(stored.places or {}), **stored.calls})
     changes = changes_between(
         replace(case, baseline=known, figures=replace(case.figures, places={})),
@@ -51,13 +55,7 @@ def _hold(case: Case, stored: Figures, call: Call) -> Finding:
         size - was,
         profile.places or {} if call.name == REST_OF_PROCESS else _without_holders(profile),
     )
-    evidence = [
-        *change_lines(changes, replace(profile, kv_cache_tokens=None)),
-        *context_changes(case),
-    ]
-    headline = f"{headline}, up by {format_size(size - was)} (baseline {format_size(was)})"
-    text = message(headline, evidence)
-    return Finding("fail", text, call.least_bytes, allowed, needs_baseline=True, changes=changes)
+    return Finding("fail", grounds, call.least_bytes, allowed, needs_baseline=True, changes=changes)
 
 
 def _without_holders(profile: Profile) -> dict[str, Place]:

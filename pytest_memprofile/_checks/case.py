@@ -1,16 +1,47 @@
 """What a check is given, and what it answers."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from enum import Enum, auto
 
 from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import Figures
-from pytest_memprofile._data.places import Change
+from pytest_memprofile._data.places import Change, Line
 from pytest_memprofile._data.policy import Policy, Tolerance
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import Status
 
-Evidence = Iterable[tuple[str, str]]  # a label and its text, for each line under the headline
+
+class Why(Enum):
+    """A check measured nothing."""
+
+    TURNED_OFF = auto()
+    UNFINISHED = auto()
+    JUDGED_EARLIER = auto()
+    NOT_YET_RECORDED = auto()
+    NO_BASELINE = auto()
+    OLDER_REPORT = auto()
+    NOT_LOADED = auto()
+    LOADER_SKIPPED = auto()
+    NO_CACHING_ALLOCATOR = auto()
+    NO_FRACTION = auto()
+    NO_PROFILE_RUN = auto()
+    NOT_SIZED = auto()
+    NO_KV_CACHE = auto()
+    KV_CACHE_NOT_MADE = auto()
+    KV_CACHE_STATED = auto()
+    NO_REQUEST = auto()
+    TOO_FEW_REQUESTS = auto()
+    NO_LAYERS = auto()
+    COMPILED_LAYERS = auto()
+    NO_WORKLOAD = auto()
+    WORKLOAD_DUE = auto()
+    WORKLOAD_LEFT_OUT = auto()
+    JUDGED_WITH_RANK_0 = auto()
+    HOST_NOT_COUNTED = auto()
+    ALONE_ON_DEVICE = auto()
+    ONE_DEVICE = auto()
+    NOT_CLOSED = auto()
+    NOT_PUT_TO_SLEEP = auto()
 
 
 @dataclass(frozen=True)
@@ -33,7 +64,7 @@ class Case:
 @dataclass(frozen=True)
 class Finding:
     status: Status
-    message: str
+    grounds: object  # a dataclass of the check's own, or a `Why`
     measured: int | None = None
     allowed: int | None = None
     needs_baseline: bool = False
@@ -42,33 +73,17 @@ class Finding:
     gained: int = 0
     fault: Fault | None = None  # of a failure that no baseline can mend
     hidden: tuple["Finding", ...] = ()  # the check's other failures, shown once this one is known
-
-    @property
-    def headline(self) -> str:
-        return self.message.partition("\n")[0]
-
-    @property
-    def evidence(self) -> str:
-        return self.message.removeprefix(self.headline)
+    line: Line | None = None  # at fault, where no change names one
 
 
-def message(headline: str, evidence: Evidence = ()) -> str:
-    return "\n".join([headline, *(f"  {label:<9} {text}" for label, text in evidence)])
+def not_measured(why: Why) -> Finding:
+    return Finding("not_measured", why)
 
 
-def not_measured(reason: str) -> Finding:
-    return Finding("not_measured", reason)
+def no_baseline(grounds: object, measured: int) -> Finding:
+    return Finding("fail", grounds, measured, needs_baseline=True, baseline_missing=True)
 
 
-def only_a_warning(finding: Finding, why: str) -> Finding:
-    return replace(finding, status="warn", message=message(finding.message, [("note", why)]))
-
-
-def no_baseline(headline: str, measured: int, evidence: Evidence = ()) -> Finding:
-    text = message(f"{headline}, with no baseline to hold it to", evidence)
-    return Finding("fail", text, measured, needs_baseline=True, baseline_missing=True)
-
-
-UNFINISHED = not_measured("start-up did not finish")
-JUDGED_EARLIER = not_measured("start-up was judged with the first test that used this engine")
-NOT_YET_RECORDED = not_measured("its baseline is older than this check; an update records it")
+UNFINISHED = not_measured(Why.UNFINISHED)
+JUDGED_EARLIER = not_measured(Why.JUDGED_EARLIER)
+NOT_YET_RECORDED = not_measured(Why.NOT_YET_RECORDED)

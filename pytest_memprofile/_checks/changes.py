@@ -1,9 +1,9 @@
 """Explains the difference between a figure and its baseline, place by place."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
-from pytest_memprofile._checks.case import Case, Evidence
+from pytest_memprofile._checks.case import Case
 from pytest_memprofile._data.matching import NEGLIGIBLE, match, unchanged_as_stored
 from pytest_memprofile._data.places import (
     OUTSIDE_TORCH,
@@ -12,15 +12,11 @@ from pytest_memprofile._data.places import (
     Kind,
     Place,
     Sizes,
-    beyond_the_largest,
 )
-from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.sections import LARGEST_BLOCK, Sections, places_in
-from pytest_memprofile._data.sizes import format_change, format_size
+from pytest_memprofile._data.sizes import format_size
 
-_COST_NOTHING = ("net", "now at peak", "now off peak")
 _REST = "in places too small to name, or with no line"
-_WHERE_LISTED = "the JSON and HTML reports list them all"
 _OUTSIDE_TORCH = "such as HCCL's or NCCL's buffers, of which each new process group has its own"
 _WHY_NO_LINE = "allocations under 256 KiB have none; on CUDA and NPU, nor do those of late calls"
 
@@ -92,33 +88,3 @@ def _change(
         else:
             details.append(f"called from {place.caller}")
     return Change(name, kind, size, line, "; ".join(details) or None)
-
-
-def change_lines(changes: Sequence[Change], profile: Profile) -> Evidence:
-    """The largest, then a count of the others. The lines add up as the changes do."""
-    others = beyond_the_largest(changes)
-    left_out = set(others)
-    shown = [change for change in changes if change not in left_out]
-    width = max((len(change.kind) for change in shown), default=0)
-
-    def lines(change: Change) -> Evidence:
-        where = change.line or change.name
-        yield format_change(change.change_bytes), f"{change.kind:<{width}}  {where}"
-        for detail in _details(change, profile):
-            yield "", f"{'':<{width}}  {detail}"
-
-    yield from (line for change in shown if change.kind != "net" for line in lines(change))
-    for verb, sign in (("rose", 1), ("fell", -1)):
-        if sizes := [change.change_bytes for change in others if sign * change.change_bytes > 0]:
-            count = f"{len(sizes):,} more {'places' if len(sizes) > 1 else 'place'}"
-            yield format_change(sum(sizes)), f"in {count} that {verb}; {_WHERE_LISTED}"
-    yield from (line for change in shown if change.kind == "net" for line in lines(change))
-
-
-def _details(change: Change, profile: Profile) -> Iterator[str]:
-    if change.detail:
-        yield change.detail
-    if profile.kv_cache_tokens and profile.kv_cache_bytes and change.kind not in _COST_NOTHING:
-        tokens = round(change.change_bytes * profile.kv_cache_tokens / profile.kv_cache_bytes)
-        if tokens:
-            yield f"{'costs' if tokens > 0 else 'frees'} the room of {abs(tokens):,} KV tokens"

@@ -1,24 +1,31 @@
 """`host`: the host memory that an instance holds, against its stored figures."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from pytest_memprofile._checks.case import (
     NOT_YET_RECORDED,
     UNFINISHED,
     Case,
     Finding,
-    message,
+    Why,
     no_baseline,
     not_measured,
 )
-from pytest_memprofile._checks.evidence import context_changes
 from pytest_memprofile._data.host import TOTALS, Rise, moments_of, rises, stored_at
 from pytest_memprofile._data.matching import NEGLIGIBLE
 from pytest_memprofile._data.places import Change
 from pytest_memprofile._data.profile import HostMemory
-from pytest_memprofile._data.sizes import format_change, format_size
 
-_SHOWN = 6  # holders, and lines of each
+
+@dataclass(frozen=True)
+class HostSteady:
+    size: int  # its highest rise; with no baseline, the most that it holds
+
+
+@dataclass(frozen=True)
+class HostRose:
+    rises: list[tuple[str, Rise]]  # with their moments; the first is at fault
+    memory: HostMemory  # at the first's moment
 
 
 def host(case: Case) -> Finding:
@@ -26,11 +33,11 @@ def host(case: Case) -> Finding:
     if profile.raised:
         return UNFINISHED
     if not (moments := dict(moments_of(profile))):
-        return not_measured("its host memory was not counted")
+        return not_measured(Why.HOST_NOT_COUNTED)
     if case.baseline is None:
         most = max(sum(_of_holders(memory)) for memory in moments.values())
-        unheld = no_baseline(f"{profile.name} holds {format_size(most)} of host buffers", most)
-        return unheld if most > case.tolerance.of(0) else not_measured("there is no baseline")
+        unheld = no_baseline(HostSteady(most), most)
+        return unheld if most > case.tolerance.of(0) else not_measured(Why.NO_BASELINE)
     if case.baseline.host is None:
         return NOT_YET_RECORDED
     found = [
@@ -45,22 +52,21 @@ def host(case: Case) -> Finding:
     )
     if not over:
         _, rise = max(found, key=lambda pair: pair[1].size / (pair[1].allowed + 1))
-        text = f"host memory is up by {format_size(rise.size)} at most"
-        return Finding("pass", f"{text} (allowed {format_size(rise.allowed)})", *rise[:2])
-    first = _failure(case, *over[0], moments[over[0][0]])
+        return Finding("pass", HostSteady(rise.size), rise.size, rise.allowed)
     changes = {
         change: None
         for moment, rise in over
         for name in rise.names
-        for change in _lines(moments[moment], name, rise)
+        for change in lines_of(moments[moment], name, rise)
     }
-    others = [("also", f"{format_change(rise.size)} {_where(at, rise)}") for at, rise in over[1:]]
-    fix = "fix", "free it, or record it if it is meant to stay"
-    text = message(first.message, [*others, *context_changes(case), fix])
-    return replace(first, message=text, changes=tuple(changes))
+    moment, rise = over[0]
+    grounds = HostRose(over, moments[moment])
+    return Finding(
+        "fail", grounds, rise.size, rise.allowed, needs_baseline=True, changes=tuple(changes)
+    )
 
 
-def _lines(memory: HostMemory, holder: str, rise: Rise) -> list[Change]:
+def lines_of(memory: HostMemory, holder: str, rise: Rise) -> list[Change]:
     """A baseline has a holder's total alone, so any of its lines may be the one that grew."""
     most = rise.names[holder]
     lines = memory.lines.get(holder, ()) if most >= NEGLIGIBLE else ()
@@ -69,25 +75,3 @@ def _lines(memory: HostMemory, holder: str, rise: Rise) -> list[Change]:
 
 def _of_holders(memory: HostMemory) -> list[int]:
     return [size for name, size in memory.added.items() if name not in TOTALS and size > 0]
-
-
-def _where(moment: str, rise: Rise) -> str:
-    return f"{moment}: {max(rise.names, key=rise.names.__getitem__)}"
-
-
-def _failure(case: Case, moment: str, rise: Rise, memory: HostMemory) -> Finding:
-    headline = (
-        f"{case.profile.name} holds {format_size(rise.size)} more host memory {moment} "
-        f"(allowed {format_size(rise.allowed)})"
-    )
-    largest = sorted(rise.names.items(), key=lambda item: -item[1])
-    evidence = []
-    for name, size in largest[:_SHOWN]:
-        evidence.append((format_change(size), f"{'in' if name in TOTALS else 'held by'} {name}"))
-        lines = _lines(memory, name, rise)
-        evidence += [("", f"  allocated at {each.line}") for each in lines[:_SHOWN]]
-        if more := len(lines[_SHOWN:]):
-            evidence.append(("", f"  and at {more} more; the JSON and HTML reports list them all"))
-    if rest := [size for _, size in largest[_SHOWN:]]:
-        evidence.append((format_change(sum(rest)), f"held by {len(rest)} more"))
-    return Finding("fail", message(headline, evidence), rise.size, rise.allowed, True)

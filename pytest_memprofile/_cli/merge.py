@@ -8,7 +8,6 @@ from pathlib import Path
 
 from pytest_memprofile._baselines import BaselineStore, recordable
 from pytest_memprofile._baselines.unrecorded import why_not_recorded
-from pytest_memprofile._checks.known_faults import accepted
 from pytest_memprofile._cli.inputs import read_all
 from pytest_memprofile._cli.outputs import STDOUT, save
 from pytest_memprofile._data.faults import parse_reason
@@ -17,6 +16,7 @@ from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._printable import log_line
 from pytest_memprofile._reports.digest import plural
 from pytest_memprofile._stored_files import within_memory
+from pytest_memprofile._verdicts.known_faults import accepted
 
 
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import Figures
-from pytest_memprofile._data.places import Change, Sizes
+from pytest_memprofile._data.places import Change, Line, Sizes
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Profile, instance_key
 
@@ -35,6 +35,7 @@ class Verdict:
     allowed_bytes: int | None = None
     needs_baseline: bool = False  # recording a new baseline would fix it, or lock in its gain
     changes: tuple[Change, ...] = ()  # against the baseline, largest first
+    line: Line | None = None  # at fault, where no change names one
     gained_bytes: int = 0  # by how much a figure fell, where that is beyond its tolerance
     caused_by: str | None = None  # the check whose failure explains this one
     faults: tuple[Fault, ...] = ()  # what accepting it stores; with `pass`, those that are gone

@@ -2,7 +2,6 @@
 
 import posixpath
 
-from pytest_memprofile._data.places import Line
 from pytest_memprofile._data.report import Report
 from pytest_memprofile._printable import printable
 from pytest_memprofile._reports.digest import Digest, Finding, plural, verdict_lines
@@ -35,7 +34,8 @@ def annotations(report: Report, root_prefix: str = "") -> list[str]:
 def _annotation(level: str, finding: Finding, root_prefix: str) -> str:
     record, verdict = finding.record, finding.verdict
     place = {}
-    line = _allocating_line(finding)
+    # Only the largest change: a smaller one in the repository is not what failed.
+    line = verdict.changes[0].line if verdict.changes else verdict.line
     if line and line.repository_path:
         place = {"file": line.repository_path, "line": str(line.number)}
     elif record.path:
@@ -45,17 +45,6 @@ def _annotation(level: str, finding: Finding, root_prefix: str) -> str:
     title = f"memprofile {verdict.check}: {verdict.instance_key}".removesuffix(": ")[:200]
     lines = [*verdict_lines(verdict), f"in {printable(record.id)}"]
     return _command(level, lines, **place, title=title)
-
-
-def _allocating_line(finding: Finding) -> Line | None:
-    """Only the largest: a smaller one in the repository is not what failed."""
-    verdict = finding.verdict
-    if verdict.check == "request_leak" and "more device memory after" in verdict.headline:
-        for profile in finding.record.instances:
-            if profile.key == verdict.instance_key and profile.requests:
-                kept = profile.requests.kept_on_device
-                return kept[0].place.line if kept and kept[0].place else None
-    return verdict.changes[0].line if verdict.changes else None
 
 
 def _command(level: str, lines: list[str], **properties: str) -> str:

@@ -3,10 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from pytest_memprofile._checks import judge
-from pytest_memprofile._checks.known_faults import accepted, excused
-from pytest_memprofile._checks.unfinished import OUT_OF_MEMORY, refused_before_skip, stopped_early
-from pytest_memprofile._checks.unmeasured import vanished_instance, with_unmeasured
 from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import SHARED, Figures, figures_of
 from pytest_memprofile._data.first_use import as_held
@@ -28,6 +24,10 @@ from pytest_memprofile._revisions.renames import (
     former_tests,
     with_new_stack_paths,
 )
+from pytest_memprofile._verdicts import judge
+from pytest_memprofile._verdicts.known_faults import accepted, excused
+from pytest_memprofile._verdicts.unfinished import OUT_OF_MEMORY, refused_before_skip, stopped_early
+from pytest_memprofile._verdicts.unmeasured import vanished_instance, with_unmeasured
 
 _IN_BASE = "the base has it too"
 

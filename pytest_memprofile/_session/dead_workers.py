@@ -3,10 +3,10 @@
 import signal
 from collections.abc import Sequence
 
-from pytest_memprofile._checks.case import message
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import Verdict
 from pytest_memprofile._processes import deaths
+from pytest_memprofile._reports.wording import message
 from pytest_memprofile._session.records import run_error
 
 _CHECK = "worker"

@@ -15,7 +15,6 @@ import msgspec
 import pytest
 
 from pytest_memprofile._baselines import BaselineStore
-from pytest_memprofile._checks.unfinished import refused_before_skip
 from pytest_memprofile._data.messages import Reading
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.report import NOT_SIMULATED, SKIP, TestRecord
@@ -36,6 +35,7 @@ from pytest_memprofile._session.run_environment import RunEnvironment, excluded_
 from pytest_memprofile._session.settings import Settings
 from pytest_memprofile._session.sharing import Use
 from pytest_memprofile._simulation import refusals
+from pytest_memprofile._verdicts.unfinished import refused_before_skip
 
 _Wrapper = Generator[None, Any, Any]
 

@@ -6,13 +6,14 @@ The workload comes after the engine's last request, by when those tests have bee
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pytest_memprofile._checks import OF_WORKLOAD, judge
+from pytest_memprofile._checks import OF_WORKLOAD
 from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import Figures
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import SERVING, Profile, Workload
 from pytest_memprofile._data.report import TestRecord, Verdict
 from pytest_memprofile._data.steps import EVERY_LIMIT
+from pytest_memprofile._verdicts import judge
 
 _ENDED_FIRST = {EVERY_LIMIT: "the engine ended, or was dropped, before the gate could act"}
 

@@ -8,16 +8,6 @@ from pytest_memprofile._backends import cards_of
 from pytest_memprofile._baselines import BaselineStore
 from pytest_memprofile._baselines.file_format import Entries, Key
 from pytest_memprofile._baselines.layout import split_id
-from pytest_memprofile._checks import judge
-from pytest_memprofile._checks.case import message
-from pytest_memprofile._checks.known_faults import accepted
-from pytest_memprofile._checks.unfinished import stopped_early
-from pytest_memprofile._checks.unmeasured import (
-    overruled,
-    unmeasured_limit,
-    vanished_instance,
-    with_unmeasured,
-)
 from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.figures import SHARED, Figures
 from pytest_memprofile._data.first_use import as_held
@@ -34,6 +24,7 @@ from pytest_memprofile._data.report import TestRecord, Verdict
 from pytest_memprofile._data.upgrade import is_format_1, may_lack_entry
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._reports.wording import message
 from pytest_memprofile._session.collection import Collection
 from pytest_memprofile._session.late_workloads import LateWorkload, Terms, judged
 from pytest_memprofile._session.naming import named
@@ -42,6 +33,15 @@ from pytest_memprofile._session.policies import MarkerOptions
 from pytest_memprofile._session.settings import Settings
 from pytest_memprofile._session.sharing import Use, with_set_up
 from pytest_memprofile._session.warning_filters import filtered
+from pytest_memprofile._verdicts import judge
+from pytest_memprofile._verdicts.known_faults import accepted
+from pytest_memprofile._verdicts.unfinished import stopped_early
+from pytest_memprofile._verdicts.unmeasured import (
+    overruled,
+    unmeasured_limit,
+    vanished_instance,
+    with_unmeasured,
+)
 
 
 class Records:

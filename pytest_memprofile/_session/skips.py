@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from pytest_memprofile._baselines import BaselineStore
 from pytest_memprofile._baselines.unrecorded import BY_CHOICE
-from pytest_memprofile._checks.unfinished import work_left_out
 from pytest_memprofile._data.report import TestRecord, Uncompared
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._session.outcomes import Outcomes
+from pytest_memprofile._verdicts.unfinished import work_left_out
 
 
 def skipped_with_baselines(

@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from pytest_memprofile._checks.case import message
 from pytest_memprofile._data.report import Verdict
 from pytest_memprofile._errors import BaselineWarning, CheckWarning, MemprofileWarning
+from pytest_memprofile._reports.wording import message
 
 
 def filtered(verdicts: Iterable[Verdict]) -> Iterator[Verdict]:

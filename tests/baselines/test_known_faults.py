@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_memprofile._checks import judge
-from pytest_memprofile._checks.known_faults import accepted, faults_to_store
+from pytest_memprofile._baselines.known_faults import faults_to_store
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Requests, Sleep, Stray, Teardown
 from pytest_memprofile._data.sizes import MiB
+from pytest_memprofile._verdicts import judge
+from pytest_memprofile._verdicts.known_faults import accepted
 from tests.reports.samples import encoder, engine
 
 SUITE = """

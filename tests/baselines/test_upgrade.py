@@ -6,14 +6,15 @@ from dataclasses import replace
 import pytest
 
 from pytest_memprofile._baselines.file_format import read_entries
-from pytest_memprofile._checks import judge
-from pytest_memprofile._checks.case import NOT_YET_RECORDED
-from pytest_memprofile._checks.unmeasured import with_unmeasured
+from pytest_memprofile._checks.case import Why
 from pytest_memprofile._data.figures import TABLES, Figures, figures_of
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Phase, Stack
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._data.upgrade import upgraded
+from pytest_memprofile._reports.wording.not_measured import REASONS
+from pytest_memprofile._verdicts import judge
+from pytest_memprofile._verdicts.unmeasured import with_unmeasured
 from tests.checks.profiles import engine
 from tests.project import ROOT
 
@@ -99,7 +100,7 @@ def test_format_1_passes_an_unchanged_test_and_holds_the_figures_that_it_has(cas
     objections, listed = gate(unchanged, stored)
     assert objections == set()
     assert lacking in listed
-    assert listed.endswith(NOT_YET_RECORDED.message)
+    assert listed.endswith(REASONS[Why.NOT_YET_RECORDED])
     assert gate(grown, stored)[0] == {("peak", "fail")}
 
 
@@ -126,7 +127,7 @@ def test_format_2_lacks_the_samplers_warm_up():
     objections, listed = gate(profile, as_format_2(figures_of(profile)))
     assert (objections, listed) == (
         set(),
-        f"sampler_warm_up_bytes, refused_bytes: {NOT_YET_RECORDED.message}",
+        f"sampler_warm_up_bytes, refused_bytes: {REASONS[Why.NOT_YET_RECORDED]}",
     )
 
 

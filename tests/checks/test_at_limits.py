@@ -7,7 +7,6 @@ import pytest
 from pytest_memprofile._baselines.file_format import Key, read_entries, render_entries
 from pytest_memprofile._baselines.merging_figures import merge_figures
 from pytest_memprofile._baselines.three_way import Unknowable
-from pytest_memprofile._checks import judge
 from pytest_memprofile._checks.limits import figures_to_store
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.policy import Policy
@@ -15,6 +14,7 @@ from pytest_memprofile._data.profile import Phase, Requests, Sizing, Workload
 from pytest_memprofile._data.report import TestRecord
 from pytest_memprofile._data.sizes import GiB, KiB, MiB
 from pytest_memprofile._reports.protected import protected
+from pytest_memprofile._verdicts import judge
 from tests.checks.profiles import ACTIVATION, CACHE, WEIGHTS, engine, phases, workload
 
 OWN = WEIGHTS + ACTIVATION

@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 
 from pytest_memprofile._baselines.file_format import Key, read_entries, render_entries
-from pytest_memprofile._checks import judge
 from pytest_memprofile._checks.limits import figures_to_store
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.places import Line, Place
@@ -17,6 +16,7 @@ from pytest_memprofile._data.sizes import GiB, KiB, MiB
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._reports import render
 from pytest_memprofile._reports.terminal import failure_text
+from pytest_memprofile._verdicts import judge
 from tests.checks.profiles import ACTIVATION, BUDGET, WEIGHTS, engine
 from tests.reports.samples import record, report
 

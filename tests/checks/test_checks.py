@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_memprofile._checks import CHECKS, judge
+from pytest_memprofile._checks import CHECKS
 from pytest_memprofile._checks.limits import DEFAULTS, figures_to_store
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.policy import Policy, Tolerance
@@ -18,6 +18,7 @@ from pytest_memprofile._data.profile import (
     Teardown,
 )
 from pytest_memprofile._data.sizes import GiB, KiB, MiB
+from pytest_memprofile._verdicts import judge
 from tests.checks.profiles import ACTIVATION, BUDGET, CACHE, WEIGHTS, engine, phases, workload
 
 OWN = WEIGHTS + ACTIVATION

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from pytest_memprofile._checks import judge
 from pytest_memprofile._checks.limits import figures_to_store
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.host import GLOBAL, HEAP
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import START_UP, HostMemory
 from pytest_memprofile._data.sizes import KiB, MiB
+from pytest_memprofile._verdicts import judge
 from tests.checks.profiles import engine, workload
 
 

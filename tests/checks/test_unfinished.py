@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_memprofile._checks.unfinished import stopped_early
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Requests, Sleep
 from pytest_memprofile._reports.digest import Digest
 from pytest_memprofile._revisions.comparison import compare
+from pytest_memprofile._verdicts.unfinished import stopped_early
 from tests.reports.samples import NPU, encoder, record, report
 
 STOP = "test_x.py:9: KeyError: 'text'"

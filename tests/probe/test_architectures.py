@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers as hf
 
-from pytest_memprofile._checks import judge
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.policy import Policy
+from pytest_memprofile._verdicts import judge
 from tests.gallery.toys import KiB, after_each, block_of
 
 TEXT = {"vocab_size": 500, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}

@@ -16,11 +16,11 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_memprofile._checks import judge
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.upgrade import upgraded
 from pytest_memprofile._processes import link
+from pytest_memprofile._verdicts import judge
 from tests.gallery.toys import Encoder, KiB, MiB, after_each, block_of
 
 

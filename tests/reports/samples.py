@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from pytest_memprofile._checks import judge
 from pytest_memprofile._data.figures import figures_of
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Device, Phase, Profile, Retained, Sizing, Stack
 from pytest_memprofile._data.report import Report, TestRecord
 from pytest_memprofile._data.sizes import GiB, MiB
+from pytest_memprofile._verdicts import judge
 
 VIRTUAL = Device("virtual", 4 * GiB, "virtual")
 NPU = Device("Ascend910B3", 61 * GiB, "hardware")

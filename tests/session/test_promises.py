@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_memprofile._checks import judge
-from pytest_memprofile._checks.unmeasured import with_unmeasured
 from pytest_memprofile._cli import main
 from pytest_memprofile._data.figures import SIZES, figures_of
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Sleep, Stack
+from pytest_memprofile._verdicts import judge
+from pytest_memprofile._verdicts.unmeasured import with_unmeasured
 from tests.checks.profiles import CACHE, WEIGHTS, engine
 from tests.session.suites import write_suite
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from pytest_memprofile._checks.case import message
 from pytest_memprofile._data.faults import Fault
 from pytest_memprofile._data.matching import match
 from pytest_memprofile._data.report import Verdict
 from pytest_memprofile._data.sizes import format_size
+from pytest_memprofile._reports.wording import message
 
 # Their places are whatever is alive at a peak. `peak` holds those, line by line.
 _OF_PEAKS = ("fraction", "neighbour", "profile_covers_run", "worst_request")
@@ -54,18 +54,6 @@ def gone(fault: Fault, instance: str, rank: int) -> Verdict:
         gained_bytes=max(fault.size_bytes, 1),
         faults=(fault,),
     )
-
-
-def faults_to_store(stored: Sequence[Fault], verdicts: Iterable[Verdict]) -> tuple[Fault, ...]:
-    """One that this run did not look for stays."""
-    faults = {fault.identity: fault for fault in stored}
-    for verdict in sorted(verdicts, key=lambda verdict: verdict.status == "known"):
-        for fault in verdict.faults:
-            if verdict.status == "known":
-                faults[fault.identity] = fault
-            elif verdict.status == "pass":
-                faults.pop(fault.identity, None)
-    return tuple(faults[identity] for identity in sorted(faults))
 
 
 def _how_worse(now: Fault, before: Fault) -> Iterator[str]:

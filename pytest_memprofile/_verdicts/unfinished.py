@@ -3,11 +3,11 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from pytest_memprofile._checks.case import message
 from pytest_memprofile._data.figures import SHARED, Figures, figures_of
 from pytest_memprofile._data.profile import SERVING, Profile, name_and_rank
 from pytest_memprofile._data.report import SKIP, TestRecord, Verdict
 from pytest_memprofile._data.sizes import format_size
+from pytest_memprofile._reports.wording import message
 
 # An allocator's words, and those of an engine that finds no room for its KV cache.
 OUT_OF_MEMORY = re.compile(

@@ -5,14 +5,14 @@ The checks judge what was measured, so by themselves they would pass whatever st
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from pytest_memprofile._checks.case import message
-from pytest_memprofile._checks.evidence import PHASES
 from pytest_memprofile._data.figures import MEAN, Figures, figures_of
 from pytest_memprofile._data.policy import Policy
 from pytest_memprofile._data.profile import Profile, name_and_rank
 from pytest_memprofile._data.report import Status, Verdict
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._data.trends import MIN_LAYERS
+from pytest_memprofile._reports.wording import message
+from pytest_memprofile._reports.wording.evidence import PHASES
 
 # For each figure: the check that holds it, what it is, and why it would be absent.
 _FIGURES = {

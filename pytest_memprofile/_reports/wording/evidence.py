@@ -1,11 +1,13 @@
 """The lines of evidence that several checks show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from pytest_memprofile._checks.case import Case, Evidence
+from pytest_memprofile._checks.case import Case
 from pytest_memprofile._data.figures import serving_peak_phase
+from pytest_memprofile._data.places import Change, beyond_the_largest
 from pytest_memprofile._data.profile import GARBAGE, Phase, PhaseName, Profile, Retained, Sizing
-from pytest_memprofile._data.sizes import format_size
+from pytest_memprofile._data.sizes import format_change, format_size
+from pytest_memprofile._reports.wording.text import Evidence
 
 PHASES: dict[PhaseName, str] = {
     "init": "during device set-up",
@@ -27,6 +29,9 @@ CYCLE = (
 _BARS = "▁▂▃▄▅▆▇█"
 _SPARKLINE_WIDTH = 32
 _KEPT_SHOWN = 4
+_NAMES_SHOWN = 3
+_COST_NOTHING = ("net", "now at peak", "now off peak")
+_WHERE_LISTED = "the JSON and HTML reports list them all"
 _NEGLIGIBLE_BESIDE_PEAK = 100  # times smaller
 
 
@@ -103,3 +108,37 @@ def context_changes(case: Case) -> Evidence:
         if before.get(name, value) != value
     ]
     return [("differs", "; ".join(changes))] if changes else []
+
+
+def some(names: tuple[str, ...]) -> str:
+    return ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
+
+
+def change_lines(changes: Sequence[Change], profile: Profile) -> Evidence:
+    """The largest, then a count of the others. The lines add up as the changes do."""
+    others = beyond_the_largest(changes)
+    left_out = set(others)
+    shown = [change for change in changes if change not in left_out]
+    width = max((len(change.kind) for change in shown), default=0)
+
+    def lines(change: Change) -> Evidence:
+        where = change.line or change.name
+        yield format_change(change.change_bytes), f"{change.kind:<{width}}  {where}"
+        for detail in _details(change, profile):
+            yield "", f"{'':<{width}}  {detail}"
+
+    yield from (line for change in shown if change.kind != "net" for line in lines(change))
+    for verb, sign in (("rose", 1), ("fell", -1)):
+        if sizes := [change.change_bytes for change in others if sign * change.change_bytes > 0]:
+            count = f"{len(sizes):,} more {'places' if len(sizes) > 1 else 'place'}"
+            yield format_change(sum(sizes)), f"in {count} that {verb}; {_WHERE_LISTED}"
+    yield from (line for change in shown if change.kind == "net" for line in lines(change))
+
+
+def _details(change: Change, profile: Profile) -> Iterator[str]:
+    if change.detail:
+        yield change.detail
+    if profile.kv_cache_tokens and profile.kv_cache_bytes and change.kind not in _COST_NOTHING:
+        tokens = round(change.change_bytes * profile.kv_cache_tokens / profile.kv_cache_bytes)
+        if tokens:
+            yield f"{'costs' if tokens > 0 else 'frees'} the room of {abs(tokens):,} KV tokens"
