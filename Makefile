@@ -27,7 +27,7 @@ DEMO_ASCEND := $(NEWEST)/pytest examples/ascend --memprofile --memprofile-dry-ru
 .PHONY: venv venv-ascend venv-ascend-newest demo demo-ascend demo-compare demo-dry-run test test-long \
 	test-vllm test-slow test-ascend test-ascend-newest test-ascend-short gate-kinds test-newest \
 	test-releases test-install test-gpu gallery soak bench bench-ascend bench-compare census replay \
-	venv-newest gate-kinds-nvidia mutate bench-limits truth docs lint lock
+	venv-newest gate-kinds-nvidia deployments mutate bench-limits truth docs lint lock
 
 venv: .venv/installed
 
@@ -136,6 +136,9 @@ census: venv-ascend-newest
 
 replay: venv-ascend-newest
 	$(NEWEST)/python -m benchmarks.replay $(ARGS)
+
+deployments: venv-ascend-newest
+	$(NEWEST)/python -m benchmarks.deployments "$(or $(SOURCE),$(error name the source of vllm-ascend with SOURCE=path))" $(ARGS)
 
 mutate: venv-ascend-newest
 	$(NEWEST)/python -m benchmarks.mutate $(ARGS)

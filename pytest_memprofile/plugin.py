@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -34,6 +35,14 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", options.MARKER)
     if options.is_gated(config, config.option):
         _session().start(config)
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if file_path.suffix != ".serve":
+        return None
+    from pytest_memprofile._session.deployments import DeploymentsFile
+
+    return DeploymentsFile.from_parent(parent, path=file_path)
 
 
 @pytest.fixture

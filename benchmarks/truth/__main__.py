@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from benchmarks.forked import Outcome, ask
 from benchmarks.truth.cases import ROOT, Case, knows_budget, question_of
-from benchmarks.truth.environments import python_for
+from benchmarks.truth.environments import newest_vllm, python_for
 from benchmarks.truth.planner import planner_figures
 from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._engines.vllm.estimate.answer import Estimate
@@ -144,6 +144,9 @@ def main() -> int:
         action="append",
         help="logged figures, with the models' folders in configs/ beside the first such file",
     )
+    parser.add_argument(
+        "--newest", action="store_true", help="only NVIDIA's cases, all on the newest vLLM"
+    )
     args = parser.parse_args()
     files = args.cases or shared
     if missing := [str(file) for file in files if not file.is_file()]:
@@ -152,8 +155,10 @@ def main() -> int:
     if unknown := set(args.ids) - {case["id"] for case in cases}:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     cases = [case for case in cases if not args.ids or case["id"] in args.ids]
+    cases = [case for case in cases if not args.newest or case["vendor"] == "nvidia"]
     os.chdir(files[0].resolve().parent / "configs")
-    return 0 if report(cases, answer(cases)) else 1
+    outcomes = _answer_with(lambda _: newest_vllm(), cases) if args.newest else answer(cases)
+    return 0 if report(cases, outcomes) else 1
 
 
 if __name__ == "__main__":

@@ -22,6 +22,12 @@ def python_for(case: Case) -> str:
 
 
 @functools.cache
+def newest_vllm() -> str:
+    _run("make", "venv-newest")
+    return str(ROOT / ".venv-newest/bin/python")
+
+
+@functools.cache
 def _ascend(is_newest: bool) -> str:
     """The virtual NPU runs two releases. Only the older has the V1 runner of earlier logs."""
     folder = ".venv-ascend-newest" if is_newest else ".venv-ascend"
@@ -36,7 +42,16 @@ def _vllm(release: str) -> str:
         return sys.executable
     uv, folder = os.environ.get("UV", "uv"), ROOT / ".tools/truth" / f"vllm-{release}"
     _run(uv, "venv", "--quiet", "--allow-existing", "--python", _PYTHON, folder)
-    install = ("pip", "install", "--quiet", "--python", folder, "--editable", ".[cuda]")
+    install = (
+        "pip",
+        "install",
+        "--quiet",
+        "--compile-bytecode",
+        "--python",
+        folder,
+        "--editable",
+        ".[cuda]",
+    )
     _run(uv, *install, f"vllm=={release}")
     return str(folder / "bin/python")
 

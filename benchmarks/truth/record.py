@@ -20,8 +20,8 @@ from typing import Any
 
 from benchmarks.truth.cases import Case, flags_of
 from pytest_memprofile._data.sizes import GiB
-from pytest_memprofile._engines.vllm import releases, weightless
-from pytest_memprofile._engines.vllm.estimate import command, failures
+from pytest_memprofile._engines.vllm import releases, serve_command, weightless
+from pytest_memprofile._engines.vllm.estimate import failures
 from pytest_memprofile._engines.vllm.estimate.engine import ENGINE_MODULES
 from pytest_memprofile._engines.vllm.estimate.trials import call_in_fork
 from pytest_memprofile._simulation.models.folder import completed
@@ -41,7 +41,7 @@ def start(case: Case) -> dict[str, Any]:
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor import UniProcExecutor
 
-    arguments = command.parse([str(completed(Path(case["config"]))), *flags_of(case)])
+    arguments = serve_command.parse([str(completed(Path(case["config"]))), *flags_of(case)])
     engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
     config = engine_arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
     weightless.load_no_weights(config)

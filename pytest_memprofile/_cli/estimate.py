@@ -5,24 +5,22 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
-import itertools
 import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
 from pytest_memprofile._data.sizes import MiB, parse_size
 from pytest_memprofile._devices.presets import PRESETS
 from pytest_memprofile._devices.spec import DeviceSpec, parse_device
+from pytest_memprofile._engines.vllm.command_lines import split_pasted
 from pytest_memprofile._engines.vllm.estimate.answer import Question, as_json, as_text
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._printable import log_line
 from pytest_memprofile._startup import enter_device
-
-_VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*=")
 
 
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -89,17 +87,6 @@ def run(args: argparse.Namespace) -> int:
         answer = estimate(question, enter_device, progress, args.verbose)
         print(as_json(answer) if args.json else as_text(answer), file=stdout)
     return 0 if answer.fits else 1
-
-
-def split_pasted(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """The variables that a command line sets, and what follows the name of vLLM's server."""
-    settings = list(itertools.takewhile(_VARIABLE.match, words))
-    rest = list(words[len(settings) :])
-    if rest[:2] == ["vllm", "serve"]:
-        rest = rest[2:]
-    elif rest[1:3] == ["-m", "vllm.entrypoints.openai.api_server"]:
-        rest = rest[3:]
-    return dict(setting.split("=", 1) for setting in settings), rest
 
 
 def _lengths(text: str) -> tuple[int, ...]:

@@ -5,15 +5,20 @@ import os
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import pytest
 
 from pytest_memprofile._data.messages import InstanceTag
 from pytest_memprofile._data.names import numbered, short_model_name
+from pytest_memprofile._devices.spec import MAX_VIRTUAL_DEVICES
 from pytest_memprofile._engines.factory import FactoryEngine
+from pytest_memprofile._engines.vllm.command_lines import Deployment
 from pytest_memprofile._engines.vllm.llm import VllmEngine
+from pytest_memprofile._engines.vllm.served import ServedEngine, stages_of
 from pytest_memprofile._engines.watched import WatchEngine
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._processes import Placement
@@ -28,6 +33,7 @@ from pytest_memprofile._session.proxies import Channel, real
 from pytest_memprofile._session.run_environment import RunEnvironment, excluded_by_vllm_plugins
 from pytest_memprofile._session.settings import Settings, parse_seconds
 from pytest_memprofile._session.sharing import Sharing
+from pytest_memprofile._startup import device_environment
 
 __tracebackhide__ = True  # a failing test shows its own frames and the engine's
 
@@ -135,6 +141,22 @@ class Memprofile:
         default = type(module).__name__
         with self._start(WatchEngine(module), name, default, "same", None, None) as instance:
             yield instance
+
+    def _serve(self, deployment: Deployment, scratch: Path) -> None:
+        """Starts the first rank of each stage in turn, each in a process that sees every card."""
+        if not self._gate.spec.dry_run:
+            raise MemprofileError(
+                "one rank stands for a whole deployment, which only a dry run can do; add "
+                "--memprofile-dry-run and a preset, as in --memprofile-device virtual:910b3"
+            )
+        spec = replace(self._gate.spec, count=MAX_VIRTUAL_DEVICES)
+        variables = deployment.variables | device_environment(spec)
+        stage, stages = 0, 1
+        while stage < stages:
+            engine = ServedEngine(deployment.command, stage, scratch)
+            name = f"stage {stage + 1}" if stage else "engine"
+            with self._start(engine, name, name, "separate", None, variables) as instance:
+                stage, stages = stage + 1, instance.run(stages_of)
 
     def _start(
         self,

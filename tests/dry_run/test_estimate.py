@@ -8,10 +8,10 @@ import pytest
 
 from benchmarks.dry_run_cost import llama
 from benchmarks.forked import ask
-from pytest_memprofile._cli.estimate import split_pasted
 from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._devices.spec import parse_device
 from pytest_memprofile._engines.vllm.ascend.modelslim import scheme_of
+from pytest_memprofile._engines.vllm.command_lines import split_pasted
 from pytest_memprofile._engines.vllm.estimate.answer import Question
 
 HIDDEN, INNER, LAYERS, VOCABULARY, KV_WIDTH, EXPERTS = 4096, 14336, 8, 128256, 1024, 8
@@ -95,6 +95,10 @@ OTHERS = {
     "pipeline": (DENSE, ["-pp=2", "-tp=2"]),
     "replicas": (MIXTURE, ["-dp=2", "--enable-expert-parallel"]),
     "adapters": (DENSE, ["--enable-lora", "--max-loras=4", "--max-lora-rank=64"]),
+    "a KV connector": (
+        DENSE,
+        ['--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_both"}'],
+    ),
     "encoder only": (ENCODER, []),
     "hybrid with a draft": (
         HYBRID,
@@ -105,10 +109,6 @@ OTHERS = {
     "no room to warm up": (DENSE, ["--gpu-memory-utilization=0.99", "--max-num-seqs=2048"]),
 }
 REFUSED = {
-    "a KV connector": (
-        DENSE,
-        ['--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_both"}'],
-    ),
     "cannot model DeepEP": (
         MIXTURE,
         ["-dp=2", "--enable-expert-parallel", "--all2all-backend=deepep_high_throughput"],
@@ -148,7 +148,7 @@ def outcomes(tmp_path_factory):
 @pytest.mark.vllm
 def test_json_alone_is_printed_from_a_config_alone(tmp_path):
     folder = folder_with(tmp_path / "a model", DENSE)
-    flags = ("--device=910b3", "--device-memory=40GiB", "--gpu-memory-utilization=0.5", "--json")
+    flags = ("--device=64GiB", "--device-memory=40GiB", "--gpu-memory-utilization=0.5", "--json")
     done = estimate(folder, *flags, "--max-model-len=8K", "--enforce-eager")
     answer = json.loads(done.stdout)
     assert (done.returncode, answer["fits"], answer["budget_bytes"]) == (0, True, 20 * GiB)
@@ -156,10 +156,10 @@ def test_json_alone_is_printed_from_a_config_alone(tmp_path):
     parts = ("weights", "activation", "outside_torch", "kv_cache")
     assert sum(answer[f"{part}_bytes"] for part in parts) == pytest.approx(20 * GiB, rel=0.005)
     per_token = 2 * 2 * KV_WIDTH * LAYERS
-    assert answer["kv_cache_tokens"] == answer["kv_cache_bytes"] // per_token // 128 * 128
+    assert answer["kv_cache_tokens"] == answer["kv_cache_bytes"] // per_token // 16 * 16
     assert "GPU worker" in answer["worker"]
     assert answer["requests_at_once"] == {
-        str(length): (answer["kv_cache_tokens"] - 128) // length for length in (1024, 4096)
+        str(length): (answer["kv_cache_tokens"] - 16) // length for length in (1024, 4096)
     }
     worst = answer["worst_request"]
     assert (worst["survives"], answer["not_exercised"]) == (True, {})
@@ -240,6 +240,14 @@ def test_each_adapter_has_its_slot(outcomes):
     weights = outcomes["adapters"].estimate.ranks[0].weights_bytes
     slots = weights - 2 * (EMBEDDINGS + ATTENTION + MLP)
     assert slots == pytest.approx(2 * 4 * 64 * widths, rel=0.1)
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+def test_a_connector_is_stood_in_for_and_the_answer_says_so(outcomes):
+    answer = outcomes["a KV connector"].estimate
+    assert answer.worst_request.survives
+    assert any("NixlConnector" in note for note in answer.notes)
 
 
 @pytest.mark.vllm

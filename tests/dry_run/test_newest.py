@@ -63,6 +63,43 @@ def test_a_dry_run(project):
     assert run.instance("test_it")["kv_cache_bytes"] > 30 * 2**30
 
 
+ORIGINAL_BUGS = """
+import pytest
+from tests import full_size
+
+def worker(name, is_faulty):
+    return {"worker_cls": f"tests.dry_run.bugs_on_cuda.{name}"} if is_faulty else {}
+
+EAGER = {"process": "separate", "enforce_eager": True}
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_vision(memprofile, is_faulty):
+    memprofile.vllm(
+        full_size.folder_of("Qwen/Qwen2.5-VL-7B-Instruct"), name="vision", max_model_len=16384,
+        limit_mm_per_prompt={"image": 1, "video": 0}, **EAGER,
+        **worker("ProfilesWithAutograd", is_faulty),
+    )
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_two(memprofile, is_faulty):
+    model, short = full_size.folder_of("Qwen/Qwen3-0.6B"), EAGER | {"max_model_len": 512}
+    memprofile.vllm(model, name="first", gpu_memory_utilization=0.3, **short)
+    memprofile.vllm(
+        model, name="second", gpu_memory_utilization=0.6, **short,
+        **worker("SizesFromWholeDevice", is_faulty),
+    )
+"""
+
+
+def test_both_original_bugs_are_caught_on_the_cuda_driver(project):
+    project.write("test_bugs.py", ORIGINAL_BUGS)
+    run = project.check("--memprofile-dry-run", "--memprofile-no-limits", device="virtual:h100")
+    assert run.failures("test_vision[False]") == run.failures("test_two[False]") == set()
+    assert ("layer_growth", "vision") in run.failures("test_vision[True]")
+    assert "visual.blocks keeps" in run.verdict("test_vision[True]", "layer_growth")["message"]
+    assert ("neighbour", "second") in run.failures("test_two[True]")
+
+
 @pytest.fixture(scope="module")
 def estimates(tmp_path_factory):
     """With that release's default: an extensible KV cache, and the whole device as its budget."""

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -39,12 +40,17 @@ class VllmEngine:
         "pytest_memprofile._engines.vllm.serving",
     )
 
-    def start(self, spec: DeviceSpec, tag: InstanceTag) -> "_Llm":
-        return _Llm(self, tag)
+    def start(self, spec: DeviceSpec, tag: InstanceTag) -> "StartedVllm":
+        def prepare() -> Callable[[], Any]:
+            return partial(_llm_class(), model=self.model, **self.arguments)
+
+        return StartedVllm(tag, prepare)
 
 
-class _Llm:
-    def __init__(self, engine: VllmEngine, tag: InstanceTag) -> None:
+class StartedVllm:
+    """An `LLM`, or an engine core with no front end. `prepare` imports what builds it."""
+
+    def __init__(self, tag: InstanceTag, prepare: Callable[[], Callable[[], Any]]) -> None:
         from pytest_memprofile._engines.vllm.probe import live_probes
         from pytest_memprofile._engines.vllm.serving import engine_ids
 
@@ -55,12 +61,12 @@ class _Llm:
         earlier = caches.left_by_compiling()
         try:
             with changed_environment(variables):
-                llm_class = _llm_class()
+                build = prepare()
                 caches.clear()
                 gc.collect()
                 # vLLM does this once it has started, after ten more passes over the same objects.
                 gc.freeze()
-                self.target = llm_class(model=engine.model, **engine.arguments)
+                self.target = build()
         except BaseException as error:
             gc.unfreeze()
             if probe := live_probes.get(tag.engine_id):
@@ -70,9 +76,13 @@ class _Llm:
                     _release_sleep_pools(probe)
                 probe.recorder.on_change(True)
             raise
-        engine_ids[str(self.target.llm_engine.vllm_config.instance_id)] = tag.engine_id
+        engine_ids[str(self._engine.vllm_config.instance_id)] = tag.engine_id
         self._leftovers = caches.left_by_compiling() - earlier
         self._probe = live_probes.get(tag.engine_id)  # None if its workers are processes
+
+    @property
+    def _engine(self) -> Any:
+        return getattr(self.target, "llm_engine", self.target)
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         method = getattr(self.target, name)
@@ -91,7 +101,7 @@ class _Llm:
         with closing or contextlib.nullcontext(), _sparing_other_engines(self._probe):
             if self._probe:
                 caches.forget_reloads(self._probe.recorder.layers.models.values())
-            self.target.llm_engine.engine_core.shutdown()
+            getattr(self._engine, "engine_core", self._engine).shutdown()
             self.target = None
             caches.clear()
             caches.drop(self._leftovers)

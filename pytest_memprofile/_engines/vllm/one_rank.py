@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,7 +39,7 @@ def configure(parallel_config: Any) -> None:
 def stand_for_stage(vllm_config: Any, stage: int) -> None:
     """Has this process start as the first rank of a pipeline stage, in the first replica.
 
-    That is right for start-up alone, in which all replicas run the same batches.
+    All replicas are taken to run the same batches, as they do at start-up and at their limits.
     """
     global _stands_for_replicas
     parallel = vllm_config.parallel_config
@@ -57,6 +58,7 @@ def stand_for_stage(vllm_config: Any, stage: int) -> None:
         return address, rank, device
 
     place.apply()
+    _without_other_stages.apply()
     _stages_like_this_one.apply()
     _plan_for_like_stages.apply()
 
@@ -81,8 +83,13 @@ _send_nothing = replacing(
 )
 
 
-def stand_in_for_other_stages(worker: Any) -> None:
+@wrapping("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_worker")
+def _without_other_stages(
+    init_worker: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any
+) -> None:
     """What the stage before would send goes into the runner's own buffer, so that is given."""
+    init_worker(wrapper, *args, **kwargs)
+    worker = weakref.proxy(wrapper.worker)
 
     def receive(*_: Any, **__: Any) -> Any:
         return dict(worker.model_runner.intermediate_tensors.tensors), [], []

@@ -23,7 +23,7 @@ from pytest_memprofile._engines.vllm.checkpoint import loaded_from_shapes
 from pytest_memprofile._engines.vllm.first_snapshot import FirstSnapshot
 from pytest_memprofile._engines.vllm.parts import WORKER, Parts
 from pytest_memprofile._engines.vllm.sleeping import Sleeping
-from pytest_memprofile._engines.vllm.weightless import quantisation_assumed
+from pytest_memprofile._engines.vllm.weightless import assumed_of
 from pytest_memprofile._engines.vllm.workload.worker import WorkerSide, kind_of_step
 from pytest_memprofile._meters.sites import describe_line
 from pytest_memprofile._probe.engine import EngineProbe
@@ -200,7 +200,7 @@ class WorkerProbe(EngineProbe):
             if recorder.spec.is_virtual:
                 device_type, usage = recorder.meter.tensor_device_type, recorder.account.usage()
                 require_weights(worker.get_model(), device_type, usage.requested)
-            if assumed := quantisation_assumed(worker.vllm_config):
+            for assumed in assumed_of(worker.vllm_config):
                 recorder.note(assumed)
             if releases.captures_graphs(worker):
                 around_method(worker.model_runner, "capture_model", self._capture_graphs)

@@ -68,9 +68,10 @@ def assume_quantised_layers(vllm_config: Any) -> None:
         )
 
 
-def quantisation_assumed(vllm_config: Any) -> str | None:
-    """What was taken for granted of which layers are quantised, for lack of the checkpoint."""
-    return getattr(vllm_config.quant_config, "memprofile_assumption", None)
+def assumed_of(vllm_config: Any) -> tuple[str, ...]:
+    """What a dry run took for granted, for lack of the checkpoint or of a connector's peers."""
+    parts = vllm_config.quant_config, vllm_config.kv_transfer_config
+    return tuple(filter(None, (getattr(part, "memprofile_assumption", None) for part in parts)))
 
 
 def _on_shapes(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

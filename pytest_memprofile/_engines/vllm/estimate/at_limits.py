@@ -19,15 +19,6 @@ def requests_at_once(core: Any, lengths: Iterable[int]) -> dict[int, int]:
     }
 
 
-def send_workload(core: Any) -> None:
-    from pytest_memprofile._engines.vllm.workload.core import take_to_limits  # imports vLLM
-
-    obstacle = None
-    if core.vllm_config.parallel_config.pipeline_parallel_size > 1:
-        obstacle = "an estimate starts each pipeline stage alone; a gated test runs them together"
-    take_to_limits(core, obstacle)
-
-
 def result(profile: Profile) -> tuple[WorstRequest | None, dict[str, str]]:
     """The worst request, and what could not be exercised."""
     workload = profile.workload

@@ -10,15 +10,14 @@ from pathlib import Path
 from pytest_memprofile._backends import backend_of
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._devices.spec import MAX_VIRTUAL_DEVICES, DeviceSpec
-from pytest_memprofile._engines.vllm.estimate import command, notes, suggestions
+from pytest_memprofile._engines.vllm import serve_command, served
+from pytest_memprofile._engines.vllm.estimate import notes, suggestions
 from pytest_memprofile._engines.vllm.estimate.answer import Estimate, Question, Rank
 from pytest_memprofile._engines.vllm.estimate.start_up import Enter, Progress, Start, Trial
 from pytest_memprofile._engines.vllm.estimate.trials import Trials
 from pytest_memprofile._errors import MemprofileError
-from pytest_memprofile._patching import replacing
 from pytest_memprofile._simulation.models.folder import assumptions
 
-_RUNTIME_CONFIG = "vllm_ascend.observability.runtime_config.config"
 ENGINE_MODULES = ("vllm.entrypoints.cli.serve", "vllm.v1.engine.core", "vllm.v1.worker.gpu_worker")
 
 
@@ -26,11 +25,13 @@ def estimate(
     question: Question, enter: Enter, progress: Progress = lambda _: None, verbose: bool = False
 ) -> Estimate:
     if question.command and not question.command[0].startswith("-"):
-        command.require_model(question.command[0])
+        serve_command.require_model(question.command[0])
     with tempfile.TemporaryDirectory(prefix="memprofile-") as scratch:
         progress("importing vLLM")
         spec = import_engine(question.device, Path(scratch), enter)
-        trial = Trial(command.parse(question.command), spec, question.offline, question.warm_cache)
+        trial = Trial(
+            serve_command.parse(question.command), spec, question.offline, question.warm_cache
+        )
         trials = Trials(enter, Path(scratch), progress, verbose)
         whole = dataclasses.replace(trial, limits=question.limits, lengths=question.lengths)
         starts = [_measured(trials, *stage) for stage in trials.stages(whole)]
@@ -49,10 +50,7 @@ def import_engine(device: DeviceSpec, scratch: Path, enter: Enter) -> DeviceSpec
     )
     backend_of(spec).require_usable()
     enter(spec)
-    # vllm-ascend would leave a folder of settings wherever the command is run.
-    replacing(
-        _RUNTIME_CONFIG, "default_runtime_root", lambda: scratch, optional=True
-    ).apply_on_import()
+    served.keep_settings_in(scratch)
     for module in ENGINE_MODULES:
         importlib.import_module(module)
     return spec

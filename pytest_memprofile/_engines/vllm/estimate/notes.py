@@ -33,8 +33,7 @@ def notes(spec: DeviceSpec, starts: Sequence[Start]) -> Iterator[str]:
         which = "the first rank of each stage" if len(starts) > 1 else "rank 0"
         yield f"Only {which} was run: the others hold the same shapes."
     yield from _rest_of_budget(spec, first)
-    if first.quantisation_assumed:
-        yield first.quantisation_assumed
+    yield from first.assumed
     if preset is None or preset.outside_torch_bytes is None:
         yield "Memory outside torch is not known for this device, and is left out."
     elif ranks > 1 and preset.collective_bytes is None:

@@ -15,7 +15,7 @@ from pytest_memprofile._data.messages import LIMITS_VARIABLE, PROBE_VARIABLE
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.sizes import TiB, format_size
 from pytest_memprofile._devices.spec import DeviceSpec
-from pytest_memprofile._engines.vllm import one_rank
+from pytest_memprofile._engines.vllm import served
 from pytest_memprofile._engines.vllm.estimate import at_limits, failures
 from pytest_memprofile._engines.vllm.estimate.answer import Rank, WorstRequest
 from pytest_memprofile._engines.vllm.platforms import platform_of
@@ -30,11 +30,10 @@ from pytest_memprofile._engines.vllm.releases import (
     memory_fraction,
     set_aside_bytes,
 )
-from pytest_memprofile._engines.vllm.weightless import quantisation_assumed
+from pytest_memprofile._engines.vllm.weightless import assumed_of
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._patching import Function, wrapping
 from pytest_memprofile._processes.probe_registry import ProbeRegistry
-from pytest_memprofile._simulation.models.folder import completed
 
 _OVERSIZED_BYTES = 4 * TiB
 _KV_CHECK = "_check_enough_kv_cache_memory"
@@ -84,7 +83,7 @@ class Start:
     is_extensible: bool = False  # its KV cache takes what warm-up leaves of the budget
     is_cache_given: bool = False  # in bytes, which overrides the budget
     has_profile_run: bool = True
-    quantisation_assumed: str | None = None
+    assumed: tuple[str, ...] = ()
     requests_at_once: dict[int, int] = dataclasses.field(default_factory=dict)
     worst_request: WorstRequest | None = None
     not_exercised: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -98,16 +97,15 @@ class StartUp:
     def __init__(self, trial: Trial, scratch: Path, progress: Progress) -> None:
         self._trial, self._scratch, self._progress = trial, scratch, progress
         self._platform = platform_of(trial.device)
-        self._config = _configure(trial)
+        self._config = served.configure(
+            trial.arguments, trial.device, stage=trial.stage, offline=trial.offline
+        )
         self._fraction = memory_fraction(self._config)
         self._worker: Any = None
         self._recorder: Any = None
         self._checked_bytes = self._request_bytes = 0
 
     def run(self, enter: Enter) -> Start:
-        from vllm.v1.engine.core import EngineCore
-        from vllm.v1.executor import Executor
-
         spec = self._trial.device
         if self._trial.oversized:
             enter(dataclasses.replace(spec, total_bytes=_OVERSIZED_BYTES))
@@ -125,9 +123,7 @@ class StartUp:
         outcome: dict[str, Any] = {}
         core = None
         try:
-            core = EngineCore(
-                self._config, Executor.get_class(self._config), False
-            )  # no statistics
+            core = served.start_core(self._config)
         except _Sized:
             pass
         except Exception as error:
@@ -141,15 +137,16 @@ class StartUp:
         start = dataclasses.replace(start, requests_at_once=held)
         if not self._trial.limits:
             return start
+        from pytest_memprofile._engines.vllm.workload.core import take_to_limits  # imports vLLM
+
         self._progress("sending its largest requests")
-        at_limits.send_workload(core)
+        take_to_limits(core)
         worst, left_out = at_limits.result(self._profile())
         return dataclasses.replace(start, worst_request=worst, not_exercised=left_out)
 
     def _follow(self, init_worker: Function, wrapper: Any, *args: Any, **kwargs: Any) -> None:
         init_worker(wrapper, *args, **kwargs)
         self._worker = worker = wrapper.worker
-        one_rank.stand_in_for_other_stages(worker)
         for name in PHASE_METHODS:
             setattr(worker, name, self._announced(name, getattr(worker, name)))
 
@@ -249,7 +246,7 @@ class StartUp:
             worker=self._platform.name_worker(self._worker),
             graphs=not model.enforce_eager,
             compile_cache=self._compile_cache(),
-            quantisation_assumed=quantisation_assumed(config),
+            assumed=assumed_of(config),
         )
 
     def _compile_cache(self) -> str | None:
@@ -307,25 +304,3 @@ class StartUp:
             "speculative_method": speculative and speculative.method,
             "max_loras": adapters and adapters.max_loras,
         }
-
-
-def _configure(trial: Trial) -> Any:
-    from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.usage.usage_lib import UsageContext
-
-    if Path(trial.arguments.model).is_dir():
-        trial = trial.but(model=str(completed(Path(trial.arguments.model))))
-    # A parser only reads text, and needs tokens that a stand-in tokenizer lacks.
-    trial = trial.but(reasoning_parser="")
-    usage = UsageContext.LLM_CLASS if trial.offline else UsageContext.OPENAI_API_SERVER
-    config = AsyncEngineArgs.from_cli_args(trial.arguments).create_engine_config(usage)
-    config.structured_outputs_config.reasoning_parser = ""  # a model may bring its own
-    if config.kv_transfer_config is not None:
-        raise MemprofileError(
-            "a dry run cannot model a KV connector, whose peers and buffers are outside the "
-            "engine; leave --kv-transfer-config out"
-        )
-    if platform_of(trial.device).runs_each_stage:
-        one_rank.stand_for_stage(config, trial.stage)
-    config.load_config.use_tqdm_on_load = False
-    return config

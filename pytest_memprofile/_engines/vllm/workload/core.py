@@ -10,7 +10,7 @@ from typing import Any
 
 from pytest_memprofile._data.profile import Reach, Scenario, Workload
 from pytest_memprofile._data.steps import EVERY_LIMIT
-from pytest_memprofile._engines.vllm import dying, serving
+from pytest_memprofile._engines.vllm import dying, one_rank, serving
 from pytest_memprofile._engines.vllm.estimate.failures import is_out_of_memory
 from pytest_memprofile._engines.vllm.probe import WorkerProbe, probe_of_worker
 from pytest_memprofile._engines.vllm.workload import reuse, scenarios
@@ -42,9 +42,13 @@ def take_to_limits(core: Any, obstacle: str | None = None) -> None:
 
 def _obstacle(core: Any) -> str | None:
     config = core.vllm_config
-    if config.kv_transfer_config or getattr(config, "ec_transfer_config", None):
+    connector = config.kv_transfer_config
+    has_peers = connector and not hasattr(connector, "memprofile_assumption")
+    if has_peers or getattr(config, "ec_transfer_config", None):
         return "its connector would pass the requests' caches on to its peers"
     parallel = config.parallel_config
+    if parallel.pipeline_parallel_size > 1 and one_rank.is_alone(parallel):
+        return "each pipeline stage was started alone; `memprofile.vllm` runs them together"
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         return "its ranks were launched apart, and need not end together"
     return None
