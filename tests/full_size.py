@@ -153,6 +153,11 @@ QWEN3_8B, QWEN3_0_6B = qwen3(4096, 12288, 36, 32), qwen3(1024, 3072, 28, 16)
 _EAGLE3 = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama"}
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _AWQ = {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": 128, "zero_point": True}
+QWEN2_VL_7B = QWEN2_5_VL_7B | {
+    "architectures": ["Qwen2VLForConditionalGeneration"],
+    "model_type": "qwen2_vl",
+    "vision_config": {"hidden_size": 3584},
+}
 CONFIGS = {
     "Qwen/Qwen3-0.6B": QWEN3_0_6B | {"tie_word_embeddings": True},
     "Qwen/Qwen3-8B": QWEN3_8B,
@@ -160,6 +165,7 @@ CONFIGS = {
     "Qwen/Qwen3-8B-AWQ": QWEN3_8B | {"quantization_config": _AWQ, "torch_dtype": "float16"},
     "Qwen/Qwen3-30B-A3B": qwen3(2048, 6144, 48, 32, **_EXPERTS),
     "Qwen/Qwen2.5-VL-7B-Instruct": QWEN2_5_VL_7B,
+    "Qwen/Qwen2-VL-7B-Instruct": QWEN2_VL_7B,
     "Qwen/Qwen3.5-4B": QWEN3_5_4B,
     "Tengyunw/qwen3_8b_eagle3": qwen3(4096, 12288, 1, 32, draft_vocab_size=32000, **_EAGLE3),
     "deepseek-ai/DeepSeek-V2-Lite": DEEPSEEK_V2_LITE,

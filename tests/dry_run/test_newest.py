@@ -63,6 +63,7 @@ def test_a_dry_run(project):
     assert run.instance("test_it")["kv_cache_bytes"] > 30 * 2**30
 
 
+# vLLM's RMSNorm detaches its weight, so autograd needs an encoder with torch's LayerNorm.
 ORIGINAL_BUGS = """
 import pytest
 from tests import full_size
@@ -75,7 +76,7 @@ EAGER = {"process": "separate", "enforce_eager": True}
 @pytest.mark.parametrize("is_faulty", [False, True])
 def test_vision(memprofile, is_faulty):
     memprofile.vllm(
-        full_size.folder_of("Qwen/Qwen2.5-VL-7B-Instruct"), name="vision", max_model_len=16384,
+        full_size.folder_of("Qwen/Qwen2-VL-7B-Instruct"), name="vision", max_model_len=16384,
         limit_mm_per_prompt={"image": 1, "video": 0}, **EAGER,
         **worker("ProfilesWithAutograd", is_faulty),
     )
