@@ -27,7 +27,7 @@ DEMO_ASCEND := $(NEWEST)/pytest examples/ascend --memprofile --memprofile-dry-ru
 .PHONY: venv venv-ascend venv-ascend-newest demo demo-ascend demo-compare demo-dry-run test test-long \
 	test-vllm test-slow test-ascend test-ascend-newest test-ascend-short gate-kinds test-newest \
 	test-releases test-install test-gpu gallery soak bench bench-ascend bench-compare census replay \
-	venv-newest gate-kinds-nvidia deployments mutate bench-limits truth docs lint lock
+	venv-newest gate-kinds-nvidia deployments mutate bench-limits truth docs site lint lock
 
 venv: .venv/installed
 
@@ -157,7 +157,14 @@ truth: venv
 	$(BIN)/python -m benchmarks.truth $(ARGS)
 
 docs: venv
-	$(BIN)/python -m tests.patch_page
+	$(BIN)/python -m tests.pages
+
+# Fails on a broken link. The pages keep their places, so that the same links work on GitHub.
+site: venv
+	rm -rf build/pages && mkdir -p build/pages
+	cp -r --parents README.md CHANGELOG.md LICENSE docs examples .github/examples \
+		pytest_memprofile/patches.toml build/pages
+	$(BIN)/mkdocs build --strict
 
 lint: venv
 	$(BIN)/ruff check .

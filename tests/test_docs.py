@@ -1,5 +1,6 @@
 """The docs' code runs, their links lead somewhere, and their tables match the code."""
 
+import ast
 import dataclasses
 import re
 
@@ -10,7 +11,7 @@ from pytest_memprofile import Profile
 from pytest_memprofile._checks import CHECKS
 from pytest_memprofile._checks.limits import DEFAULTS
 from pytest_memprofile._session.policies import parse_tolerance
-from tests import patch_page
+from tests.pages import commands, patches, tutorial
 from tests.project import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -77,5 +78,29 @@ def test_every_field_of_a_profile_is_described():
     assert [f.name for f in dataclasses.fields(Profile) if f"`{f.name}`" not in reference] == []
 
 
-def test_the_page_of_patches_is_the_inventorys():
-    assert text_of(patch_page.PAGE) == patch_page.page(), "run `make docs`"
+@pytest.mark.parametrize("module", [commands, patches], ids=lambda module: module.PAGE.name)
+def test_a_generated_page_is_up_to_date(module, tmp_path):
+    assert text_of(module.PAGE) == module.page(tmp_path), "run `make docs`"
+
+
+@pytest.mark.long
+def test_the_tutorial_prints_what_it_shows(tmp_path):
+    page = tutorial.page(tmp_path)
+    assert text_of(tutorial.PAGE) == page, "run `make docs`"
+    verdicts = re.findall(r"^Memory gate (passed|failed)", page, re.MULTILINE)
+    assert verdicts == ["passed", "passed", "failed", "passed"]
+
+
+def test_each_message_in_troubleshooting_is_the_codes():
+    sources = (ROOT / "pytest_memprofile").rglob("*.py")
+    nodes = (node for file in sources for node in ast.walk(ast.parse(text_of(file))))
+    said = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
+    said.append(text_of(ROOT / "pytest_memprofile/_simulation/ascend/driver/devices.cpp"))
+    listed = re.findall(r"^\| `(.+?)` \|", text_of(ROOT / "docs/troubleshooting.md"), re.MULTILINE)
+    assert len(listed) > 20
+    assert [message for message in listed if not any(message in text for text in said)] == []
+
+
+def test_the_newest_entry_of_the_changelog_is_this_version():
+    newest = re.search(r"^## (.*)", text_of(ROOT / "CHANGELOG.md"), re.MULTILINE)[1]
+    assert f'version = "{newest}"' in text_of(ROOT / "pyproject.toml")

@@ -82,6 +82,10 @@ class Accelerator(Backend):
         module = sys.modules.get(self.torch_module)
         return module is not None and bool(module.is_initialized())
 
+    def has_read_variable(self) -> bool:
+        """Whether it may be too late for this process to choose its devices."""
+        return self.is_initialised()
+
     def visible_devices(self) -> list[VisibleDevice]:
         return [] if self.is_hidden() else self._listed_devices()
 

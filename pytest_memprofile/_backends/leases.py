@@ -94,7 +94,7 @@ class DeviceLeases:
             )
 
     def _notice_initialisation(self) -> None:
-        if self._fixed is None and self._cards.is_initialised():
+        if self._fixed is None and self._cards.has_read_variable():
             self._fixed = list(self._held) or self._visible
 
     def _try_for(self, count: int, candidates: list[VisibleDevice]) -> bool:

@@ -8,6 +8,7 @@ from pytest_memprofile._data.profile import PhaseName, Profile
 PROBE_VARIABLE = "MEMPROFILE_PROBE"  # the gate's socket, and the probe's on-switch
 TAG_VARIABLE = "MEMPROFILE_INSTANCE"  # set while the fixture starts a vLLM engine
 LIMITS_VARIABLE = "MEMPROFILE_LIMITS"  # "1" while engines that start are to be taken to theirs
+SNAPSHOTS_VARIABLE = "MEMPROFILE_SNAPSHOTS"  # the folder for the allocator's snapshots
 PARENT_VARIABLE = "MEMPROFILE_PARENT"  # the id of the instance whose code started this process
 THREADS_VARIABLE = "MEMPROFILE_THREADS"  # how many of torch's the test's baseline was recorded with
 

@@ -1,5 +1,6 @@
 """What was measured of one instance on one device, during one test."""
 
+import math
 import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -47,6 +48,11 @@ MODE_NAMES: dict[Mode, str] = {
 }
 
 
+def nominal_size(gibibytes: float) -> int:
+    """A card reports a little under what it is sold as, by an amount that its driver decides."""
+    return 8 * math.ceil(gibibytes / 8)
+
+
 @dataclass(frozen=True)
 class Device:
     model: str
@@ -57,9 +63,8 @@ class Device:
     @property
     def label(self) -> str:
         """Model, size and mode: the part of a baseline's key that names the device."""
-        # Cards of one model differ by a few MiB with their driver.
         size = self.total_bytes / GiB
-        shown = f"{size:.0f}" if self.mode == "hardware" else f"{size:.6g}"
+        shown = nominal_size(size) if self.mode == "hardware" else f"{size:.6g}"
         return f"{self.model} {shown} GiB ({MODE_NAMES[self.mode]})"
 
 

@@ -5,6 +5,7 @@ what such a figure left out, so an entry is upgraded beside its instance's profi
 entry as it was until an update replaces it.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -19,7 +20,7 @@ from pytest_memprofile._data.figures import (
 )
 from pytest_memprofile._data.names import number_in
 from pytest_memprofile._data.places import Sizes
-from pytest_memprofile._data.profile import BACKWARD, Profile, name_and_rank
+from pytest_memprofile._data.profile import BACKWARD, Profile, name_and_rank, nominal_size
 from pytest_memprofile._data.sections import added, growth_of
 from pytest_memprofile._data.sizes import MiB
 
@@ -42,7 +43,10 @@ def without_retired_keys(context: Mapping[str, str]) -> dict[str, str]:
 
 
 def device_of(label: str, entry: Figures) -> str:
-    """Under an NVIDIA preset's name, older formats hold figures of the generic device."""
+    """Older formats name a card by its size to the nearest GiB. Under an NVIDIA preset's name,
+    they hold figures of the generic device."""
+    if card := re.fullmatch(r"(.+) (\d{1,9}) GiB \(hardware\)", label):
+        return f"{card[1]} {nominal_size(int(card[2]))} GiB (hardware)"
     was_generic = label.startswith("NVIDIA ") and label.endswith(("(dry run)", "(virtual device)"))
     return f"generic {label}" if was_generic and is_older(entry) else label
 

@@ -55,6 +55,9 @@ class CpuMeter:
     def host_bytes_of_device(self) -> tuple[int, int]:
         return self._library.mp_host_bytes(False), self._library.mp_host_bytes(True)
 
+    def snapshot(self) -> None:
+        return None
+
     def take_notes(self) -> list[str]:
         return []
 

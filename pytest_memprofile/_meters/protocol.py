@@ -162,5 +162,8 @@ class Meter(Protocol):
         Call it just before reading the host's memory: the meter lets go of its own records.
         """
 
+    def snapshot(self) -> object:
+        """As `torch.cuda.memory._snapshot()` gives it. None without a caching allocator."""
+
     def take_notes(self) -> list[str]:
         """What a reader should know about the figures, such as a fallback that was needed."""

@@ -41,6 +41,7 @@ from pytest_memprofile._probe.places import PlaceLog
 from pytest_memprofile._probe.requests import OnDevice, RequestLog
 from pytest_memprofile._probe.rest_of_process import RestOfProcess
 from pytest_memprofile._probe.serving import ServingLog
+from pytest_memprofile._probe.snapshots import Snapshots
 from pytest_memprofile._probe.start_up import StartUpLog
 from pytest_memprofile._probe.steps import StepLog
 from pytest_memprofile._probe.summary import Facts, Summary
@@ -61,6 +62,7 @@ class Recorder:
         self.spec, self.tag = spec, tag
         self.facts = Facts(tag.name, engine, shares_process=os.getpid() in link.local_gate)
         self.backend, self.meter = backend_of(spec), open_meter(spec)
+        self._snapshots = Snapshots(self.meter)
         self._shares_a_lock = self.backend.has_caching_allocator  # with the engine
         self.account = self.meter.open_account()
         self._tracing = Tracing(self.account)
@@ -321,6 +323,7 @@ class Recorder:
         finally:
             self.layers.end_compiled_passes()
             try:
+                self._snapshots.save_first("request", self.facts.name, self.facts.rank)
                 self._end_call(call, result, arriving)
             except Exception as error:
                 self.fail(logged("could not measure a request", error))
@@ -511,6 +514,7 @@ class Recorder:
             self._take_refusal()
             ended, self._open = self._open, None
             assert ended is not None
+            self._snapshots.save_first(ended.name, self.facts.name, self.facts.rank)
             self.layers.end_passes()
             ended.end()
             ended.note_places({})

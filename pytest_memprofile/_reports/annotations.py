@@ -4,7 +4,7 @@ import posixpath
 
 from pytest_memprofile._data.report import Report
 from pytest_memprofile._printable import printable
-from pytest_memprofile._reports.digest import Digest, Finding, plural, verdict_lines
+from pytest_memprofile._reports.digest import Digest, Finding, line_at_fault, plural, verdict_lines
 
 # GitHub shows this many errors and this many warnings of one step, and drops the rest.
 _PER_LEVEL = 10
@@ -34,8 +34,7 @@ def annotations(report: Report, root_prefix: str = "") -> list[str]:
 def _annotation(level: str, finding: Finding, root_prefix: str) -> str:
     record, verdict = finding.record, finding.verdict
     place = {}
-    # Only the largest change: a smaller one in the repository is not what failed.
-    line = verdict.changes[0].line if verdict.changes else verdict.line
+    line = line_at_fault(verdict)
     if line and line.repository_path:
         place = {"file": line.repository_path, "line": str(line.number)}
     elif record.path:

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Literal, TypeVar
 
+from pytest_memprofile._data.places import Line
 from pytest_memprofile._data.profile import Profile
 from pytest_memprofile._data.report import SKIP, WORST_FIRST, Report, TestRecord, Verdict
 from pytest_memprofile._data.sizes import format_size
@@ -282,6 +283,11 @@ def by_instance(findings: Iterable[Finding]) -> list[list[Finding]]:
     """Runs of findings that can share a heading."""
     runs = groupby(findings, lambda f: (id(f.record), f.verdict.instance_key, f.level))
     return [list(run) for _, run in runs]
+
+
+def line_at_fault(verdict: Verdict) -> Line | None:
+    """Only the largest change's: a smaller one is not what failed."""
+    return verdict.changes[0].line if verdict.changes else verdict.line
 
 
 def message_lines(verdict: Verdict) -> list[str]:

@@ -59,13 +59,19 @@ def _install_pinned(
     release = _nearest_release([Requirement(each) for each in pins])
     say(f"installing vLLM {release}, for its compiled extension, in {venv}")
     wanted = f"vllm=={release}", *pins, *_FOR_TESTS, *packages, *plugin
-    pip_install(venv, listed_in(scratch, "overrides", pins), "--only-binary=vllm", *wanted)
+    # An override also lifts other packages' bounds, so a range is only asked for.
+    exact = [pin for pin in pins if _is_exact(Requirement(pin))]
+    pip_install(venv, listed_in(scratch, "overrides", exact), "--only-binary=vllm", *wanted)
+
+
+def _is_exact(pin: Requirement) -> bool:
+    return "==" in str(pin.specifier)
 
 
 def _nearest_release(pins: list[Requirement]) -> str:
     """A checkout has no number, and a shallow clone no tags. So it is the newest release that pins
     all that the checkout does, or else the newest that is built for its torch."""
-    exact = [each for each in pins if "==" in str(each.specifier)]
+    exact = list(filter(_is_exact, pins))
     torch = [each for each in exact if each.name == "torch"]
     for agreed in (exact, torch):
         with contextlib.suppress(ProgramError):

@@ -32,6 +32,7 @@ _VALUES = {
     "memprofile-json": ("F", "write a JSON report; in a folder, each run gets a file of its own"),
     "memprofile-html": ("F", "write an HTML report"),
     "memprofile-markdown": ("F", "write a Markdown report"),
+    "memprofile-snapshots": ("DIR", "save the allocator's snapshots, for PyTorch's memory_viz"),
 }
 
 

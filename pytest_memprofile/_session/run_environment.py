@@ -5,7 +5,7 @@ import os
 import tempfile
 from dataclasses import replace
 
-from pytest_memprofile._data.messages import LIMITS_VARIABLE, PROBE_VARIABLE
+from pytest_memprofile._data.messages import LIMITS_VARIABLE, PROBE_VARIABLE, SNAPSHOTS_VARIABLE
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines.vllm.platforms import platform_of
 from pytest_memprofile._environment import changed_environment
@@ -18,7 +18,9 @@ _LONGEST_TEMP_FOLDER = 70  # a socket's whole path must fit in 108 bytes
 
 
 class RunEnvironment:
-    def __init__(self, spec: DeviceSpec, models: str | None = None) -> None:
+    def __init__(
+        self, spec: DeviceSpec, models: str | None = None, snapshots: str | None = None
+    ) -> None:
         parent = None if len(os.fsencode(tempfile.gettempdir())) < _LONGEST_TEMP_FOLDER else "/tmp"
         self._undo = contextlib.ExitStack()
         self._pid = os.getpid()
@@ -31,6 +33,8 @@ class RunEnvironment:
         variables[LIMITS_VARIABLE] = "0"
         if models:
             variables[MODELS_VARIABLE] = models
+        if snapshots:
+            variables[SNAPSHOTS_VARIABLE] = snapshots
         self._undo.enter_context(changed_environment(variables))
         join_run()
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import msgspec
 import pytest
 
+from pytest_memprofile._backends import backend_of
 from pytest_memprofile._backends.detect import resolve_device
 from pytest_memprofile._data.faults import parse_reason
 from pytest_memprofile._data.policy import Policy
@@ -59,6 +60,7 @@ class _Values(msgspec.Struct, frozen=True):
     device: str = "auto"
     baselines: str = ""
     models: str = ""
+    snapshots: str = ""
     json: str = ""
     html: str = ""
     markdown: str = ""
@@ -127,6 +129,22 @@ def read_models(config: pytest.Config, flags: argparse.Namespace) -> str | None:
     with sources.blaming("models"):
         if folder and not Path(folder).is_dir():
             raise MemprofileError(f"{folder} is not a folder; name one that holds ORG/NAME folders")
+    return folder
+
+
+def read_snapshots(
+    config: pytest.Config, flags: argparse.Namespace, spec: DeviceSpec
+) -> str | None:
+    sources = _Sources(config, flags)
+    folder = sources.path("snapshots")
+    with sources.blaming("snapshots"):
+        if folder and not backend_of(spec).has_caching_allocator:
+            raise MemprofileError(
+                "the generic device has no allocator to take a snapshot of; use virtual:cuda, "
+                "a preset or a card"
+            )
+        if folder and Path(folder).is_file():
+            raise MemprofileError(f"{folder} is a file; name a folder")
     return folder
 
 

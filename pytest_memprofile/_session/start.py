@@ -11,7 +11,12 @@ from pytest_memprofile._session.controller import Controller
 from pytest_memprofile._session.gate import Gate
 from pytest_memprofile._session.options import GATE, someone_else_has_alias
 from pytest_memprofile._session.run_environment import RunEnvironment
-from pytest_memprofile._session.settings import read_device, read_models, read_settings
+from pytest_memprofile._session.settings import (
+    read_device,
+    read_models,
+    read_settings,
+    read_snapshots,
+)
 
 _RUN_ENVIRONMENT = pytest.StashKey[RunEnvironment]()
 
@@ -20,8 +25,9 @@ def prepare(config: pytest.Config, flags: argparse.Namespace) -> RunEnvironment:
     """Call before conftests load: vLLM chooses its platform when one of them imports it."""
     if _RUN_ENVIRONMENT not in config.stash:
         spec = read_device(config, flags)
+        folders = read_models(config, flags), read_snapshots(config, flags, spec)
         try:
-            config.stash[_RUN_ENVIRONMENT] = RunEnvironment(spec, read_models(config, flags))
+            config.stash[_RUN_ENVIRONMENT] = RunEnvironment(spec, *folders)
         except MemprofileError as error:
             raise pytest.UsageError(f"memprofile: {error}") from None
         except OSError as error:

@@ -198,6 +198,18 @@ def test_a_process_initialised_before_any_lease_waits_for_its_first_device(holde
     assert (early.acquire(1), early.acquire(2)) == ("0", "0,1")
 
 
+def import_torch_npu(_):
+    sys.modules["torch_npu.npu"] = SimpleNamespace(is_initialized=lambda: False)
+
+
+def test_a_process_that_may_have_asked_cann_anything_is_not_leased_another_device(holder):
+    other, early = holder(), holder()
+    other.acquire(1)
+    early.call(import_torch_npu)
+    with pytest.raises(MemprofileError, match="before any lease"):
+        early.acquire(1)
+
+
 def test_nested_runs_borrow_their_parents_devices_and_queue_for_them(holder):
     own = DeviceLeases(NPU)
     visible = own.acquire(2, 0)[VARIABLE]

@@ -5,6 +5,9 @@ import sys
 import pytest
 
 from pytest_memprofile._backends.detect import resolve_device
+from pytest_memprofile._data.figures import Figures
+from pytest_memprofile._data.profile import Device
+from pytest_memprofile._data.upgrade import device_of
 from pytest_memprofile._engines.vllm.platforms import platform_of
 from pytest_memprofile._errors import MemprofileError
 
@@ -70,3 +73,10 @@ def test_a_device_with_what_it_needs_is_accepted(install, name, installed):
 def test_a_device_without_what_it_needs_says_what_to_do(install, name, installed, remedy):
     install(*installed.split())
     assert remedy in complaint(name)
+
+
+def test_a_card_keeps_its_key_whatever_its_driver_reserves():
+    labels = {Device("910B4", round(size * 2**30), "hardware").label for size in (29.49, 29.51)}
+    stored = {device_of(f"910B4 {size} GiB (hardware)", Figures()) for size in (29, 30, 32)}
+    assert labels == stored == {"910B4 32 GiB (hardware)"}
+    assert Device("910B4", 61 * 2**30, "hardware").label not in labels

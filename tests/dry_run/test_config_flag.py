@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_memprofile._engines.vllm.estimate import command
+from pytest_memprofile._engines.vllm import serve_command
 from pytest_memprofile._errors import MemprofileError
 
 
@@ -24,4 +24,4 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, content, said):
     if content is not None:
         file.write_bytes(content)
     with pytest.raises(MemprofileError, match=rf"(?s)serve\.yaml .*{said}"):
-        command.parse(["--config", str(file)])
+        serve_command.parse(["--config", str(file)])

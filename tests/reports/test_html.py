@@ -40,6 +40,15 @@ def test_every_measured_test_has_a_card_and_the_failing_one_is_open():
     assert "test_plain" not in page.text
 
 
+def test_it_opens_with_what_changed_and_what_was_protected():
+    top = page_of(record("t.py::test_fine"), regression()).text.partition("test_fine")[0]
+    changed, _, protected = top.partition("What was protected")
+    assert "blocks keeps 1 MiB more after every layer" in changed
+    assert re.search(r"Held:.*layer_growth.*Not measured in any test:.*sleep", protected, re.DOTALL)
+    assert "No figure moved" in page_of(record()).text
+    assert "No figure moved" not in changed
+
+
 def test_growth_is_drawn_against_the_baseline_beside_the_tensors_kept():
     page = page_of(regression())
     [bars] = [attributes for attributes in page.of_class("grown") if "d" in attributes]

@@ -30,6 +30,10 @@ class Npu(Accelerator):
     def not_simulated(self, error: str) -> str | None:
         return missing_for_lack_of_cann(error) if self.spec.is_virtual else None
 
+    def has_read_variable(self) -> bool:
+        """CANN reads the visible devices once, at its first call. `is_available()` makes one."""
+        return self.torch_module in sys.modules
+
     def selecting(self, selectors: list[str]) -> dict[str, str]:
         return super().selecting(sorted(selectors, key=int))  # the runtime takes no other order
 

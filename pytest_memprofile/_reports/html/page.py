@@ -14,6 +14,7 @@ from pytest_memprofile._reports.digest import (
     Level,
     by_cause,
     findings_of,
+    line_at_fault,
 )
 from pytest_memprofile._reports.html.devices import DeviceBars, device_bars
 from pytest_memprofile._reports.html.instance import InstanceSection
@@ -21,6 +22,7 @@ from pytest_memprofile._reports.html.rendering import fill
 from pytest_memprofile._reports.protected import protected
 
 _UNFOLDED = 5  # cards open at first: the worst, or all of a short report
+_LISTED = 8  # findings, at the top
 
 
 class _Card(NamedTuple):
@@ -36,12 +38,21 @@ class _Card(NamedTuple):
 def render_html(report: Report) -> str:
     digest = Digest(report)
     short = len(digest.tests) <= _UNFOLDED
+    changed = [*digest.notable, *digest.gains]
+    levels: dict[str, set[Level]] = {}
+    for finding in digest.findings:
+        levels.setdefault(finding.verdict.check, set()).add(finding.level)
     return fill(
         "report.html",
         digest=digest,
         title=digest.title,
         measured_tests=sum(bool(record.instances) for record in digest.tests),
         counts=[(level, digest.counts[level]) for level in LEVEL_NAMES if digest.counts[level]],
+        changed=changed[:_LISTED],
+        more_changed=len(changed[_LISTED:]),
+        line_of=line_at_fault,
+        held=sorted(check for check, own in levels.items() if own & {"pass", "fail", "known"}),
+        unjudged=sorted(check for check, own in levels.items() if own == {"not_measured"}),
         protected=protected(digest.tests),
         changed_lines=changed_lines_headline(report),
         lines_not_run=changed_lines_entries(report),

@@ -138,6 +138,33 @@ def test_visible_devices_are_renumbered():
     assert python(source, env=os.environ | {"ASCEND_RT_VISIBLE_DEVICES": "1"}).wait() == 0
 
 
+def test_the_visible_devices_are_read_at_the_first_call():
+    source = """
+        import os, torch
+        from pytest_memprofile._backends.npu.npu_smi import read_npu_smi
+        assert torch.npu.is_available()
+        os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "1"
+        torch.ones(1, device="npu:0")
+        assert [p.card for p in read_npu_smi().processes if p.pid == os.getpid()] == [0]
+    """
+    assert python(source).wait() == 0
+
+
+def test_physical_memory_is_freed_only_once_it_is_unmapped():
+    torch.ones(1, device="npu")
+    driver, size = ctypes.CDLL("libascendcl.so"), ctypes.c_size_t(64 * MiB)
+    handle, address = ctypes.c_void_p(), ctypes.c_void_p()
+    on_device_0 = (ctypes.c_int * 5)(0, 0, 0, 0, 1)
+    free = torch.npu.mem_get_info()[0]
+    driver.aclrtReserveMemAddress(ctypes.byref(address), size, 0, None, 0)
+    driver.aclrtMallocPhysical(ctypes.byref(handle), size, on_device_0, 0)
+    driver.aclrtMapMem(address, size, 0, handle, 0)
+    driver.aclrtFreePhysical(handle)
+    assert torch.npu.mem_get_info()[0] == free - size.value
+    driver.aclrtUnmapMem(address)
+    assert torch.npu.mem_get_info()[0] == free
+
+
 @computed
 def test_a_graph_runs_at_each_replay_and_not_at_its_capture():
     x, graph = torch.ones(3, device="npu"), torch.npu.NPUGraph()

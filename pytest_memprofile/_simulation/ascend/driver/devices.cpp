@@ -26,7 +26,8 @@ struct Context {
 
 std::recursive_mutex mutex;
 memprofile::Ledger ledger;
-std::vector<int> fixed_chips;  // the runtime reads the visible devices once, at its first use
+std::vector<int> fixed_chips;  // the runtime reads the visible devices once, at its first call
+bool has_ledger;
 Context contexts[memprofile::kDevices];
 thread_local int device_of_thread = -1;
 thread_local char recent_error[1024];
@@ -45,7 +46,9 @@ std::vector<int> visible_chips() {
   } else {
     for (int chip = 0; chip < count; ++chip) chips.push_back(chip);
   }
-  return chips;
+  // The gate forks where an engine would spawn, so a fork that has no device yet reads them anew.
+  [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { if (!has_ledger) fixed_chips.clear(); });
+  return fixed_chips = chips;
 }
 
 bool exists(int device) { return device >= 0 && device < int(visible_chips().size()); }
@@ -57,12 +60,12 @@ int open_context(int device) {
                                     "; ask for more, as in --memprofile-device virtual:910b3x" +
                                     std::to_string(device + 1));
   }
-  if (fixed_chips.empty()) {
+  if (!has_ledger) {
     if (!ledger.open(text_setting("LEDGER"))) {
       return fail(kFailure, std::string("cannot open the virtual NPU's ledger: ") + strerror(errno));
     }
     pthread_atfork(nullptr, nullptr, [] { ledger.forget_row(); });
-    fixed_chips = visible_chips();
+    has_ledger = true;
   }
   if (!contexts[device].open && !take_memory(device, setting("CONTEXT_BYTES"))) return kOutOfMemory;
   contexts[device].open = true;
@@ -88,7 +91,7 @@ int current_device() { return device_of_thread; }
 
 bool take_memory(int device, int64_t bytes) {
   std::lock_guard guard(mutex);
-  if (device < 0 || device >= int(fixed_chips.size()) || !ledger.has_row()) return false;
+  if (!has_ledger || device < 0 || device >= int(fixed_chips.size()) || !ledger.has_row()) return false;
   return ledger.take(fixed_chips[device], bytes, setting("TOTAL_BYTES"));
 }
 

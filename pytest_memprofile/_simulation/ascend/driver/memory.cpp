@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <memory>
 #include <mutex>
 
 #include "driver.h"
@@ -21,6 +22,7 @@ constexpr int kOnHost = 0, kOnDevice = 1, kUnregistered = 2;
 struct Region {
   size_t size;
   int device;  // -1 on the host
+  std::shared_ptr<void> physical;  // gives the memory back, once it is neither held nor mapped
 };
 using Regions = std::map<char*, Region>;
 
@@ -174,18 +176,15 @@ int aclrtReleaseMemAddress(void* address) {
 int aclrtMallocPhysical(Region** handle, size_t bytes, const PhysicalProperties* wanted, uint64_t) {
   int device = wanted->location == kOnDevice ? int(wanted->device) : -1;
   if (device >= 0 && !take_memory(device, bytes)) return kOutOfMemory;
-  *handle = new Region{bytes, device};
+  auto give_back = [=](void*) { if (device >= 0) give_back_memory(device, bytes); };
+  *handle = new Region{bytes, device, {nullptr, give_back}};
   return kOk;
 }
-int aclrtFreePhysical(Region* handle) {
-  if (handle->device >= 0) give_back_memory(handle->device, handle->size);
-  delete handle;
-  return kOk;
-}
+int aclrtFreePhysical(Region* handle) { return delete handle, kOk; }
 
 // The contents stay with the address and not with the handle, so they do not survive an unmapping.
 int aclrtMapMem(void* address, size_t bytes, size_t, Region* handle, uint64_t) {
-  return add(mapped, address, {bytes, handle->device});
+  return add(mapped, address, {bytes, handle->device, handle->physical});
 }
 int aclrtUnmapMem(void* address) {
   Region region;

@@ -1,4 +1,4 @@
-"""Writes docs/patches.md from the inventory: `make docs`."""
+"""docs/patches.md, from the inventory."""
 
 from itertools import groupby
 
@@ -43,14 +43,10 @@ def _row(group):
     return f"| {name} | {group.reason} | {packages}: {targets} |"
 
 
-def page():
+def page(_folder):
     parts = [_INTRODUCTION]
     for when, groups in groupby(inventory(), lambda group: group.when):
         rows = ["| patch | reason | targets |", "| --- | --- | --- |", *map(_row, groups)]
         parts += [f"## {when}", "\n".join(rows)]
     probed = (f"| {purpose} | {_names(names)} |" for purpose, names in releases.PROBED.items())
     return "\n\n".join([*parts, "\n".join([_PROBED, *probed]), _ELSEWHERE]) + "\n"
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")

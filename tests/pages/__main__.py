@@ -1,0 +1,8 @@
+import tempfile
+from pathlib import Path
+
+from tests.pages import GENERATED
+
+for module in GENERATED:
+    with tempfile.TemporaryDirectory() as folder:
+        module.PAGE.write_text(module.page(Path(folder)), encoding="utf-8")
