@@ -164,7 +164,7 @@ site: venv
 	rm -rf build/pages && mkdir -p build/pages
 	cp -r --parents README.md CHANGELOG.md LICENSE docs examples .github/examples \
 		pytest_memprofile/patches.toml build/pages
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 lint: venv
 	$(BIN)/ruff check .

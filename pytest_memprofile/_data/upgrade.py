@@ -45,8 +45,8 @@ def without_retired_keys(context: Mapping[str, str]) -> dict[str, str]:
 def device_of(label: str, entry: Figures) -> str:
     """Older formats name a card by its size to the nearest GiB. Under an NVIDIA preset's name,
     they hold figures of the generic device."""
-    if card := re.fullmatch(r"(.+) (\d{1,9}) GiB \(hardware\)", label):
-        return f"{card[1]} {nominal_size(int(card[2]))} GiB (hardware)"
+    if card := re.fullmatch(r"(.+) (\d{1,9}) GiB \(real device\)", label):
+        return f"{card[1]} {nominal_size(int(card[2]))} GiB (real device)"
     was_generic = label.startswith("NVIDIA ") and label.endswith(("(dry run)", "(virtual device)"))
     return f"generic {label}" if was_generic and is_older(entry) else label
 

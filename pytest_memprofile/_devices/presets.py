@@ -1,4 +1,4 @@
-"""Real devices that a virtual one can take after. docs/dry-run.md gives each figure's source."""
+"""Real devices that a virtual one can take after. docs/devices.md gives each figure's source."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from pytest_memprofile._data.sizes import GiB, KiB, MiB
 
 
 class GraphCost(NamedTuple):
-    """What NVIDIA's driver takes for a captured graph. docs/estimate.md gives the source."""
+    """What NVIDIA's driver takes for a captured graph. docs/virtual-cuda.md gives the source."""
 
     bytes_per_graph: int
     bytes_per_kernel: int

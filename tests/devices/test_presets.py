@@ -77,6 +77,6 @@ def test_a_device_without_what_it_needs_says_what_to_do(install, name, installed
 
 def test_a_card_keeps_its_key_whatever_its_driver_reserves():
     labels = {Device("910B4", round(size * 2**30), "hardware").label for size in (29.49, 29.51)}
-    stored = {device_of(f"910B4 {size} GiB (hardware)", Figures()) for size in (29, 30, 32)}
-    assert labels == stored == {"910B4 32 GiB (hardware)"}
+    stored = {device_of(f"910B4 {size} GiB (real device)", Figures()) for size in (29, 30, 32)}
+    assert labels == stored == {"910B4 32 GiB (real device)"}
     assert Device("910B4", 61 * 2**30, "hardware").label not in labels

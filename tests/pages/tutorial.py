@@ -8,8 +8,8 @@ from tests.project import ROOT, Project
 PAGE = ROOT / "docs/tutorial.md"
 
 _BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
-# From the first finding, or else the verdict, to the end of the gate's summary.
-_SHOWN = re.compile(r"^(?:FAIL |Memory gate ).*?(?=^=)", re.MULTILINE | re.DOTALL)
+# A test's failure, and the gate's summary from its verdict on.
+_SHOWN = re.compile(r"^(?:___.*?\n|(?=Memory gate ))(.*?)^=", re.MULTILINE | re.DOTALL)
 
 
 def page(folder):
@@ -40,5 +40,4 @@ def _output(project, command):
     _, program, *arguments = shlex.split(command)
     assert program == "pytest"
     run = project.pytest(*arguments, env={"PYTHONDONTWRITEBYTECODE": "1"})
-    summary = run.output.partition("= memprofile =")[2]
-    return _SHOWN.search(summary)[0].replace(f"{project.path}/", "")
+    return "...\n".join(_SHOWN.findall(run.output)).replace(f"{project.path}/", "")
