@@ -21,16 +21,16 @@ def python_for(case: Case) -> str:
     return _vllm(str(max(logged, OLDEST_VLLM))) if logged else sys.executable
 
 
-@functools.cache
 def newest_vllm() -> str:
-    _run("make", "venv-newest")
-    return str(ROOT / ".venv-newest/bin/python")
+    return _own(".venv-newest")
 
 
-@functools.cache
 def _ascend(is_newest: bool) -> str:
     """The virtual NPU runs two releases. Only the older has the V1 runner of earlier logs."""
-    folder = ".venv-ascend-newest" if is_newest else ".venv-ascend"
+    return _own(".venv-ascend-newest" if is_newest else ".venv-ascend")
+
+
+def _own(folder: str) -> str:
     if not (ROOT / folder).exists():
         _run("make", folder.removeprefix("."))
     return str(ROOT / folder / "bin/python")

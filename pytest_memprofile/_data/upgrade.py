@@ -21,6 +21,7 @@ from pytest_memprofile._data.figures import (
 from pytest_memprofile._data.names import number_in
 from pytest_memprofile._data.places import Sizes
 from pytest_memprofile._data.profile import BACKWARD, Profile, name_and_rank, nominal_size
+from pytest_memprofile._data.report import REPORT_FORMAT, Report
 from pytest_memprofile._data.sections import added, growth_of
 from pytest_memprofile._data.sizes import MiB
 
@@ -49,6 +50,16 @@ def device_of(label: str, entry: Figures) -> str:
         return f"{card[1]} {nominal_size(int(card[2]))} GiB (real device)"
     was_generic = label.startswith("NVIDIA ") and label.endswith(("(dry run)", "(virtual device)"))
     return f"generic {label}" if was_generic and is_older(entry) else label
+
+
+def with_todays_devices(report: Report) -> Report:
+    def relabelled(profile: Profile) -> Profile:
+        return replace(profile, device=device_of(profile.device, Figures()))
+
+    if report.format >= REPORT_FORMAT:
+        return report
+    tests = (replace(t, instances=tuple(map(relabelled, t.instances))) for t in report.tests)
+    return replace(report, tests=tuple(tests))
 
 
 def upgraded(entries: Mapping[str, Figures], profiles: Iterable[Profile]) -> dict[str, Figures]:

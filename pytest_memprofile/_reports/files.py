@@ -12,6 +12,7 @@ import msgspec
 
 from pytest_memprofile._data.report import REPORT_FORMAT, Report
 from pytest_memprofile._data.sizes import MiB
+from pytest_memprofile._data.upgrade import with_todays_devices
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._reports.html import render_html
 from pytest_memprofile._reports.markdown import render_markdown
@@ -69,6 +70,6 @@ def read_report(path: Path | str) -> Report:
         )
     try:
         with within_memory(f"reading {path}"):
-            return msgspec.convert(document, Report)
+            return with_todays_devices(msgspec.convert(document, Report))
     except (msgspec.ValidationError, UnicodeError) as error:
         raise MemprofileError(f"{path} is not a valid memprofile report: {error}") from None

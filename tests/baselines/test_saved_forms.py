@@ -25,7 +25,7 @@ CACHE = '"kv_cache_bytes": "1.5 GiB"'
 
 def test_format_1_still_opens():
     assert read_entries(FORMAT_1) == {
-        Key("TestEngine::test_start[视觉]", "Ascend910B3 61 GiB (real device)", "llm (rank 1)"): (
+        Key("TestEngine::test_start[视觉]", "Ascend910B3 64 GiB (real device)", "llm (rank 1)"): (
             Figures(
                 weights_bytes=269_030_016,
                 load_overshoot_bytes=0,

@@ -36,7 +36,7 @@ def test_records_another_devices_baselines_from_a_failed_run(command, save):
 
     assert result.status == 0
     assert result.out.splitlines() == [
-        "added tests/test_x.py::test_a, vit on Ascend910B3 61 GiB (real device)",
+        "added tests/test_x.py::test_a, vit on Ascend910B3 64 GiB (real device)",
         "1 baseline changed in baselines",
     ]
     assert BaselineStore(Path("baselines")).lookup(new.id, new.instances)

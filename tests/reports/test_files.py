@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,15 @@ import pytest
 from pytest_memprofile._data.sizes import GiB, MiB
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._reports import read_report, render, write_report
-from tests.reports.samples import HOSTILE_NAMES, engine, hostile_report, record, regression, report
+from tests.reports.samples import (
+    HOSTILE_NAMES,
+    encoder,
+    engine,
+    hostile_report,
+    record,
+    regression,
+    report,
+)
 
 # Written by the first release. Every later one must open it, so never change it.
 FORMAT_1 = Path(__file__).with_name("format_1.json")
@@ -88,3 +97,11 @@ def test_a_bad_report_is_named(tmp_path, reason):
     (file := tmp_path / "report.json").write_text(REFUSED[reason], encoding="utf-8")
     with pytest.raises(MemprofileError, match=f"report.json .*{reason}"):
         read_report(file)
+
+
+@pytest.mark.parametrize(("number", "size"), [(2, 64), (3, 61)])
+def test_an_older_report_names_its_card_as_its_baselines_now_do(tmp_path, number, size):
+    card = encoder(device="910B3 61 GiB (real device)")
+    file = tmp_path / "report.json"
+    file.write_text(render(replace(report(record("t.py::t", card)), format=number), "json"))
+    assert read_report(file).tests[0].instances[0].device == f"910B3 {size} GiB (real device)"

@@ -32,7 +32,7 @@ def test_a_long_name_gives_way_to_the_figures():
 
 def test_with_several_devices_each_instance_says_which():
     lines = summary(record(TEST, encoder(device=NPU)), record(TEST))
-    assert "    on Ascend910B3 61 GiB (real device)" in lines
+    assert "    on Ascend910B3 64 GiB (real device)" in lines
 
 
 def test_the_engines_own_figures_are_shown_when_verbose():

@@ -17,15 +17,16 @@ def test_it(memprofile):
 @pytest.mark.long
 @pytest.mark.skipif(not torch.version.cuda, reason="torch is not a CUDA build")
 def test_pytorchs_viewer_reads_each_snapshot(project):
-    from torch.cuda._memory_viz import segsum, trace
+    from torch.cuda._memory_viz import segsum, trace_plot
 
     project.write("test_it.py", SUITE)
     assert project.update("--memprofile-snapshots=saved", device="virtual:cuda").status == 0
     files = (project.path / "saved/test_it.py.test_it").iterdir()
     saved = {file.stem.rpartition("-")[2]: pickle.loads(file.read_bytes()) for file in files}
     assert saved.keys() == {"load", "request"}
-    assert "4.0MiB" in trace(saved["load"])
-    assert "2.0MiB" in trace(saved["request"])
+    sizes = {name: [e["size"] for e in each["device_traces"][0]] for name, each in saved.items()}
+    assert (4 * 2**20 in sizes["load"], 2 * 2**20 in sizes["request"]) == (True, True)
+    assert "MemoryViz" in trace_plot(saved["request"])
     assert "total_allocated" in segsum(saved["request"])
     frames = [f["name"] for event in saved["load"]["device_traces"][0] for f in event["frames"]]
     assert "build" in frames
