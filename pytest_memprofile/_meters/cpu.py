@@ -55,7 +55,7 @@ class CpuMeter:
     def host_bytes_of_device(self) -> tuple[int, int]:
         return self._library.mp_host_bytes(False), self._library.mp_host_bytes(True)
 
-    def snapshot(self) -> None:
+    def snapshot(self, *, keeps_on: bool) -> None:
         return None
 
     def take_notes(self) -> list[str]:

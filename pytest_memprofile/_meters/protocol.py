@@ -162,8 +162,11 @@ class Meter(Protocol):
         Call it just before reading the host's memory: the meter lets go of its own records.
         """
 
-    def snapshot(self) -> object:
-        """As `torch.cuda.memory._snapshot()` gives it. None without a caching allocator."""
+    def snapshot(self, *, keeps_on: bool) -> object:
+        """As `torch.cuda.memory._snapshot()` gives it. None without a caching allocator.
+
+        `keeps_on` has the next one include the events from now on.
+        """
 
     def take_notes(self) -> list[str]:
         """What a reader should know about the figures, such as a fallback that was needed."""

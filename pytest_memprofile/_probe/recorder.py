@@ -41,7 +41,7 @@ from pytest_memprofile._probe.places import PlaceLog
 from pytest_memprofile._probe.requests import OnDevice, RequestLog
 from pytest_memprofile._probe.rest_of_process import RestOfProcess
 from pytest_memprofile._probe.serving import ServingLog
-from pytest_memprofile._probe.snapshots import Snapshots
+from pytest_memprofile._probe.snapshots import REQUEST, Snapshots
 from pytest_memprofile._probe.start_up import StartUpLog
 from pytest_memprofile._probe.steps import StepLog
 from pytest_memprofile._probe.summary import Facts, Summary
@@ -323,7 +323,7 @@ class Recorder:
         finally:
             self.layers.end_compiled_passes()
             try:
-                self._snapshots.save_first("request", self.facts.name, self.facts.rank)
+                self._snapshots.save_first(REQUEST, self.facts.name, self.facts.rank)
                 self._end_call(call, result, arriving)
             except Exception as error:
                 self.fail(logged("could not measure a request", error))

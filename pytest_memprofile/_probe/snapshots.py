@@ -8,6 +8,8 @@ from urllib.parse import quote
 from pytest_memprofile._data.messages import SNAPSHOTS_VARIABLE
 from pytest_memprofile._meters.protocol import Meter
 
+REQUEST = "request"  # the last moment that is saved
+
 
 class Snapshots:
     def __init__(self, meter: Meter) -> None:
@@ -15,16 +17,18 @@ class Snapshots:
         # pytest's own name for the test, which a shared instance keeps from its first.
         self._test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
         self._saved: set[str] = set()
+        if self._folder:
+            meter.snapshot(keeps_on=True)
 
     def save_first(self, moment: str, instance: str, rank: int) -> None:
-        """Call before the meter takes a snapshot of its own, which clears the history."""
         if not self._folder or moment in self._saved:
             return
         self._saved.add(moment)
         folder = Path(self._folder, _as_file_name(self._test))
         folder.mkdir(parents=True, exist_ok=True)
         name = f"{_as_file_name(instance)}-rank{rank}-{os.getpid()}-{moment}.pickle"
-        (folder / name).write_bytes(pickle.dumps(self._meter.snapshot()))
+        snapshot = self._meter.snapshot(keeps_on=REQUEST not in self._saved)
+        (folder / name).write_bytes(pickle.dumps(snapshot))
 
 
 def _as_file_name(text: str) -> str:

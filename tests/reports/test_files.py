@@ -101,7 +101,7 @@ def test_a_bad_report_is_named(tmp_path, reason):
 
 @pytest.mark.parametrize(("number", "size"), [(2, 64), (3, 61)])
 def test_an_older_report_names_its_card_as_its_baselines_now_do(tmp_path, number, size):
-    card = encoder(device="910B3 61 GiB (real device)")
+    card = replace(encoder(), device="910B3 61 GiB (real device)")
     file = tmp_path / "report.json"
     file.write_text(render(replace(report(record("t.py::t", card)), format=number), "json"))
     assert read_report(file).tests[0].instances[0].device == f"910B3 {size} GiB (real device)"

@@ -42,7 +42,7 @@ class Attribution:
         self.snapshots = 0  # the serial of a block is the number of the first that had it
         self._allocator = allocator
         self._note = note
-        self._history = History(allocator)
+        self.history = History(allocator)
         self._tracing: set[Owner] = set()
         self._is_recording = False
         self._addresses: list[Addresses] = []
@@ -152,7 +152,7 @@ class Attribution:
 
     def _restart_history(self) -> None:
         self._is_recording = self._wants_history()
-        self._history.restart(self._is_recording)
+        self.history.restart(self._is_recording)
 
     def _wants_history(self) -> bool:
         """It slows every allocation, so an idle owner must not keep it on for a busy one."""
@@ -240,7 +240,7 @@ class Attribution:
         snapshot = self._allocator.snapshot()
         self.snapshots += 1
         for index, addresses in enumerate(self._addresses):
-            events = self._history.events(snapshot, index)
+            events = self.history.events(snapshot, index)
             gap = self._gaps.get(index, Gap())
             whole = self.readings[index].now if self.running and self.running is self._ran else None
             foreign = addresses.update(

@@ -1,6 +1,7 @@
 """The allocator's own history: the line behind each block, and what was alive at a peak."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Collection
 from operator import itemgetter
 from typing import Any
@@ -20,6 +21,7 @@ class History:
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
         self._ours = False
+        self.kept: dict[int, deque[Event]] | None = None  # by device, for a saved snapshot
         for module, name in allocator.history_switches:
             if real := getattr(module, name, None):
                 setattr(module, name, functools.partial(self._switch, real))
@@ -39,6 +41,8 @@ class History:
         if not self._ours:
             return []
         trace = snapshot["device_traces"][index]
+        if self.kept is not None:
+            self.kept.setdefault(index, deque(maxlen=EVENTS_KEPT)).extend(trace)
         # torch_npu lists its operators' workspaces as allocations, though no statistic has them.
         workspaces = {event["addr"] for event in trace if event["action"] == "workspace_snapshot"}
         return [
@@ -46,6 +50,14 @@ class History:
             for event in trace
             if event["action"] in ("alloc", "free_completed") and event["addr"] not in workspaces
         ]
+
+    def snapshot(self, *, keeps_on: bool) -> Any:
+        """With the events that have been dropped since the last call, if that asked for them."""
+        snapshot = self._allocator.snapshot() if self._allocator.is_initialised() else None
+        for index, events in self.kept.items() if snapshot and self.kept else ():
+            snapshot["device_traces"][index][:0] = events
+        self.kept = {} if keeps_on else None
+        return snapshot
 
 
 def site_of(record: dict[str, Any]) -> Site | None:

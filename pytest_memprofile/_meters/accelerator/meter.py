@@ -93,8 +93,9 @@ class AcceleratorMeter:
             self.attribution.empty_history()  # it grows with each request, and would look leaked
         return 0, 0
 
-    def snapshot(self) -> object:
-        return self.allocator.snapshot()
+    def snapshot(self, *, keeps_on: bool) -> object:
+        with self.lock:
+            return self.attribution.history.snapshot(keeps_on=keeps_on)
 
     def take_notes(self) -> list[str]:
         notes, self._notes = self._notes, []
