@@ -48,6 +48,7 @@ def _use_configs_alone() -> None:
 
     hubs.install()
     weightless.read_models_folder.apply_on_import()
+    weightless.download_no_weights.apply_on_import()
     weightless.adapters_without_weights.apply_on_import()
 
 

@@ -75,7 +75,6 @@ BUGS = (
         "test_mla_with_graphs",
         (Edit(GRAPH, "weak_ref_tensors(self.capture_resources)", "dict(self.capture_resources)"),),
         governs=(MLA, "_forward_decode"),
-        limit="only CANN knows a workspace's size, and the stand-in driver gives 0",
     ),
     Bug(
         3743,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from pytest_memprofile._data.profile import Workspaces
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters.protocol import Meter
@@ -50,6 +51,10 @@ class Backend(abc.ABC):
     def execution_mode(self) -> contextlib.AbstractContextManager[object]:
         """Put this around an instance's work."""
         return contextlib.nullcontext()
+
+    def workspaces(self) -> Workspaces | None:
+        """None unless operators' workspaces come from a catalogue."""
+        return None
 
     def not_simulated(self, error: str) -> str | None:
         """What the virtual device lacks, if that explains the error."""

@@ -202,6 +202,15 @@ class Loader:
 
 
 @dataclass(frozen=True)
+class Workspaces:
+    """What a stand-in driver's catalogue has answered for, in the instance's process."""
+
+    operators: int  # kinds that ran
+    catalogued: int
+    largest_bytes: int
+
+
+@dataclass(frozen=True)
 class Sleep:
     """The sleep that gave back the least, read from the device's free memory."""
 
@@ -364,6 +373,7 @@ class Profile:
     headroom: Sizes = field(default_factory=dict)  # by phase, where it shared the device with them
     patches: tuple[str, ...] = ()  # in its process, that can change what is allocated
     loader: Loader | None = None
+    workspaces: Workspaces | None = None
     sleep: Sleep | None = None
     teardown: Teardown | None = None
     host: dict[str, HostMemory] | None = None  # by moment; None in an older report

@@ -111,11 +111,14 @@ def _newly_counted(entry: Figures, profile: Profile) -> Sizes:
     ]
     figures = ("requests_peak_bytes", "requests_activation_bytes", "requests_kept_bytes")
     adopted = profile.unregistered_bytes if profile.engine == "factory" else 0
+    workspace = profile.workspaces.largest_bytes if profile.workspaces else 0
     loading = ("load_overshoot_bytes", "startup_peak_bytes")
     return added(
         dict.fromkeys(figures, max(unseen, default=0)),
         dict.fromkeys(loading, profile.loader.rise_bytes if profile.loader else 0),
         {ANY_PEAK: adopted},
+        # The virtual NPU gave every operator none.
+        dict.fromkeys((ANY_PEAK, "fragmentation_bytes"), workspace),
     )
 
 

@@ -613,4 +613,5 @@ class Recorder:
                 f"{OFF_DEVICE} {found}, but this run measures {wanted}; "
                 f'move it with .to("{wanted}"), or choose another --memprofile-device'
             )
+        self.facts.workspaces = self.backend.workspaces()
         return self._summary.profile(self.facts, phases, self._serving, errors)

@@ -13,6 +13,7 @@ from pytest_memprofile._data.profile import (
     Sleep,
     Teardown,
     Workload,
+    Workspaces,
 )
 from pytest_memprofile._meters.protocol import Account
 from pytest_memprofile._patch_inventory import applied_that_can_change_allocation
@@ -46,6 +47,7 @@ class Facts:
     graph_bytes: int = 0
     sizing: Sizing | None = None
     loader: Loader | None = None
+    workspaces: Workspaces | None = None
     sleep: Sleep | None = None
     workload: Workload | None = None
     teardown: Teardown | None = None

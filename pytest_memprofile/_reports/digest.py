@@ -166,7 +166,18 @@ class Digest:
         left_out = f"left out {plural(count, 'test')} that the change cannot reach; see --all-tests"
         names = ", ".join(sorted({name for each in self.profiles for name in each.patches}))
         patched = f"patches that can change what is allocated (docs/patches.md): {names}"
-        return [*self.report.notes, *([left_out] if count else []), *([patched] if names else [])]
+        remarks = [
+            *self.report.notes,
+            *([left_out] if count else []),
+            *([patched] if names else []),
+        ]
+        sized = [each.workspaces for each in self.profiles if each.workspaces]
+        if (most := max(sized, key=lambda each: each.operators, default=None)) and most.operators:
+            remarks.append(
+                f"the catalogue has a workspace for {most.catalogued} of the "
+                f"{plural(most.operators, 'operator')} that ran, and the rest got none"
+            )
+        return remarks
 
     @property
     def level(self) -> Level:

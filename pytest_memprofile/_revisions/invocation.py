@@ -67,6 +67,8 @@ def prepare(paths: Paths, options: Options, old_names: Mapping[str, str], say: S
         built = _copy_build_outputs(paths)
     if python.is_relative_to(cache_folder()):
         env.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles all of torch
+    if (python.parent.parent / "pyvenv.cfg").is_file():  # a test may run `vllm serve`
+        env["PATH"] = os.pathsep.join([str(python.parent), env.get("PATH", os.defpath)])
     described = run_program(python, "-c", _DESCRIBE, cwd=Path("/"), doing=f"start {python}")
     version, path, plugin = json.loads(described.splitlines()[-1])
     if not plugin:

@@ -27,6 +27,14 @@ def test_plain_torch_code(project, flags):
 
 
 @pytest.mark.ascend
+def test_workspaces(project):
+    suite = project.write("test_it.py", SUITE.with_name("workspaces.py").read_text())
+    run = project.update(suite, "--memprofile-dry-run", device="virtual:910b3:2GiB")
+    assert run.status == 0
+    assert "the catalogue has a workspace for" in run.output
+
+
+@pytest.mark.ascend
 def test_a_refusal_that_a_thread_swallows_fails_the_test(project):
     source = """
         import ctypes, threading, torch

@@ -28,7 +28,8 @@ def test_pytorchs_viewer_reads_each_snapshot(project):
     assert (4 * 2**20 in sizes["load"], 2 * 2**20 in sizes["request"]) == (True, True)
     assert "MemoryViz" in trace_plot(saved["request"])
     assert "total_allocated" in segsum(saved["request"])
-    frames = [f["name"] for event in saved["load"]["device_traces"][0] for f in event["frames"]]
+    events = saved["load"]["device_traces"][0]
+    frames = [frame["name"] for event in events for frame in event.get("frames", ())]
     assert "build" in frames
 
 

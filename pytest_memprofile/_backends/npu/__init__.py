@@ -5,10 +5,12 @@ import sys
 
 from pytest_memprofile._backends.interface import Accelerator, VisibleDevice
 from pytest_memprofile._backends.npu import npu_smi
+from pytest_memprofile._data.profile import Workspaces
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters.protocol import Meter
 from pytest_memprofile._simulation import ascend as stand_in
 from pytest_memprofile._simulation.ascend.chips import chip_of
+from pytest_memprofile._simulation.ascend.library import driver
 from pytest_memprofile._simulation.refusals import missing_for_lack_of_cann
 
 
@@ -16,7 +18,7 @@ class Npu(Accelerator):
     product, variable = "Ascend NPU", npu_smi.VISIBLE_VARIABLE
     nodes, tool = "davinci[0-9]*", "npu-smi"
     torch_package, torch_module = "torch_npu", "torch_npu.npu"
-    left_out = "workspaces and graphs' own cost"
+    left_out = "the workspaces that its catalogue lacks"
 
     def open_meter(self) -> Meter:
         from pytest_memprofile._backends.npu.allocator import NpuAllocator
@@ -26,6 +28,12 @@ class Npu(Accelerator):
 
     def environment(self) -> dict[str, str]:
         return stand_in.environment(self.spec) if self.spec.is_virtual else {}
+
+    def workspaces(self) -> Workspaces | None:
+        if not (self.spec.is_virtual and self.is_initialised()):
+            return None
+        so_far = driver().memprofile_answered().contents
+        return Workspaces(so_far.operators, so_far.catalogued, so_far.largest_bytes)
 
     def not_simulated(self, error: str) -> str | None:
         return missing_for_lack_of_cann(error) if self.spec.is_virtual else None

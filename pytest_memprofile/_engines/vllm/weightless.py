@@ -22,6 +22,13 @@ def read_models_folder(redirect: Callable[[str], str], model: str) -> str:
     return local_folder(model) or redirect(model)
 
 
+@wrapping("vllm.model_executor.model_loader.default_loader", "DefaultModelLoader.download_model")
+def download_no_weights(download: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """vLLM's tests call this before they start a server, and it raises if it finds none."""
+    if not is_dry_run():
+        download(*args, **kwargs)
+
+
 def load_no_weights(vllm_config: Any) -> None:
     draft = getattr(vllm_config.speculative_config, "draft_load_config", None)
     for load_config in filter(None, (vllm_config.load_config, draft)):

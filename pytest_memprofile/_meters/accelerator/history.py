@@ -53,10 +53,12 @@ class History:
 
     def snapshot(self, *, keeps_on: bool) -> Any:
         """With the events that have been dropped since the last call, if that asked for them."""
-        snapshot = self._allocator.snapshot() if self._allocator.is_initialised() else None
-        for index, events in self.kept.items() if snapshot and self.kept else ():
+        kept, self.kept = self.kept or {}, {} if keeps_on else None
+        if not self._allocator.is_initialised():
+            return None
+        snapshot = self._allocator.snapshot()
+        for index, events in kept.items():
             snapshot["device_traces"][index][:0] = events
-        self.kept = {} if keeps_on else None
         return snapshot
 
 

@@ -74,6 +74,7 @@ def _settings(spec: DeviceSpec) -> dict[str, object]:
         "KERNEL_BYTES": round((preset.outside_torch_bytes or 0) / MiB) * MiB,
         "CUBE_CORES": chip.cube_cores,
         "VECTOR_CORES": chip.vector_cores,
+        "WORKSPACES": int(chip.family in ("A2", "A3")),  # and graphs' cost, which was read for them
         "DRY_RUN": int(spec.dry_run),
         "LARGE_FLOAT": library.LARGE_FLOAT,
         "LARGE_INTEGER": library.LARGE_INTEGER,

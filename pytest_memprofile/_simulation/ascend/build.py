@@ -1,7 +1,8 @@
 """Builds a folder that looks like CANN's to the installed torch_npu and vllm-ascend.
 
 driver/ has the functions that must answer. The rest are generated from the names in the installed
-binaries: kernels launch nothing, those listed here succeed, and any other fails by name.
+binaries: kernels launch nothing, workspaces.py gives sizes, those listed here succeed, and any
+other fails by name.
 """
 
 import re
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from pytest_memprofile._compiler import cached, compiler, fingerprint, run_compiler
 from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._simulation.ascend import workspaces
 from pytest_memprofile._simulation.ascend.library import DRIVER
 
 _HERE = Path(__file__).parent
@@ -52,7 +54,10 @@ def built_toolkit() -> Path:
     """The cached folder, which is built now if these packages have none yet."""
     binaries = _binaries()
     built_for = [(str(binary), binary.stat().st_size) for binary in binaries]
-    version = fingerprint([*_SOURCES, _LEDGER, _SHARED, _NPU_SMI, Path(__file__)], built_for)
+    version = fingerprint(
+        [*_SOURCES, _LEDGER, _SHARED, _NPU_SMI, Path(__file__), Path(workspaces.__file__)],
+        built_for,
+    )
     return cached(f"cann-{version}", lambda folder: _build(folder, binaries))
 
 
@@ -84,7 +89,7 @@ def _build(toolkit: Path, binaries: list[Path]) -> None:
 
     def compile_part(source: Path) -> str:
         flags = ("-std=c++20", "-fPIC", "-c", "-O0" if source == generated else "-O1")
-        includes = (f"-I{header.parent}" for header in (_LEDGER, _SHARED))
+        includes = (f"-I{header.parent}" for header in (_LEDGER, _SHARED, _SOURCES[0]))
         return compile_(toolkit / f"{source.stem}.o", *flags, *includes, source)
 
     def link(name: str, *inputs: object) -> None:
@@ -110,15 +115,26 @@ def _libraries(binaries: list[Path]) -> set[str]:
 
 
 def _generate(binaries: list[Path]) -> Iterator[str]:
-    yield 'extern "C" {'
+    yield '#include "workspaces.h"'
+    yield 'namespace ascend::workspaces { extern "C" {'
     yield "long memprofile_launch_kernel(), memprofile_refuse(const char*);"
     yield "long memprofile_create_atb_context(void*, void* = 0);"
     yield "long memprofile_create_atb_operation(void*, void*);"
     written = "".join(source.read_text() for source in _SOURCES)
+    sized = dict(workspaces.size_functions())
     for name in sorted(_functions(binaries) - set(re.findall(r"(?m)^\S[^(=]* (\w+)\(", written))):
-        if not _LEFT_OUT.search(name):
-            yield f"long {name}(void* first, void* second) {{ return {_body(name)}; }}"
-    yield "}"
+        if name in sized:
+            yield sized[name]
+        elif not _LEFT_OUT.search(name):
+            body = f"{_counted(name)}return {_body(name)};"
+            yield f"long {name}(void* first, void* second) {{ {body} }}"
+    yield "} }"
+
+
+def _counted(name: str) -> str:
+    if not name.startswith(("aclnn", "Atb")) or name.endswith("Size"):
+        return ""
+    return f"static bool has_run; note_operator(has_run, {workspaces.is_catalogued(name):d}); "
 
 
 def _body(name: str) -> str:

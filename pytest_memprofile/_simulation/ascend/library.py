@@ -17,8 +17,13 @@ class ThreadState(ctypes.Structure):
     _fields_ = (("kernels_launched", c_int64), ("copies_are_kernels", c_bool))
 
 
+class Answered(ctypes.Structure):
+    _fields_ = (("operators", c_int64), ("catalogued", c_int64), ("largest_bytes", c_int64))
+
+
 _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "memprofile_thread_state": (POINTER(ThreadState),),
+    "memprofile_answered": (POINTER(Answered),),
     "memprofile_zero": (None, c_void_p, c_size_t),
     "memprofile_work_waits": (c_bool,),
     "memprofile_set_python_runner": (None, WorkRunner),

@@ -72,8 +72,8 @@ class OnAscend(Platform):
             yield "A real 310P has no bfloat16, by vllm-ascend's guide, and needs --dtype float16."
         if graphs:
             yield (
-                "Graphs count torch's pool alone. What CANN takes for them is left out, and comes "
-                "from outside the budget: logs show up to 3 GiB."
+                "Graphs come from outside the budget. Workspaces and what CANN takes for graphs "
+                "are read from its source, and some logs of cards show more: up to 3 GiB."
             )
 
 

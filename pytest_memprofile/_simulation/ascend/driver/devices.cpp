@@ -120,6 +120,7 @@ long memprofile_refuse(const char* function) { return refuse(std::string("the dr
 // The first kernel brings the operators' binaries onto the device.
 long memprofile_launch_kernel() {
   ++thread_state().kernels_launched;
+  note_kernel();
   int device = device_of_thread;
   if (device < 0 || contexts[device].has_kernels.exchange(true)) return kOk;
   return take_memory(device, setting("KERNEL_BYTES")) ? kOk : kOutOfMemory;

@@ -35,6 +35,14 @@ struct ThreadState {
 };
 ThreadState& thread_state();
 
+// workspaces.cpp makes these, as aclTensor.
+struct Tensor {
+  char* data;
+  int type, element_bytes, rank;
+  int64_t shape[8];
+  bool is_row;  // one contiguous row
+};
+
 // devices.cpp. A device is numbered as the process sees it.
 int current_device();
 bool take_memory(int device, int64_t bytes);
@@ -48,5 +56,6 @@ void zero(void* address, size_t bytes);
 
 // streams.cpp. Work runs at once, unless a graph is being captured or is waiting for an event.
 int enqueue(std::function<int()> work);
+void note_kernel();
 
 }  // namespace ascend

@@ -15,30 +15,17 @@ struct Row {
 
 thread_local Row to_pad, padded;
 
-// By aclDataType.
-size_t element_bytes(int type) {
-  constexpr size_t bytes[] = {4, 2, 1, 4, 1, 0, 2, 2, 4, 8, 8, 8, 1, 0, 0, 0, 8, 16};
-  constexpr int kBfloat16 = 27;
-  return type < 0 ? 0 : type < int(std::size(bytes)) ? bytes[type] : type == kBfloat16 ? 2 : 1;
+Row row_of(const Tensor& tensor) {
+  return {tensor.data, size_t(tensor.is_row ? tensor.shape[1] * tensor.element_bytes : 0)};
 }
 
 }  // namespace
 
 extern "C" {
 
-// Only the next call reads a handle, so the last few are enough.
-Row* aclCreateTensor(const int64_t* shape, uint64_t rank, int type, const int64_t* strides,
-                     int64_t offset, int, const int64_t*, uint64_t, char* storage) {
-  thread_local Row recent[8];
-  thread_local size_t count;
-  size_t size = element_bytes(type);
-  bool is_row = rank == 2 && shape[0] == 1 && (strides[1] == 1 || shape[1] == 1);
-  return &(recent[count++ % std::size(recent)] = {storage + offset * size, is_row ? shape[1] * size : 0});
-}
-
-int aclnnConstantPadNdGetWorkspaceSize(const Row* input, void*, void*, const Row* output) {
-  to_pad = *input;
-  padded = *output;
+int aclnnConstantPadNdGetWorkspaceSize(const Tensor* input, void*, void*, const Tensor* output) {
+  to_pad = row_of(*input);
+  padded = row_of(*output);
   return kOk;
 }
 

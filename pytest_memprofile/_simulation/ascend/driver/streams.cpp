@@ -3,13 +3,16 @@
 // Work waits in two cases: a graph that is being captured keeps it for its replays, and a replay
 // that has reached an external event holds up everything behind it until that event is recorded.
 // A dry run keeps nothing, so its replays do nothing.
+#include <algorithm>
 #include <atomic>
+#include <bit>
 #include <chrono>
 #include <deque>
 #include <list>
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "driver.h"
@@ -26,7 +29,18 @@ using Group = std::vector<Work>;  // may be replaced after the capture
 
 struct Graph {
   std::list<Group> groups{1};
+  int device = current_device();
+  std::atomic<int64_t> kernels = 0;
+  int64_t taken_bytes = 0;
 };
+
+// From hicann/runtime. A graph has a queue with an entry for each task (Stream::AllocSoftwareSqAddr),
+// and holds a slot for each kernel's arguments (UmaArgLoader::Init).
+int64_t cost_of(int64_t kernels) {
+  constexpr int64_t kEntryBytes = 64, kSlotBytes = 6208;
+  int64_t queue = std::bit_ceil(uint64_t(kernels + 1) * kEntryBytes);
+  return std::clamp<int64_t>(queue, 32 << 10, 2 * kMiB) + kernels * kSlotBytes;
+}
 
 struct Event {
   bool external;
@@ -66,6 +80,10 @@ int keep_in_new_group() {
 }
 
 }  // namespace
+
+void note_kernel() {
+  if (Graph* graph = capturing) ++graph->kernels;
+}
 
 int enqueue(Work work) {
   if (!keeping && !blocked) return work();
@@ -167,7 +185,11 @@ int aclmdlRICaptureGetInfo(void*, int* active, Graph** graph) {
 }
 int aclmdlRICaptureEnd(void*, Graph** graph) {
   keeping = nullptr;
-  return (*graph = capturing.exchange(nullptr)) ? kOk : kInvalidArgument;
+  if (!(*graph = capturing.exchange(nullptr))) return kInvalidArgument;
+  int64_t bytes = setting("WORKSPACES") ? cost_of((*graph)->kernels) : 0;
+  if (!take_memory((*graph)->device, bytes)) return kOutOfMemory;
+  (*graph)->taken_bytes = bytes;
+  return kOk;
 }
 int aclmdlRIGetId(Graph* graph, uint32_t* id) { return *id = reinterpret_cast<uintptr_t>(graph), kOk; }
 
@@ -199,6 +221,7 @@ int aclmdlRIExecuteAsync(Graph* graph, void*) {
 }
 int aclmdlRIDestroy(Graph* graph) {
   std::lock_guard guard(mutex);
+  if (graph->taken_bytes) give_back_memory(graph->device, std::exchange(graph->taken_bytes, 0));
   if (!blocked) delete graph;  // or the queue may still point into it
   return kOk;
 }
