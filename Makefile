@@ -94,7 +94,7 @@ gate-kinds:
 # The short form of test-ascend-newest.
 test-ascend-short: venv-ascend-newest
 	$(OUTSIDE_GATE) $(NEWEST)/pytest -m ascend tests/ascend/test_driver.py tests/meters \
-		tests/ascend/test_triton_on_numpy.py
+		tests/ascend/test_triton_on_numpy.py tests/ascend/test_aarch64.py
 	$(MAKE) gate-kinds ARGS='-k test_dense'
 
 test-releases: venv
@@ -163,7 +163,7 @@ docs: venv
 site: venv
 	rm -rf build/pages && mkdir -p build/pages
 	cp -r --parents README.md CHANGELOG.md LICENSE docs examples .github/examples \
-		pytest_memprofile/patches.toml build/pages
+		pytest_memprofile/patches.toml pytest_memprofile/_simulation/ascend/workspaces.py build/pages
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 lint: venv

@@ -29,6 +29,7 @@ BASE = {
 }
 MAY_IMPORT = {
     **{name: set() for name in BASE},
+    "_samples": set(),
     "_devices": set(),
     "_meters": {"_devices"},
     "_simulation": {"_devices", "_meters"},
@@ -69,7 +70,7 @@ MAY_IMPORT = {
     "plugin": {"_session"},
     "__init__": {"_engines", "_session"},
 }
-MAY_IMPORT_TORCH = {"_backends", "_meters", "_simulation", "_probe", "_engines"}
+MAY_IMPORT_TORCH = {"_samples", "_backends", "_meters", "_simulation", "_probe", "_engines"}
 
 
 # Where a process starts, where vLLM makes our objects by name, and what outlives a run.

@@ -30,16 +30,20 @@ class _Pair:
         return f"{self.simulated / self.real - 1:+.1%}" if self.real else ""
 
 
-def error_table(virtual: Report, hardware: Report) -> Iterator[str]:
+def error_table(virtual: Report, hardware: Report, *, differing: bool = False) -> Iterator[str]:
     """Instances are matched by test and name, whatever their devices."""
     simulated, real = _instances(virtual), _instances(hardware)
     if not (shared := sorted(simulated.keys() & real.keys())):
         raise MemprofileError("the two reports have no instance of the same test in common")
     for key in shared:
         ours, theirs = simulated[key], real[key]
+        pairs = [(n, p) for n, p in _pairs(ours, theirs) if p.simulated != p.real or not differing]
+        if differing and not pairs:
+            yield log_line(f"{', '.join(key)}: the same")
+            continue
         yield log_line(", ".join(key))
         yield log_line(f"  {ours.device} against {theirs.device}")
-        for name, pair in _pairs(ours, theirs):
+        for name, pair in pairs:
             sizes = f"{format_size(pair.simulated):>10}{format_size(pair.real):>11}"
             error = f"{format_change(pair.simulated - pair.real):>11}{pair.share:>9}"
             yield log_line(f"    {name:<15}{sizes}{error}".rstrip())

@@ -6,16 +6,20 @@ import os
 import platform
 import tempfile
 from importlib import metadata
+from pathlib import Path
 
 from pytest_memprofile._backends import open_meter
 from pytest_memprofile._backends.detect import resolve_device
 from pytest_memprofile._backends.leases import DeviceLeases
+from pytest_memprofile._cli.against_virtual import differences, virtual_device_like
+from pytest_memprofile._data.profile import Device
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines.vllm.platforms import platform_of
 from pytest_memprofile._engines.vllm.supported import newer_than_tested
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._startup import enter_device
+from pytest_memprofile._stored_files import writing
 
 _PACKAGES = ("pytest-memprofile", "pytest", "torch", "torch-npu", "vllm", "vllm-ascend")
 _LEASE_SECONDS = 30
@@ -25,13 +29,27 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     summary = "show the device, the meter and the versions, and prove the meter"
     parser = subparsers.add_parser("doctor", help=summary, description=summary)
     parser.add_argument("--device", default="auto", metavar="D", help="as --memprofile-device")
+    parser.add_argument(
+        "--against",
+        metavar="D",
+        help="run some operators and a small engine on this virtual device too, and list the "
+        "differences (default: on a card, its preset; `none` leaves this out)",
+    )
+    parser.add_argument("--no-engine", action="store_true", help="compare the operators alone")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default="memprofile-doctor.txt",
+        metavar="F",
+        help="where the differences are saved (default: %(default)s)",
+    )
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     versions = {name: version for name in _PACKAGES if (version := _version(name))}
     installed = (f"{name} {version}" for name, version in versions.items())
-    _show("versions", ", ".join([f"Python {platform.python_version()}", *installed]))
+    _show("versions", about := ", ".join([f"Python {platform.python_version()}", *installed]))
     for warning in newer_than_tested(versions):
         _show("warning", warning)
     problems = []
@@ -41,7 +59,9 @@ def run(args: argparse.Namespace) -> int:
             problems += _plugin_problems(spec)
         if "torch" not in versions:
             raise MemprofileError("torch is not installed; run `pip install torch`")
-        _examine(spec)
+        given = dict(os.environ)  # examining puts this process on the device
+        device, lease = _examine(spec)
+        _compare(args, device, given | lease, f"{about}, on {platform.machine()}")
     except MemprofileError as error:
         problems.append(str(error))
     for problem in problems:
@@ -50,9 +70,27 @@ def run(args: argparse.Namespace) -> int:
     return 1 if problems else 0
 
 
-def _examine(spec: DeviceSpec) -> None:
+def _compare(args: argparse.Namespace, device: Device, env: dict[str, str], about: str) -> None:
+    virtual = args.against
+    if virtual is None and device.mode == "hardware":
+        virtual = virtual_device_like(device)
+        if virtual is None:
+            _show("note", f"no preset takes after {device.model}; name the nearest with --against")
+    if virtual in (None, "none"):
+        return
+    _show("comparing", f"with {virtual}, which takes a few minutes")
+    lines = [about, *differences(args.device, virtual, env, engine=not args.no_engine)]
+    print(text := "\n".join(lines))
+    with writing(args.output):
+        args.output.write_text(f"{text}\n", encoding="utf-8")
+    _show("saved", f"{args.output}; please send it to this project")
+
+
+def _examine(spec: DeviceSpec) -> tuple[Device, dict[str, str]]:
+    """Gives the device, and the variables that select it."""
     leases = DeviceLeases(spec)
-    os.environ.update(leases.acquire(1, _LEASE_SECONDS))  # before torch reads the variable
+    lease = leases.acquire(1, _LEASE_SECONDS)
+    os.environ.update(lease)  # before torch reads the variable
     with tempfile.TemporaryDirectory(prefix="memprofile-") as folder:
         if spec.is_virtual:
             spec = dataclasses.replace(spec, ledger=f"{folder}/ledger")
@@ -77,6 +115,7 @@ def _examine(spec: DeviceSpec) -> None:
             _show("proved", line)
         for note in meter.take_notes():
             _show("note", note)
+    return account.device, lease
 
 
 def _plugin_problems(spec: DeviceSpec) -> list[str]:

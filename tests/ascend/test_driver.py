@@ -1,6 +1,7 @@
 """The real torch_npu on the stand-in driver, with no engine."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -68,6 +69,18 @@ def test_doctor_proves_the_npu_meter(preset):
     assert "(virtual device)" in output
     assert "npu-smi" in output
     assert "note" not in output
+
+
+@pytest.mark.ascend
+def test_doctor_saves_where_two_devices_differ(tmp_path):
+    devices = "--device=virtual:a3", "--against=virtual:910b3", "--no-engine"
+    command = [sys.executable, "-m", "pytest_memprofile._cli", "doctor", *devices]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    saved = (tmp_path / "memprofile-doctor.txt").read_text()
+    # Attention takes 3 MiB for each of four more cores.
+    assert re.search(r"attention\], operator\n.*\n +activation .* -12 MiB", saved)
+    assert "[swiglu], operator: the same" in saved
+    assert "did not run" not in saved
 
 
 @pytest.mark.ascend

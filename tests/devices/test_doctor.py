@@ -6,6 +6,9 @@ from unittest import mock
 import pytest
 
 from pytest_memprofile._cli import doctor
+from pytest_memprofile._cli.against_virtual import virtual_device_like
+from pytest_memprofile._data.profile import Device
+from pytest_memprofile._devices.spec import parse_device
 from pytest_memprofile._meters import cpu
 from pytest_memprofile._meters.native.build import built_library
 
@@ -73,3 +76,9 @@ def test_vllm_plugins(run, monkeypatch, allowed, missing):
     monkeypatch.setenv("VLLM_PLUGINS", allowed)
     status, output = run("--device", "virtual:1GiB")
     assert (status, f"shuts out {missing};" in output) == ((1, True) if missing else (0, False))
+
+
+def test_a_card_is_compared_with_its_preset_at_its_own_size():
+    spec = parse_device(virtual_device_like(Device("Ascend910B4", 31_665_000_000, "hardware")))
+    assert (spec.preset_name, spec.total_bytes) == ("910b4", 31_665_000_000)
+    assert virtual_device_like(Device("Ascend950", 2**37, "hardware")) is None

@@ -2,9 +2,12 @@
 
 from types import SimpleNamespace
 
+import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_memprofile._engines.vllm import routing
 from pytest_memprofile._engines.vllm.workload import scenarios
 from pytest_memprofile._engines.vllm.workload.scenarios import Limits
 
@@ -82,3 +85,12 @@ def test_the_rounds_that_show_leaks_have_new_lengths_and_one_total():
     rounds = [scenarios.leak_round(limits, n).prompts for n in range(scenarios.LEAK_ROUNDS)]
     assert len({sum(p.tokens * p.options.get("n", 1) for p in each) for each in rounds}) == 1
     assert len({prompts.tokens for each in rounds for prompts in each[:2]}) == 2 * len(rounds)
+
+
+@pytest.mark.parametrize(("is_skewed", "by_rank"), [(False, [8, 8, 8, 8]), (True, [24, 8, 0, 0])])
+def test_routing_is_even_or_as_skewed_as_distinct_choices_allow(monkeypatch, is_skewed, by_rank):
+    monkeypatch.setattr(routing, "has_chosen", False)
+    with routing.skewed(is_skewed):
+        chosen = routing.experts_for(torch.Size([8, 4]), ranks=4, experts_of_a_rank=3)
+    assert (chosen // 3).flatten().bincount(minlength=4).tolist() == by_rank
+    assert all(len(set(row)) == 4 for row in chosen.tolist())

@@ -1,6 +1,7 @@
 """`memprofile compare` on real repositories, with real gated runs on the generic device."""
 
 import json
+import os
 import signal
 import time
 
@@ -214,3 +215,9 @@ def test_bad_input_names_its_cause(clone, words, said):
     assert result.status == 2
     assert said in result.err + result.out
     assert "Traceback" not in result.err
+
+
+def test_a_test_finds_the_programs_of_its_own_environment(clone):
+    finds = "import shutil, sys; assert shutil.which('memprofile').startswith(sys.prefix)\n"
+    clone.commit("base", {"tests/test_model.py": finds + TESTS})
+    assert clone.memprofile("compare", "main", "--", DEVICE, PATH=os.defpath).status == 0

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._engines.vllm import any_driver
 from pytest_memprofile._engines.vllm.ascend import (
     checkout,
@@ -66,6 +67,10 @@ class OnAscend(Platform):
 
     def source_of_outside_torch(self) -> str:
         return "logs of such devices and HCCL's settings"
+
+    def source_of_graphs(self, in_driver: int) -> str | None:
+        stated = f"CANN's {format_size(in_driver)} is stated, from its source."
+        return f"torch's pool is measured. {stated}" if in_driver else None
 
     def caveats(self, *, graphs: bool, dtype: str) -> Iterator[str]:
         if self.spec.preset_name == "310p3" and dtype == "bfloat16":

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from pytest_memprofile._engines.vllm import one_rank
+from pytest_memprofile._engines.vllm import one_rank, routing
 from pytest_memprofile._engines.vllm.weightless import load_no_weights
 from pytest_memprofile._environment import changed_environment
 from pytest_memprofile._errors import MemprofileError
@@ -27,7 +27,7 @@ _SELF_TESTS = {"validate_consistency", "_validate_shared_expert_consistency"}
 
 
 def install(dry_run: bool) -> None:
-    for_dry_run = _configure, _forward_pass, _accept_one, _accept_one_in_v2, _even_routing
+    for_dry_run = _configure, _forward_pass, _accept_one, _accept_one_in_v2, _route
     for patch in (_dummy_passes, _connector, *(for_dry_run if dry_run else ())):
         patch.apply_on_import()
     for module in _EXPERTS if dry_run else ():
@@ -134,15 +134,12 @@ def _accept_one_in_v2(sample: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 @wrapping("vllm_ascend.ops.fused_moe.token_dispatcher", "TokenDispatcherWithAll2AllV._preprocess")
-def _even_routing(count: Function, dispatcher: Any, topk_ids: Any) -> Any:
+def _route(count: Function, dispatcher: Any, topk_ids: Any) -> Any:
     """Each rank's share sizes its buffers, and a dry run would send every token to expert 0."""
-    import torch
-
     from pytest_memprofile._simulation.host_view import on_host
 
-    ranks, local = dispatcher.ep_size, dispatcher.num_local_experts
-    turn = torch.arange(topk_ids.numel(), device="cpu").view(topk_ids.shape)
-    on_host(topk_ids).copy_(turn % ranks * local + turn // ranks % local)
+    sizes = dispatcher.ep_size, dispatcher.num_local_experts
+    on_host(topk_ids).copy_(routing.experts_for(topk_ids.shape, *sizes))
     return count(dispatcher, topk_ids)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from pytest_memprofile._data.profile import Reach, Scenario, Workload
 from pytest_memprofile._data.steps import EVERY_LIMIT
-from pytest_memprofile._engines.vllm import dying, one_rank, serving
+from pytest_memprofile._engines.vllm import dying, one_rank, routing, serving
 from pytest_memprofile._engines.vllm.estimate.failures import is_out_of_memory
 from pytest_memprofile._engines.vllm.probe import WorkerProbe, probe_of_worker
 from pytest_memprofile._engines.vllm.workload import reuse, scenarios
@@ -129,6 +129,7 @@ class _Run:
             self._serve(scenarios.first_plan(limits))
             for plan in scenarios.plans(limits):
                 self._scenario(front_end.accepted(plan))
+            self._skew_routing(front_end, limits)
             self._tell("note_kept")
             self._distinct_requests(front_end, limits)
             if self._core.vllm_config.model_config.enable_sleep_mode:
@@ -138,11 +139,21 @@ class _Run:
             undo()
             self._result = replace(self._result, reach=tuple(self._reach(limits)))
 
+    def _skew_routing(self, front_end: FrontEnd, limits: Limits) -> None:
+        parallel = self._core.vllm_config.parallel_config
+        if one_rank.is_alone(parallel):
+            if routing.has_chosen:
+                self._scenario(front_end.accepted(scenarios.skewed_plan(limits)))
+        elif parallel.enable_expert_parallel and parallel.world_size_across_dp > 1:
+            why = "if one rank ran out of memory, the others would wait for it for ever"
+            self._left_out["skewed routing"] = why
+
     def _scenario(self, plan: Plan) -> None:
         scenario = Scenario(plan.name, scenarios.as_code(plan))
         self._tell("begin_scenario")
         try:
-            self._serve(plan)
+            with routing.skewed(plan.is_skewed):
+                self._serve(plan)
         except Exception as error:
             lacks = is_out_of_memory(error)
             scenario = replace(scenario, raised=summarise(error), out_of_memory=lacks)

@@ -73,6 +73,7 @@ class Prompts:
 class Plan:
     name: str
     prompts: tuple[Prompts, ...]
+    is_skewed: bool = False  # its tokens all choose one rank's experts
     through_front_end: bool = False  # which reads the answers too; else it only checks the requests
 
 
@@ -97,6 +98,12 @@ def plans(limits: Limits) -> Iterator[Plan]:
     yield Plan("aborts", (replace(few, is_aborted=True),))
     if not limits.pooling_tasks:
         yield from _request_options(limits)
+
+
+def skewed_plan(limits: Limits) -> Plan:
+    task = next(iter(limits.pooling_tasks), None)
+    prompts = tuple(replace(each, task=task) for each in _full_step(limits))
+    return Plan("a full step that is routed to one rank", prompts, is_skewed=True)
 
 
 def first_plan(limits: Limits) -> Plan:
