@@ -58,6 +58,9 @@ class CpuMeter:
     def snapshot(self, *, keeps_on: bool) -> None:
         return None
 
+    def free_workspaces(self) -> None:
+        pass
+
     def take_notes(self) -> list[str]:
         return []
 

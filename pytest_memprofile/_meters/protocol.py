@@ -168,5 +168,8 @@ class Meter(Protocol):
         `keeps_on` has the next one include the events from now on.
         """
 
+    def free_workspaces(self) -> None:
+        """Those that libraries keep for the process, if an instance was charged for them."""
+
     def take_notes(self) -> list[str]:
         """What a reader should know about the figures, such as a fallback that was needed."""

@@ -9,7 +9,7 @@ from pytest_memprofile._baselines.file_format import read_entries
 from pytest_memprofile._checks.case import Why
 from pytest_memprofile._data.figures import TABLES, Figures, figures_of
 from pytest_memprofile._data.policy import Policy
-from pytest_memprofile._data.profile import Phase, Stack
+from pytest_memprofile._data.profile import Phase, Stack, Workspaces
 from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._data.upgrade import upgraded
 from pytest_memprofile._reports.wording.not_measured import REASONS
@@ -152,3 +152,10 @@ def test_the_generic_devices_figures_are_not_taken_for_an_nvidia_presets(
     (file := tmp_path / "test_it.json").write_text(json.dumps({"format": 2, "tests": tests}))
     [(key, stored)] = read_entries(file).items()
     assert (key.device, stored.weights_bytes) == ("generic " * renamed + device, MiB)
+
+
+@pytest.mark.parametrize(("requests", "objections"), [(30, set()), (32, {("peak", "fail")})])
+def test_an_entry_from_before_workspaces_allows_for_the_largest_and_no_more(requests, objections):
+    stored = as_format_2(figures_of(run(requests=10)))
+    now = run(requests=requests, workspaces=Workspaces(1, 1, 20 * MiB))
+    assert gate(now, stored)[0] == objections

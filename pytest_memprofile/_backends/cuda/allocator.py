@@ -35,6 +35,9 @@ class CudaAllocator(Allocator):
             clear_history=True,
         )
 
+    def free_workspaces(self) -> None:
+        torch._C._cuda_clearCublasWorkspaces()
+
     def before_initialisation(self) -> None:
         self._own_row.rule_out(
             lambda: [pid for gpu in nvml.gpu_uuids() for pid, _ in nvml.gpu_processes(gpu) or ()]

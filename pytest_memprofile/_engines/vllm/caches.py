@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-# Both refill on demand. The first would tie one engine's rotary tables to the next, and the second
-# keeps every multimodal model.
+# All refill on demand. The first would tie one engine's rotary tables to the next, the second keeps
+# every multimodal model, and the third a row of logits for each multiprocessor.
 _CACHES = (
     ("vllm.model_executor.layers.rotary_embedding", "_ROPE_DICT"),
     ("vllm.model_executor.models.interfaces", "_language_model_by_module"),
+    ("vllm.v1.sample.ops.topk_topp_triton", "_TRITON_BUFFER_CACHE"),
 )
 # An lru_cache on a method keeps every module that it was called on. This is the only one in a
 # supported release (until 0.28), so any other is a new leak, and is left for `teardown` to find.

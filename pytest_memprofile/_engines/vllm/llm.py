@@ -107,6 +107,8 @@ class StartedVllm:
             caches.drop(self._leftovers)
             if not _other_engines(self._probe):
                 caches.clear_after_last_engine()
+                if self._probe:
+                    self._probe.recorder.meter.free_workspaces()
             gc.collect()  # the first pass runs the finaliser that holds the model
             _release_sleep_pools(self._probe)
 

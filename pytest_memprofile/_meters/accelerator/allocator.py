@@ -94,6 +94,9 @@ class Allocator(abc.ABC):
             matrix = torch.empty(16, 16, dtype=torch.float16, device=device)
             torch.addmm(matrix[0], matrix, torch.mm(matrix, matrix))
 
+    def free_workspaces(self) -> None:  # noqa: B027  only cuBLAS keeps any
+        """The next operator that needs one makes it again."""
+
     @abc.abstractmethod
     def before_initialisation(self) -> None:
         """Called while this process has no device yet."""

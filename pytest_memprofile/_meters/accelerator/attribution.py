@@ -50,7 +50,7 @@ class Attribution:
         self._thread = 0  # that began the turn
         self._turns_in_a_row, self._patience = 0, STEADY_AFTER_TURNS
         self._assumed_gaps, self._check_at = 0, 1
-        self._workspaces = 0  # bytes that are nobody's, and that nobody frees
+        self.workspaces = 0  # bytes that are nobody's, and that nobody frees
         # Since the last snapshot:
         self._assumed = False
         self._ran: Owner | None = None
@@ -123,7 +123,7 @@ class Attribution:
         before = self.readings[index].now.requested
         self._allocator.make_workspaces(index)
         self.read()
-        self._workspaces += self.readings[index].now.requested - before
+        self.workspaces += self.readings[index].now.requested - before
 
     def blocks_of(self, owner: Owner) -> list[Block]:
         self.list_blocks()
@@ -229,7 +229,7 @@ class Attribution:
             reading.now.requested - owner.on[index].now.requested
             for index, reading in enumerate(self.readings)
         )
-        return held - self._workspaces
+        return held - self.workspaces
 
     def _reconcile(self) -> None:
         if (self._ran or self._gaps) and self._allocator.is_initialised():

@@ -97,6 +97,10 @@ class AcceleratorMeter:
         with self.lock:
             return self.attribution.history.snapshot(keeps_on=keeps_on)
 
+    def free_workspaces(self) -> None:
+        if self.allocator.is_initialised() and not self.attribution.workspaces:
+            self.allocator.free_workspaces()
+
     def take_notes(self) -> list[str]:
         notes, self._notes = self._notes, []
         return notes
