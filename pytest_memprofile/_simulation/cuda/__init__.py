@@ -60,6 +60,10 @@ def install(spec: DeviceSpec) -> None:
     _driver.mp_cuda_charge_graphs(*map(ctypes.c_int64, for_graphs))
 
 
+def library_path() -> str:
+    return str(Path(os.environ[FOLDER_VARIABLE], DRIVER))
+
+
 def launch_kernel() -> None:
     _installed().cuLaunchKernel()
 

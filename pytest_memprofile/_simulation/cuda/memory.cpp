@@ -33,6 +33,7 @@ struct Mapping {
 
 struct Pinned {
   size_t size;
+  int device;  // that was current. A view of it is a tensor of that device
 };
 
 // Never destroyed: torch frees memory while the process exits.
@@ -48,6 +49,12 @@ int create(Allocation** allocation, size_t size, int device) {
 bool drops_write(const void* to, size_t size) {
   auto lock = locked();
   return size == 0 || (size > kLargestWrite && containing(mappings, to));
+}
+
+// A sleep copies the weights to pinned memory, which would fill the host with zeros.
+bool is_backup(const void* to, const void* from, size_t size) {
+  auto lock = locked();
+  return size > 16 * kLargestWrite && containing(pinned, to) && containing(mappings, from);
 }
 
 }  // namespace
@@ -143,7 +150,7 @@ API int cudaFree(char* address) {
 
 API int cudaHostRegister(char* address, size_t size, unsigned) {
   auto lock = locked();
-  pinned[address] = {size};
+  pinned[address] = {size, current_device()};
   return kSuccess;
 }
 
@@ -179,7 +186,8 @@ API int cudaPointerGetAttributes(cudaPointerAttributes* attributes, void* pointe
     attributes->type = is_on_host ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
     attributes->device = std::max(mapping->allocation->device, 0);
     attributes->devicePointer = pointer;
-  } else if (containing(pinned, pointer)) {
+  } else if (const Pinned* block = containing(pinned, pointer)) {
+    attributes->device = block->device;
     attributes->type = cudaMemoryTypeHost;
     attributes->hostPointer = attributes->devicePointer = pointer;
   }
@@ -187,7 +195,7 @@ API int cudaPointerGetAttributes(cudaPointerAttributes* attributes, void* pointe
 }
 
 API int cudaMemcpy(void* to, const void* from, size_t size) {
-  if (!drops_write(to, size)) memmove(to, from, size);
+  if (!drops_write(to, size) && !is_backup(to, from, size)) memmove(to, from, size);
   return kSuccess;
 }
 

@@ -111,6 +111,12 @@ def _warm_up_once(capture: Function, runner: Any, *args: Any, **kwargs: Any) -> 
     modes.add(mode)
 
 
+@wrapping("vllm.distributed.device_communicators.cuda_wrapper", "CudaRTLibrary.__init__")
+def _open_stand_in(initialise: Function, library: Any, so_file: str | None = None) -> None:
+    """Sleep mode opens NVIDIA's runtime by its path, which would pass the stand-in by."""
+    initialise(library, so_file or cuda.library_path())
+
+
 def _with_values(function: Function, *args: Any, **kwargs: Any) -> Any:
     from pytest_memprofile._simulation.cuda.values import SmallTensorsComputed  # imports torch
 
@@ -128,5 +134,6 @@ _COUNT_CHUNKS = [
 ]
 PATCHES = (
     *(_adapt_worker, _start_device, _pin_table, _load, _shut_down, _count_adapters, _warm_up_once),
+    _open_stand_in,
     *_COUNT_CHUNKS,
 )
