@@ -17,7 +17,14 @@ def _without_nccl(backend: Any) -> Any:
 
 @wrapping("torch.distributed", "init_process_group")
 def _world(initialise: Function, backend: Any = None, *args: Any, **options: Any) -> Any:
-    return initialise(_without_nccl(backend), *args, **options)
+    from torch.distributed import rendezvous
+
+    backend = _without_nccl(backend)
+    if backend == "fake" and options.get("init_method"):
+        # Some releases of torch would make up a store too, on which gloo's groups cannot meet.
+        place = options.pop("init_method"), options["rank"], options["world_size"]
+        options["store"], *_ = next(rendezvous(*place))
+    return initialise(backend, *args, **options)
 
 
 @wrapping("torch.distributed", "new_group")
