@@ -50,7 +50,8 @@ MODE_NAMES: dict[Mode, str] = {
 
 def nominal_size(gibibytes: float) -> int:
     """A card reports a little under what it is sold as, by an amount that its driver decides."""
-    return 8 * math.ceil(gibibytes / 8)
+    step = 8 if gibibytes > 16 else 4
+    return step * math.ceil(gibibytes / step)
 
 
 @dataclass(frozen=True)

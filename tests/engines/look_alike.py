@@ -66,7 +66,6 @@ class Worker:
     def __init__(self):
         self.vllm_config = SimpleNamespace(
             quant_config=None,
-            kv_transfer_config=None,
             instance_id=os.environ["PYTEST_CURRENT_TEST"],
             kv_transfer_config=None,
             parallel_config=SimpleNamespace(data_parallel_rank=0),

@@ -183,12 +183,15 @@ def test_a_graph_costs_the_driver_what_is_stated_and_a_later_one_reuses_that(sta
         graph.reset()
         return used() - torch.cuda.memory_reserved() - CONTEXT
 
-    cuda.charge_graphs(3 * MiB * charged, MiB * charged)
+    def charge(*sizes):
+        ctypes.CDLL(cuda.DRIVER).mp_cuda_charge_graphs(*map(ctypes.c_int64, sizes))
+
+    charge(3 * MiB * charged, MiB * charged)
     try:
         assert [used_after_graph(n) / MiB for n in (2, 1, 4)] == [n * charged for n in (5, 5, 7)]
         assert cuda.held_for_graphs() == 7 * MiB * charged
     finally:
-        cuda.charge_graphs(0, 0)
+        charge(0, 0)
 
 
 def test_a_model_runs_forward_and_backward():
