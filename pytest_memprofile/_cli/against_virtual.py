@@ -7,10 +7,13 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from pytest_memprofile._backends import backend_of
+from pytest_memprofile._backends.detect import resolve_device
 from pytest_memprofile._cli.across_devices import error_table
 from pytest_memprofile._data.profile import Device
 from pytest_memprofile._data.report import Report
 from pytest_memprofile._devices.presets import presets_named
+from pytest_memprofile._devices.spec import parse_device
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._printable import log_line
 from pytest_memprofile._reports import read_report
@@ -21,6 +24,17 @@ _SAMPLES = Path(__file__).parent.with_name("_samples.py")
 def virtual_device_like(card: Device) -> str | None:
     names = presets_named(card.model)
     return f"virtual:{names[0]}:{card.total_bytes}" if names else None
+
+
+def require_comparable(virtual: str, device: str) -> None:
+    ours, theirs = parse_device(virtual), resolve_device(device, dry_run=False)
+    backends = backend_of(ours), backend_of(theirs)
+    is_like = type(backends[0]) is type(backends[1]) and backends[0].has_caching_allocator
+    if not (ours.is_virtual and is_like):
+        raise MemprofileError(
+            f"{virtual} cannot be held against {device}: name a card or a preset with --device, "
+            "and with --against a preset of the same vendor, as in virtual:910b3"
+        )
 
 
 def differences(device: str, virtual: str, env: dict[str, str], *, engine: bool) -> Iterator[str]:

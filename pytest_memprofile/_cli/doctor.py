@@ -11,7 +11,11 @@ from pathlib import Path
 from pytest_memprofile._backends import open_meter
 from pytest_memprofile._backends.detect import resolve_device
 from pytest_memprofile._backends.leases import DeviceLeases
-from pytest_memprofile._cli.against_virtual import differences, virtual_device_like
+from pytest_memprofile._cli.against_virtual import (
+    differences,
+    require_comparable,
+    virtual_device_like,
+)
 from pytest_memprofile._data.profile import Device
 from pytest_memprofile._data.sizes import format_size
 from pytest_memprofile._devices.spec import DeviceSpec
@@ -47,6 +51,8 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.against not in (None, "none"):
+        require_comparable(args.against, args.device)
     versions = {name: version for name in _PACKAGES if (version := _version(name))}
     installed = (f"{name} {version}" for name, version in versions.items())
     _show("versions", about := ", ".join([f"Python {platform.python_version()}", *installed]))
@@ -83,7 +89,9 @@ def _compare(args: argparse.Namespace, device: Device, env: dict[str, str], abou
     print(text := "\n".join(lines))
     with writing(args.output):
         args.output.write_text(f"{text}\n", encoding="utf-8")
-    _show("saved", f"{args.output}; please send it to this project")
+    _show(
+        "saved", f"{args.output}" + "; please send it to this project" * (device.mode == "hardware")
+    )
 
 
 def _examine(spec: DeviceSpec) -> tuple[Device, dict[str, str]]:

@@ -97,7 +97,8 @@ class Repository:
             if present := [path for path in flagged if os.path.lexists(self.root / path)]:
                 for flag in ("--no-assume-unchanged", "--no-skip-worktree"):
                     self._git("update-index", flag, "--", *present, index=index)
-            self._git("add", "--all", index=index)
+            venvs = (f":(exclude,literal){folder}" for folder in self._untracked_venvs())
+            self._git("add", "--all", "--", ".", *venvs, index=index)
             tree = self._git("write-tree", index=index).strip()
         return Revision(head.commit, tree, head.subject, modified=tree != head.tree)
 
@@ -130,7 +131,13 @@ class Repository:
     def ignored(self) -> list[str]:
         """What the work tree has and git ignores. A whole folder ends with a slash."""
         asked = ("--others", "--ignored", "--exclude-standard", "--directory")
-        return self._git("ls-files", "-z", *asked).split("\0")[:-1]
+        return [*self._git("ls-files", "-z", *asked).split("\0")[:-1], *self._untracked_venvs()]
+
+    def _untracked_venvs(self) -> list[str]:
+        """Before Python 3.13, `python -m venv` does not have git ignore its folder."""
+        asked = ("--others", "--exclude-standard", "--", ":(glob)**/*/pyvenv.cfg")
+        files = self._git("ls-files", "-z", *asked).split("\0")[:-1]
+        return [file.removesuffix("pyvenv.cfg") for file in files]
 
     def export(self, revision: Revision, folder: Path) -> list[str]:
         """Make the folder hold just that revision, and list the submodules that it could not."""

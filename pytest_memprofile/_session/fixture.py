@@ -18,6 +18,7 @@ from pytest_memprofile._devices.spec import MAX_VIRTUAL_DEVICES
 from pytest_memprofile._engines.factory import FactoryEngine
 from pytest_memprofile._engines.vllm.command_lines import Deployment
 from pytest_memprofile._engines.vllm.llm import VllmEngine
+from pytest_memprofile._engines.vllm.platforms import platform_of
 from pytest_memprofile._engines.vllm.served import ServedEngine, stages_of
 from pytest_memprofile._engines.watched import WatchEngine
 from pytest_memprofile._errors import MemprofileError
@@ -149,6 +150,7 @@ class Memprofile:
                 "one rank stands for a whole deployment, which only a dry run can do; add "
                 "--memprofile-dry-run and a preset, as in --memprofile-device virtual:910b3"
             )
+        platform_of(self._gate.spec).require_vllm()
         spec = replace(self._gate.spec, count=MAX_VIRTUAL_DEVICES)
         variables = deployment.variables | device_environment(spec)
         stage, stages = 0, 1

@@ -9,6 +9,7 @@ from pytest_memprofile._cli import doctor
 from pytest_memprofile._cli.against_virtual import virtual_device_like
 from pytest_memprofile._data.profile import Device
 from pytest_memprofile._devices.spec import parse_device
+from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._meters import cpu
 from pytest_memprofile._meters.native.build import built_library
 
@@ -82,3 +83,9 @@ def test_a_card_is_compared_with_its_preset_at_its_own_size():
     spec = parse_device(virtual_device_like(Device("Ascend910B4", 31_665_000_000, "hardware")))
     assert (spec.preset_name, spec.total_bytes) == ("910b4", 31_665_000_000)
     assert virtual_device_like(Device("Ascend950", 2**37, "hardware")) is None
+
+
+@pytest.mark.parametrize("against", ["virtual:1GiB", "virtual:h100", "cuda", "junk", ""])
+def test_what_cannot_be_compared_is_bad_input(run, against):
+    with pytest.raises(MemprofileError, match=r"cannot be held against|is not a device"):
+        run("--device", "virtual:1GiB", "--against", against)

@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 
+from pytest_memprofile._revisions.git import Repository
 from tests.project import ROOT
 from tests.revisions.conftest import DEVICE, TESTS, Clone, buffer, model
 
@@ -221,3 +222,15 @@ def test_a_test_finds_the_programs_of_its_own_environment(clone):
     finds = "import shutil, sys; assert shutil.which('memprofile').startswith(sys.prefix)\n"
     clone.commit("base", {"tests/test_model.py": finds + TESTS})
     assert clone.memprofile("compare", "main", "--", DEVICE, PATH=os.defpath).status == 0
+
+
+def test_a_virtual_environment_that_git_does_not_ignore_is_no_part_of_the_work_tree(
+    clone, monkeypatch
+):
+    monkeypatch.setenv("MEMPROFILE_CACHE_DIR", str(clone.cache))
+    clone.commit("base")
+    clone.write({".venv/pyvenv.cfg": "", ".venv/lib/a.py": ""})
+    repository = Repository(clone.path)
+    assert (repository.work_tree().modified, repository.ignored()) == (False, [".venv/"])
+    clone.write({"new/a.py": ""})
+    assert repository.work_tree().modified

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 from pytest_memprofile._backends.cuda import nvml
@@ -62,6 +63,8 @@ class Cuda(Accelerator):
         libraries = {path.name for each in folders for path in Path(each).glob("lib/libc10*.so")}
         if torch is None or (libraries and "libc10_cuda.so" not in libraries):
             raise MemprofileError("no CUDA build of torch is installed; install one")
+        if "pynvml" not in sys.modules and importlib.util.find_spec("pynvml") is None:
+            raise MemprofileError("NVML's bindings are missing; run `pip install nvidia-ml-py`")
 
     def _load_stand_in(self) -> None:
         from pytest_memprofile._simulation import cuda

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import importlib.util
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from importlib import metadata
 from typing import Any, ClassVar
 
 from pytest_memprofile._devices.spec import DeviceSpec
+from pytest_memprofile._errors import MemprofileError
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,11 @@ class Platform(abc.ABC):
     runs_each_stage: ClassVar[bool] = True  # of a pipeline, and experts across replicas
     tunes_kernels: ClassVar[bool] = False  # which takes memory, when it compiles a model
     logs_outside_torch: ClassVar[bool] = False  # its worker's figure has nothing else in it
+    how_to_install: ClassVar[str] = "`pip install 'pytest-memprofile[vllm,cuda]'`"
+
+    def require_vllm(self) -> None:
+        if importlib.util.find_spec("vllm") is None:
+            raise MemprofileError(f"vLLM is not installed; run {self.how_to_install}")
 
     def plugins_needed(self) -> list[str]:
         """The names that VLLM_PLUGINS must have, if it is set."""

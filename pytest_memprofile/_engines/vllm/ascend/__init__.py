@@ -44,6 +44,7 @@ _CUDA_EXTENSIONS = (
 class OnAscend(Platform):
     vendor_plugins = ("ascend",)
     logs_outside_torch = True
+    how_to_install = "`memprofile setup --venv DIR`, and use that environment"
 
     def enter_process(self) -> None:
         """Imports nothing: each part waits for the module that it concerns."""

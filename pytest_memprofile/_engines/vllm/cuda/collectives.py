@@ -17,7 +17,7 @@ def _without_nccl(backend: Any) -> Any:
 
 @wrapping("torch.distributed", "init_process_group")
 def _world(initialise: Function, backend: Any = None, *args: Any, **options: Any) -> Any:
-    from torch.distributed import rendezvous
+    from torch.distributed.rendezvous import rendezvous
 
     backend = _without_nccl(backend)
     if backend == "fake" and options.get("init_method"):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import importlib.util
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from pytest_memprofile._engines.vllm.estimate import notes, suggestions
 from pytest_memprofile._engines.vllm.estimate.answer import Estimate, Question, Rank
 from pytest_memprofile._engines.vllm.estimate.start_up import Enter, Progress, Start, Trial
 from pytest_memprofile._engines.vllm.estimate.trials import Trials
+from pytest_memprofile._engines.vllm.platforms import platform_of
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._simulation.models.folder import assumptions
 
@@ -43,8 +43,7 @@ def estimate(
 
 def import_engine(device: DeviceSpec, scratch: Path, enter: Enter) -> DeviceSpec:
     """Enters the device and imports what every start-up needs, but does not start the device."""
-    if importlib.util.find_spec("vllm") is None:
-        raise MemprofileError("an estimate runs vLLM; install pytest-memprofile[vllm]")
+    platform_of(device).require_vllm()
     spec = dataclasses.replace(
         device, dry_run=True, ledger=f"{scratch}/ledger", count=MAX_VIRTUAL_DEVICES
     )
