@@ -51,25 +51,33 @@ def _adapt_worker(init_worker: Function, wrapper: Any, *args: Any, **kwargs: Any
             setattr(worker, name, one_rank.other_ranks_absent()(getattr(worker, name)))
 
 
-@wrapping("torch", "zeros")
-def _untouched_zeros(zeros: Function, *args: Any, **kwargs: Any) -> Any:
-    """A runner's tables of every request's tokens can take gigabytes of the host's memory."""
+def _untouched_zeros() -> Any:
+    """A runner's tables of every request's tokens can take gigabytes of the host's memory.
+
+    It is a mode, since Dynamo would remember a patch of `torch.zeros` in place of the function.
+    """
     import torch
 
-    shape_only = kwargs | {"device": "meta", "pin_memory": False, "out": None}
-    is_mapped = zeros(*args, **shape_only).nbytes >= _MAPPED
-    return (torch.empty if is_mapped else zeros)(*args, **kwargs)
+    class UntouchedZeros(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            shape_only = kwargs | {"device": "meta", "pin_memory": False, "out": None}
+            if call is torch.zeros and call(*args, **shape_only).nbytes >= _MAPPED:
+                call = torch.empty
+            return call(*args, **kwargs)
+
+    return UntouchedZeros()
 
 
 @wrapping(_WORKER, "Worker.init_device")
 def _start_device(init_device: Function, worker: Any) -> None:
-    with _untouched_zeros.applied():
+    with _untouched_zeros():
         init_device(worker)
 
 
 @wrapping("vllm.v1.worker.gpu.buffer_utils", "UvaBuffer.__init__")
 def _pin_table(initialise: Function, *args: Any, **kwargs: Any) -> None:
-    with _untouched_zeros.applied():
+    with _untouched_zeros():
         initialise(*args, **kwargs)
 
 
