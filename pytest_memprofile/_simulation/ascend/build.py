@@ -132,9 +132,8 @@ def _generate(binaries: list[Path]) -> Iterator[str]:
 
 
 def _counted(name: str) -> str:
-    if not name.startswith(("aclnn", "Atb")) or name.endswith("Size"):
-        return ""
-    return f"static bool has_run; note_operator(has_run, {workspaces.is_catalogued(name):d}); "
+    is_operator = name.startswith(("aclnn", "Atb")) and not name.endswith("Size")
+    return "static bool has_run; note_operator(has_run); " if is_operator else ""
 
 
 def _body(name: str) -> str:

@@ -29,6 +29,7 @@ _MLA_ROWS = (
 )
 _SWIGLU = f"{_OWN}gmm/grouped_matmul_swiglu_quant{{}}/op_host"
 _EXPERTS = f"{_OWN}mc2/dispatch_ffn_combine{{}}/op_host"
+_MOST_PARAMETERS = 48  # as `Call` has. Those that a function lacks are read, and not used
 _CUBE = 'static const int64_t cube = setting("CUBE_CORES");'
 _K, _N = "call.dim(0, 1)", "call.dim(1, -1)"
 
@@ -145,15 +146,17 @@ CATALOGUE = (
 
 
 def size_functions() -> Iterator[tuple[str, str]]:
-    """The name and the C++ of each."""
+    """The name and the C++ of each.
+
+    vllm-ascend's operators gain parameters from one commit to another. A size that reads any is
+    given only where they are as catalogued.
+    """
+    given = ", ".join(f"a{number}" for number in range(_MOST_PARAMETERS))
     for entry in CATALOGUE:
         for operator, position in entry.operators.items():
-            name = f"aclnn{operator}{'' if operator.endswith('GetMax') else 'Get'}WorkspaceSize"
-            given = ", ".join(f"a{number}" for number in range(position))
-            parameters = given.replace("a", "intptr_t a")
-            body = f'Call call{{{{{given}}}}}; {_CUBE} return answer("{name}", size, {entry.size});'
-            yield name, f"long {name}({parameters}, uint64_t* size) {{ {body} }}"
-
-
-def is_catalogued(kernel: str) -> bool:
-    return any(kernel.removeprefix("aclnn") in entry.operators for entry in CATALOGUE)
+            is_for_graph = operator.endswith("GetMax")
+            name = f"aclnn{operator}{'' if is_for_graph else 'Get'}WorkspaceSize"
+            guard = f"if (call.size_at() != {position}) return kOk;" * ("call." in entry.size)
+            answer = f"return call.answer({entry.size}, {is_for_graph:d});"
+            body = f"Call call{{{{{given}}}}}; {_CUBE} {guard} {answer}"
+            yield name, f"long {name}({given.replace('a', 'intptr_t a')}) {{ {body} }}"

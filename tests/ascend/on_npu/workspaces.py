@@ -1,5 +1,10 @@
 """What torch_npu takes for each operator. test_driver.py runs it under the gate, in a dry run."""
 
+import ctypes
+import os
+import subprocess
+from pathlib import Path
+
 import pytest
 import torch
 import torch_npu
@@ -108,3 +113,19 @@ def test_the_profile_says_how_many_of_its_operators_the_catalogue_has(memprofile
     model = memprofile.start(lambda: torch.nn.Linear(8, 8, device="npu"))
     model(torch.ones(2, 8, device="npu"))
     assert 0 < model.profile.workspaces.catalogued < model.profile.workspaces.operators
+
+
+@pytest.mark.parametrize(("operator", "expected"), [("HcPre", 208 * MiB), ("Matmul", 0)])
+def test_with_other_parameters_only_a_fixed_size_is_answered(tmp_path, operator, expected):
+    source = f"""
+        extern "C" int aclnn{operator}GetWorkspaceSize(long, long*, void**);
+        extern "C" long ask() {{
+          long size = 0;
+          void* executor = nullptr;
+          return aclnn{operator}GetWorkspaceSize(7, &size, &executor) ? -1 : size;
+        }}
+    """
+    driver, library = Path(os.environ["ASCEND_HOME_PATH"], "lib64"), tmp_path / "caller.so"
+    build = ["c++", "-shared", "-fPIC", "-xc++", "-", f"-L{driver}", "-lascendcl", "-o", library]
+    subprocess.run(build, input=source, text=True, check=True)
+    assert ctypes.CDLL(str(library)).ask() == expected

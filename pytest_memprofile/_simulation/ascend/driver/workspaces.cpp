@@ -1,7 +1,8 @@
 // Tensors as operators are given them, and what the catalogue has answered so far.
 #include "workspaces.h"
 
-#include <cstring>
+#include <pthread.h>
+
 #include <memory>
 
 namespace ascend {
@@ -23,24 +24,47 @@ bool has_workspaces() {
   return has;
 }
 
+thread_local bool was_answered;  // for the operator that is launched next
+
+bool is_zeroed_local(intptr_t address) {
+  thread_local intptr_t top = [] {
+    pthread_attr_t attributes;
+    void* bottom;
+    size_t size;
+    pthread_getattr_np(pthread_self(), &attributes);
+    pthread_attr_getstack(&attributes, &bottom, &size);
+    pthread_attr_destroy(&attributes);
+    return reinterpret_cast<intptr_t>(bottom) + intptr_t(size);
+  }();
+  bool is_local = address > reinterpret_cast<intptr_t>(__builtin_frame_address(0)) && address < top;
+  return is_local && address % 8 == 0 && !*reinterpret_cast<int64_t*>(address);
+}
+
 }  // namespace
 
-int workspaces::answer(const char* function, uint64_t* size, int64_t bytes) {
-  // The size is a local of the caller's. Anything else means that the parameters have changed.
-  intptr_t above = reinterpret_cast<char*>(size) - static_cast<char*>(__builtin_frame_address(0));
-  if (above < 0 || above > kMiB) return refuse(std::string("these parameters of ") + function);
-  *size = has_workspaces() ? bytes : 0;
+// The last two parameters lead to the caller's locals for the size and the executor.
+int workspaces::Call::size_at() const {
+  for (int at = 0; at + 1 < int(std::size(parameters)); ++at) {
+    if (is_zeroed_local(parameters[at]) && is_zeroed_local(parameters[at + 1])) return at;
+  }
+  return -1;
+}
+
+int workspaces::Call::answer(int64_t bytes, bool is_for_graph) const {
+  int at = size_at();
+  if (at < 0 || !has_workspaces()) return kOk;
+  *reinterpret_cast<int64_t*>(parameters[at]) = bytes;
   // torch_npu takes a graph's workspace as that many elements, of two bytes each.
-  int64_t taken = strstr(function, "GetMax") ? 2 * *size : *size;
-  answered.largest_bytes = std::max(answered.largest_bytes, taken);
+  answered.largest_bytes = std::max(answered.largest_bytes, is_for_graph ? 2 * bytes : bytes);
+  was_answered = !is_for_graph;
   return kOk;
 }
 
-void workspaces::note_operator(bool& has_run, bool is_catalogued) {
-  if (has_run) return;
+void workspaces::note_operator(bool& has_run) {
+  answered.operators += !has_run;
+  answered.catalogued += !has_run && was_answered;
   has_run = true;
-  ++answered.operators;
-  answered.catalogued += is_catalogued && has_workspaces();
+  was_answered = false;
 }
 
 extern "C" {

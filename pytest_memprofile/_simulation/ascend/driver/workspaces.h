@@ -15,6 +15,9 @@ constexpr int64_t system = 16 * MiB;  // the share that Ascend C's own library a
 struct Call {
   intptr_t parameters[48];
 
+  int size_at() const;  // the position of the size, or -1
+  int answer(int64_t bytes, bool is_for_graph) const;
+
   int64_t integer(int at) const { return parameters[at]; }
   bool has(int at) const { return parameters[at]; }
   int64_t element_bytes(int at) const { return tensor(at).element_bytes; }
@@ -37,9 +40,7 @@ struct Call {
   }
 };
 
-int answer(const char* function, uint64_t* size, int64_t bytes);
-
 // Counts an operator the first time that it runs.
-void note_operator(bool& has_run, bool is_catalogued);
+void note_operator(bool& has_run);
 
 }  // namespace ascend::workspaces
