@@ -86,7 +86,7 @@ INSPECTOR = """<!doctype html><meta charset="utf-8"><pre></pre>
   document.querySelector('pre').textContent = JSON.stringify({{
     title: page.title, colours: [style.backgroundColor, style.color],
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-    tests: all('h2').map((node) => node.textContent), foreign: all('script, img').length,
+    tests: all('.test h2').map((node) => node.textContent), foreign: all('script, img').length,
     track: widths('.test[open] .track')[0], held: widths('.test[open] .slot .held').slice(0, 2),
     budgets: widths('.test[open] .slot .budget').slice(0, 2), charts: widths('.test[open] svg'),
   }});"></iframe>"""
