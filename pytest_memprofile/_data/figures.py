@@ -25,6 +25,7 @@ COMPILE_CACHE = "compile cache"  # "cold" or "warm"
 
 # The phases of start-up that no other figure holds while the profile run is higher.
 _PHASES_AS_CALLS = {
+    "init": "setting the device up",
     "kv_cache": "making the KV cache",
     "graph_capture": "capturing graphs",
     "warm_up": "warming up",

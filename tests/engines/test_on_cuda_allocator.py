@@ -22,6 +22,8 @@ FAULTS = {
     "WorkspacePerGraph": ("profile_covers_run", "192 MiB during graph capture", "workspaces"),
     "ColdCompileCache": ("kv_floor", "compile cache warm → cold"),
     "BlocksOverride": ("fraction", "took 128 MiB, for a stated 64 MiB"),
+    "KeepsFromItsConstructor": ("peak", "up by 4 MiB"),
+    "TemporaryInSetUp": ("peak", "setting the device up takes"),
     "Draft": ("layer_growth", "draft.layers"),
     "LeakOutsideTorch": ("request_leak", "2 MiB more device memory outside torch"),
     "OneBatchOnHost": ("request_leak", "more host memory", "worker.done"),

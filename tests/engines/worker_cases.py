@@ -104,6 +104,20 @@ class EarlyRuntime(Worker):
 
 
 @case
+class KeepsFromItsConstructor(Worker):
+    def __init__(self):
+        self.early = block((8 if FAULT else 4) * MiB)
+        super().__init__()
+
+
+@case
+class TemporaryInSetUp(Worker):
+    def init_device(self):
+        super().init_device()
+        block((8 if FAULT else 4) * MiB)
+
+
+@case
 class IdleCacheBeforeCapture(Worker):
     def compile_or_warm_up_model(self):
         block(GRAPHS + 40 * MiB)
