@@ -19,7 +19,9 @@ class RestOfProcess:
         """With no meter, the process is not the instance's, and this has nothing."""
         # It allocates little as a rule, so even the smallest block can have its line.
         # A worker's constructor comes before its probe.
-        self.memory = meter and Unowned(meter, REST_OF_PROCESS, from_the_start=True, trace_from=1)
+        self.memory = (
+            Unowned(meter, REST_OF_PROCESS, from_the_start=True, trace_from=1) if meter else None
+        )
         self._start_up = self._serving = self._before_workload = Call("", 0, 0)
         self.kept_bytes = 0
         self.refusals: tuple[Refusal, ...] = ()
