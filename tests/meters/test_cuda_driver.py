@@ -103,6 +103,14 @@ def test_threads_allocate_at_once(stand_in):
     assert used() == CONTEXT
 
 
+def test_many_small_copies_of_zeros_take_no_host_memory():
+    experts, one = torch.empty(256, MiB, dtype=torch.uint8, device="cuda"), torch.zeros(MiB).byte()
+    before = psutil.Process().memory_info().rss
+    for expert in experts:
+        expert.copy_(one)
+    assert psutil.Process().memory_info().rss - before < experts.nbytes // 4
+
+
 def test_small_copies_are_real_and_large_ones_take_no_host_memory():
     assert torch.tensor([3, 5]).cuda().to("cuda:1").tolist() == [3, 5]
     weights, process = torch.ones(64 * MiB, dtype=torch.uint8), psutil.Process()

@@ -195,7 +195,9 @@ API int cudaPointerGetAttributes(cudaPointerAttributes* attributes, void* pointe
 }
 
 API int cudaMemcpy(void* to, const void* from, size_t size) {
-  if (!drops_write(to, size) && !is_backup(to, from, size)) memmove(to, from, size);
+  if (drops_write(to, size) || is_backup(to, from, size)) return kSuccess;
+  // Reading an unwritten page costs the host nothing, and a dry run's weights are zeros.
+  if (memcmp(to, from, size)) memmove(to, from, size);
   return kSuccess;
 }
 
