@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -109,3 +110,13 @@ def clone(tmp_path, native_builds):
     for library in native_builds:
         (clone.cache / library.name).symlink_to(library)
     return clone
+
+
+@pytest.fixture
+def offline_uv(tmp_path, index, monkeypatch):
+    """Has uv install from the test module's `index` alone, with empty caches."""
+    config = tmp_path / "uv.toml"
+    config.write_text(f"no-index = true\nfind-links = [{json.dumps(str(index))}]\n")
+    monkeypatch.setenv("UV_CONFIG_FILE", str(config))
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+    monkeypatch.setenv("MEMPROFILE_CACHE_DIR", str(tmp_path / "cache"))

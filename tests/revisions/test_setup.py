@@ -4,7 +4,6 @@ The index's packages are empty stand-ins with the real ones' names. `make demo-c
 the real ones.
 """
 
-import json
 import shutil
 import subprocess
 import sysconfig
@@ -68,12 +67,7 @@ def index(tmp_path_factory):
 
 
 @pytest.fixture
-def checkout(tmp_path, index, monkeypatch):
-    config = tmp_path / "uv.toml"
-    config.write_text(f"no-index = true\nfind-links = [{json.dumps(str(index))}]\n")
-    monkeypatch.setenv("UV_CONFIG_FILE", str(config))
-    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
-    monkeypatch.setenv("MEMPROFILE_CACHE_DIR", str(tmp_path / "cache"))
+def checkout(tmp_path, offline_uv, monkeypatch):
     monkeypatch.setattr(venvs, "_editable_clone", lambda: None)  # that needs hatchling
     clone = Clone(tmp_path)
     clone.commit("pins", CHECKOUT)

@@ -1,6 +1,5 @@
 """A checkout of vLLM itself, with the real uv and a package index of empty stand-ins."""
 
-import json
 from importlib import metadata
 
 import pytest
@@ -37,13 +36,7 @@ def index(tmp_path_factory):
 
 
 @pytest.fixture
-def pinning(tmp_path, index, monkeypatch):
-    config = tmp_path / "uv.toml"
-    config.write_text(f"no-index = true\nfind-links = [{json.dumps(str(index))}]\n")
-    monkeypatch.setenv("UV_CONFIG_FILE", str(config))
-    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
-    monkeypatch.setenv("MEMPROFILE_CACHE_DIR", str(tmp_path / "cache"))
-
+def pinning(tmp_path, offline_uv):
     def pinning(torch, kernels):
         clone = Clone(tmp_path)
         pins = {"requirements/cuda.txt": f"torch=={torch}\nkernels == {kernels}  # a comment"}
