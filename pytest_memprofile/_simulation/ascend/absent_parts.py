@@ -7,6 +7,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from pytest_memprofile._patching import provide_module
+from pytest_memprofile._simulation.ascend import kv_pools
 from pytest_memprofile._simulation.refusals import add_note
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ def provide_packages() -> None:
     provide_module("flash_attn_npu_v3", flash_attn_with_kvcache=_flash_attention)
     provide_module("mooncake")
     provide_module("mooncake.engine", TransferEngine=_TransferEngine)
+    kv_pools.provide_packages()
 
 
 def provide_310p_operators() -> None:
@@ -57,6 +59,9 @@ class _TransferEngine:
 
     def get_rpc_port(self) -> int:
         return 1  # only names this engine to its peers
+
+    def get_engine(self) -> "_TransferEngine":
+        return self
 
     def _succeed(self, *_: Any) -> int:
         return 0

@@ -23,6 +23,10 @@ _SOURCES = sorted((_HERE / "driver").glob("*.*"))
 _LEDGER = _HERE.parent.parent / "_meters/native/ledger.h"
 _SHARED = _HERE.parent / "stand_in.h"
 _NPU_SMI = _HERE / "npu_smi.py"
+_PROGRAMS = {  # and what each gives Python
+    "npu-smi": '-IS "${0%/*}/npu_smi.py"',
+    "mooncake_master": f"-m {__package__}.kv_pools",
+}
 
 # Opened by name, so no binary lists them as needed. The last two lead to a real card's driver.
 _OPENED = ("opapi", "nnopbase", "ascend_dump", "ascend_hal", "dcmi")
@@ -101,9 +105,10 @@ def _build(toolkit: Path, binaries: list[Path]) -> None:
     for name in _libraries(binaries) - {DRIVER}:
         link(name, "-nostdlib", "-Wl,--no-as-needed", toolkit / "lib64" / DRIVER)
     (toolkit / "bin/npu_smi.py").write_bytes(_NPU_SMI.read_bytes())
-    tool = toolkit / "bin/npu-smi"
-    tool.write_text('#!/bin/sh\nexec "$MEMPROFILE_NPU_PYTHON" -IS "${0%/*}/npu_smi.py" "$@"\n')
-    tool.chmod(0o700)
+    for name, arguments in _PROGRAMS.items():
+        program = toolkit / "bin" / name
+        program.write_text(f'#!/bin/sh\nexec "$MEMPROFILE_NPU_PYTHON" {arguments} "$@"\n')
+        program.chmod(0o700)
 
 
 def _libraries(binaries: list[Path]) -> set[str]:
