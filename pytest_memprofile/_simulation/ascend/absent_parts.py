@@ -7,7 +7,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from pytest_memprofile._patching import provide_module
-from pytest_memprofile._simulation.ascend import kv_pools
+from pytest_memprofile._simulation.ascend import kv_pools, xlite
 from pytest_memprofile._simulation.refusals import add_note
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ def provide_packages() -> None:
     provide_module("mooncake")
     provide_module("mooncake.engine", TransferEngine=_TransferEngine)
     kv_pools.provide_packages()
+    xlite.provide_package()
 
 
 def provide_310p_operators() -> None:
