@@ -17,7 +17,7 @@ PROGRAM = r"""
 extern "C" {
 int aclrtSetDevice(int), aclrtMalloc(void**, size_t, int), aclrtFree(void*);
 int aclrtGetMemInfo(int, size_t*, size_t*), aclrtMemcpy(void*, size_t, const void*, size_t, int);
-int aclrtIpcMemClose();
+int aclrtIpcMemSetImportPid();
 }
 size_t free_bytes() { size_t free, total; aclrtGetMemInfo(0, &free, &total); return free; }
 int main() {
@@ -30,7 +30,7 @@ int main() {
   aclrtMemcpy(text, 6, block, 6, 2);
   printf("%zu %s %d ", before - free_bytes(), text, aclrtMalloc(&refused, 1 << 30, 0));
   aclrtFree(block);
-  printf("%zu %d", before - free_bytes(), aclrtIpcMemClose());
+  printf("%zu %d", before - free_bytes(), aclrtIpcMemSetImportPid());
 }
 """
 

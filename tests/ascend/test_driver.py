@@ -36,6 +36,14 @@ def test_workspaces(project):
 
 
 @pytest.mark.ascend
+def test_shared_tensors_and_kv_pools(project):
+    suite = project.write("test_it.py", SUITE.with_name("between_processes.py").read_text())
+    run = project.update(suite, "--memprofile-dry-run", device="virtual:910b3:2GiB")
+    assert run.status == 0
+    assert "5 passed" in run.output
+
+
+@pytest.mark.ascend
 @pytest.mark.parametrize(
     ("prepare", "opens_another"), [("pass", True), ("torch.npu.set_device(1)", False)]
 )

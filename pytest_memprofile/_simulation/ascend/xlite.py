@@ -21,7 +21,8 @@ def provide_package() -> None:
         "xlite._C",
         Model=_Model,
         ModelConfig=_ModelConfig,
-        **dict.fromkeys(("Runtime", "AttnMeta", "AttnMetaV2"), SimpleNamespace),
+        Runtime=_Runtime,
+        **dict.fromkeys(("AttnMeta", "AttnMetaV2"), SimpleNamespace),
         **{name: name for name in choices},
     )
 
@@ -51,10 +52,26 @@ class _Model(metaclass=_HasEveryField):
     def init(self, config: _ModelConfig, rank: int) -> None:
         add_note("a stand-in took the place of xlite, whose pool of activations is left out")
 
-    def init_tensor_pool_for(self, runtime: object) -> int:
+    def _no_pool(self, *_: object) -> int:
         return 0
 
-    def forward_v2(self, *, output: Any, **_: object) -> None:
+    def forward(
+        self,
+        rt: Any,
+        input: Any,
+        attn_meta: Any,
+        kv_cache: Any,
+        freqs_cis: Any,
+        output: Any,
+        *_: object,
+        **__: object,
+    ) -> None:
         output.zero_()
 
-    forward_with_inputs_embeds_v2 = forward_v2
+    get_tensor_pool_size = init_tensor_pool_for = _no_pool
+    forward_v2 = forward_with_inputs_embeds = forward_with_inputs_embeds_v2 = forward
+
+
+class _Runtime(SimpleNamespace):
+    def init_tensor_pool(self, size: int) -> int:
+        return 0

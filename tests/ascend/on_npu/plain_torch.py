@@ -208,8 +208,15 @@ def test_an_operator_with_no_plain_form_is_named():
 
 
 def test_a_driver_function_with_no_answer_is_named():
-    assert ctypes.CDLL("libascendcl.so").aclrtIpcMemGetExportKey() != 0
-    assert "aclrtIpcMemGetExportKey" in take_refusals(active_spec())[0]
+    assert ctypes.CDLL("libascendcl.so").aclrtIpcMemSetImportPid() != 0
+    assert "aclrtIpcMemSetImportPid" in take_refusals(active_spec())[0]
+
+
+@computed
+def test_sharing_a_tensor_is_refused_where_its_values_matter():
+    with pytest.raises(RuntimeError):
+        torch.ones(4, device="npu").untyped_storage()._share_npu_()
+    assert "memory that processes share" in take_refusals(active_spec())[0]
 
 
 def test_collectives_carry_values_and_take_their_buffers(tmp_path):

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 #include <map>
 #include <memory>
@@ -38,6 +39,7 @@ auto& allocated = *new Regions;
 auto& reserved = *new Regions;
 auto& mapped = *new Regions;
 auto& pinned = *new Regions;
+auto& imported = *new std::multimap<std::string, void*>;  // by key
 
 const size_t page = sysconf(_SC_PAGESIZE);
 
@@ -92,6 +94,8 @@ int set(void* to, int value, size_t bytes) {
   if (value == 0 || (is_dry_run() && bytes > kLargestDryCopy)) return zero(to, bytes), kOk;
   return memset(to, value, bytes), kOk;
 }
+
+int refuse_sharing() { return refuse("memory that processes share, outside a dry run"); }
 
 bool is_left_to_values() {
   ThreadState& state = thread_state();
@@ -197,6 +201,31 @@ int aclrtUnmapMem(void* address) {
   if (!remove(mapped, address, region)) return kInvalidArgument;
   madvise(address, region.size, MADV_DONTNEED);
   return kOk;
+}
+
+// Another process's memory stays charged to it. A dry run gives blank pages in its place.
+int aclrtIpcMemGetExportKey(void* address, size_t bytes, char* key, size_t room, uint64_t) {
+  if (!is_dry_run()) return refuse_sharing();
+  return snprintf(key, room, "%zu %d %p", bytes, getpid(), address), kOk;
+}
+int aclrtIpcMemImportByKey(void** address, const char* key, uint64_t) {
+  int status = create(allocated, address, {strtoull(key, nullptr, 10), current_device()});
+  std::lock_guard guard(mutex);
+  if (status == kOk) imported.emplace(key, *address);
+  return status;
+}
+int aclrtIpcMemClose(const char* key) {
+  std::unique_lock guard(mutex);
+  auto node = imported.extract(key);  // the exporter closes its key too
+  guard.unlock();
+  Region region;
+  return node && destroy(allocated, node.mapped(), region), kOk;
+}
+int aclrtMemExportToShareableHandle(Region* handle, int, uint64_t, uint64_t* shareable) {
+  return is_dry_run() ? (*shareable = handle->size, kOk) : refuse_sharing();
+}
+int aclrtMemImportFromShareableHandle(uint64_t shareable, int32_t device, Region** handle) {
+  return *handle = new Region{shareable, device}, kOk;
 }
 
 int aclrtMemcpy(void* to, size_t, const void* from, size_t bytes, int) {

@@ -49,6 +49,10 @@ struct Event {
   int64_t nanoseconds = 0;
 };
 
+struct EventHandle {
+  char bytes[64];
+};
+
 std::recursive_mutex mutex;
 std::atomic<Graph*> capturing;
 std::atomic<Group*> keeping;  // where new work goes, during a capture or an update
@@ -149,6 +153,9 @@ int aclrtCreateEventWithFlag(Event** event, uint32_t flags) {
 int aclrtCreateEventExWithFlag(Event** event, uint32_t flags) {
   return aclrtCreateEventWithFlag(event, flags);
 }
+// Work finishes at once, so another process's event has always happened.
+int aclrtIpcGetEventHandle(Event*, EventHandle* handle) { return *handle = {}, kOk; }
+int aclrtIpcOpenEventHandle(EventHandle, Event** event) { return *event = new Event{}, kOk; }
 int aclrtDestroyEvent(Event* event) { return delete event, kOk; }
 
 int aclrtRecordEvent(Event* event, void*) {
