@@ -9,7 +9,7 @@ from typing import Literal
 from xml.etree import ElementTree
 
 from pytest_memprofile._data.report import Report, TestRecord
-from pytest_memprofile._data.steps import EVERY_LIMIT
+from pytest_memprofile._data.steps import EVERY_LIMIT, THE_REST
 
 Status = Literal["gated", "skipped", "failed"]
 
@@ -53,7 +53,7 @@ def not_exercised(tests: Iterable[TestRecord]) -> list[str]:
             if each.raised and not each.out_of_memory
         }
         reasons |= {
-            workload.left_out[key] for key in (EVERY_LIMIT, "the rest") if key in workload.left_out
+            workload.left_out[key] for key in (EVERY_LIMIT, THE_REST) if key in workload.left_out
         }
     return sorted(reason[:140] for reason in reasons)
 

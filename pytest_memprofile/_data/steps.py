@@ -11,6 +11,7 @@ KEPT, ASLEEP = "kept afterwards", "left by a sleep"
 BETWEEN_STEPS = "work between steps"
 UNPROFILED = "beyond the profile run"  # what the worst step needs
 EVERY_LIMIT = "every limit"  # what is left out of a workload that could not begin
+THE_REST = "the rest"  # and of one that could not end
 
 _IN = " in "
 _PLACES_STORED = 10

@@ -19,7 +19,7 @@ def any_limits(draw):
     sequences, context = draw(st.integers(1, 64)), draw(st.integers(16, 5000))
     is_chunked = draw(st.booleans())
     return Limits(
-        step_tokens=max(draw(st.integers(sequences, 2000)), 0 if is_chunked else context),
+        step_tokens=draw(st.integers(sequences, 2000)),
         sequences=sequences,
         context=context,
         kv_cache_tokens=draw(st.integers(context, 10**7)),
@@ -39,6 +39,7 @@ def test_every_request_is_one_that_the_engine_admits(limits):
             assert 0 <= prompts.computed < prompts.tokens, plan.name
             assert 1 <= prompts.answer <= limits.context - prompts.tokens, plan.name
             assert limits.is_chunked or not prompts.computed
+            assert limits.is_chunked or prompts.tokens <= limits.step_tokens
 
 
 @seeded
@@ -46,7 +47,8 @@ def test_every_request_is_one_that_the_engine_admits(limits):
 def test_each_limit_is_reached(limits):
     plans = {plan.name: plan.prompts for plan in scenarios.plans(limits)}
     (longest,), (most,) = plans["the longest context"], plans["the most sequences"]
-    assert longest.tokens + longest.answer == limits.context
+    room = limits.context - longest.answer
+    assert longest.tokens == (room if limits.is_chunked else min(room, limits.step_tokens))
     assert most.count == limits.sequences
     assert most.answer >= 2 + limits.draft_tokens
     step = sum(prompts.count * prompts.tokens for prompts in plans["a full step"])

@@ -120,8 +120,7 @@ def _transformers_model(
 ) -> Any:
     """Builds from its config a model whose weights are not at hand, such as a test's reference."""
     name = pretrained_model_name_or_path
-    local = local_folder(name, options.get("revision")) or name
-    if name is None or not is_dry_run() or _has_weights(Path(local)):
+    if name is None or not is_dry_run() or _has_weights(name, options.get("revision")):
         return load(cls, name, *args, **options)
     from transformers import initialization
 
@@ -134,5 +133,6 @@ def _transformers_model(
         return load(cls, None, *args, **options, state_dict={})
 
 
-def _has_weights(folder: Path) -> bool:
+def _has_weights(model: Any, revision: str | None) -> bool:
+    folder = Path(local_folder(model, revision) or model)
     return folder.is_file() or any(is_weights(file.name) for file in folder.rglob("*"))

@@ -11,7 +11,7 @@ from typing import Any
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from pytest_memprofile._data.profile import Reach, Scenario, Workload
-from pytest_memprofile._data.steps import EVERY_LIMIT
+from pytest_memprofile._data.steps import EVERY_LIMIT, THE_REST
 from pytest_memprofile._engines.vllm import dying, one_rank, routing, serving
 from pytest_memprofile._engines.vllm.estimate.failures import is_out_of_memory
 from pytest_memprofile._engines.vllm.probe import WorkerProbe, probe_of_worker
@@ -100,7 +100,7 @@ class _Run:
             with contextlib.closing(self._front_end):
                 self._exercise(self._front_end)
         except Exception as error:
-            self._left_out["the rest" if self._reached else EVERY_LIMIT] = summarise(error)
+            self._left_out[THE_REST if self._reached else EVERY_LIMIT] = summarise(error)
         if not isinstance(self._probe, WorkerProbe):
             self._result = replace(self._result, host=self._probe.host_at_limits())
         self._tell("finish", replace(self._result, seconds=time.monotonic() - began))
@@ -301,6 +301,9 @@ class _Run:
         if not (limits.is_chunked or limits.pooling_tasks):
             why = "without chunked prefill, each prompt would take a step of its own"
             self._left_out["many long contexts"] = why
+        if not limits.is_chunked and limits.step_tokens < limits.context:
+            why = "without chunked prefill, vLLM accepts them and never runs them"
+            self._left_out[f"prompts of over {limits.step_tokens:,} tokens"] = why
         if self._reached["sequences"] < limits.sequences:
             why = "its KV cache or its encoder's budget admitted fewer at once"
             self._left_out[f"all {limits.sequences:,} sequences"] = why

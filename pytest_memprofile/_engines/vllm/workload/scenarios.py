@@ -199,7 +199,9 @@ def _answer(limits: Limits) -> int:
 
 
 def _room(limits: Limits) -> int:
-    return limits.context - _answer(limits)
+    """Without chunked prefill, vLLM accepts a prompt that fits in no step, and never runs it."""
+    room = limits.context - _answer(limits)
+    return room if limits.is_chunked else min(room, limits.step_tokens)
 
 
 def _full_step(limits: Limits) -> tuple[Prompts, ...]:

@@ -12,6 +12,7 @@ from pytest_memprofile._data.faults import AT_LIMITS
 from pytest_memprofile._data.places import IDLE, OTHER, Sizes
 from pytest_memprofile._data.profile import Scenario, StepKind, Workload
 from pytest_memprofile._data.sizes import parse_size
+from pytest_memprofile._data.steps import THE_REST
 from pytest_memprofile._engines.vllm import caches, releases
 from pytest_memprofile._engines.vllm.workload import reuse
 from pytest_memprofile._probe.interception import around_method
@@ -34,7 +35,7 @@ class WorkerSide:
         self._outside_before = recorder.mapped_beside_kv_cache()
         self._shared: reuse.Shared | None = None
         self._reusable: Workload | None = None
-        self._update(state="run", left_out={"the rest": "the engine ended during the workload"})
+        self._update(state="run", left_out={THE_REST: "the engine ended during the workload"})
         for owner, name, kind in releases.parts_of_a_step(worker):
             self._undo.callback(around_method(owner, name, partial(self.run, kind)))
 
