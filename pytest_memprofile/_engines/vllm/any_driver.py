@@ -8,7 +8,10 @@ from typing import Any
 from pytest_memprofile._backends import cards_of
 from pytest_memprofile._devices.spec import DeviceSpec
 from pytest_memprofile._engines.vllm import forking, whole_batches
-from pytest_memprofile._engines.vllm.weightless import MULTIMODAL_ON_SHAPES
+from pytest_memprofile._engines.vllm.weightless import (
+    MULTIMODAL_ON_SHAPES,
+    draft_with_own_embedding,
+)
 from pytest_memprofile._patching import Function, replacing, wrapping
 
 _ANSWER_TOKENS = 16  # vLLM's default for `max_tokens`
@@ -16,7 +19,9 @@ _ANSWER_TOKENS = 16  # vLLM's default for `max_tokens`
 
 def install(spec: DeviceSpec) -> None:
     """Imports nothing: each part waits for the module that it concerns."""
-    for_dry_run = (_short_answers, *MULTIMODAL_ON_SHAPES) if spec.dry_run else ()
+    for_dry_run = (
+        (_short_answers, draft_with_own_embedding, *MULTIMODAL_ON_SHAPES) if spec.dry_run else ()
+    )
     for patch in (_sleep_while_waiting, *_COMPILING, *for_dry_run):
         patch.apply_on_import()
     whole_batches.install()

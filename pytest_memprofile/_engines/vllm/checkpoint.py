@@ -11,6 +11,7 @@ import torch
 
 from pytest_memprofile._data.profile import Loader
 from pytest_memprofile._engines.vllm.platforms import platform_of
+from pytest_memprofile._engines.vllm.weightless import NOT_LOADED
 from pytest_memprofile._patching import Function, wrapping
 from pytest_memprofile._probe.layers import summarise
 from pytest_memprofile._probe.recorder import Recorder
@@ -63,6 +64,7 @@ def _in_place_of_random_weights(fill: Function, loader: Any, model: Any, model_c
     rise = earlier.rise_bytes + recorder.peak_so_far() - before
     recorder.facts.loader = Loader(rise, earlier.skipped or skipped)
     if skipped:
+        setattr(model, NOT_LOADED, True)
         fill(loader, model, model_config)
 
 

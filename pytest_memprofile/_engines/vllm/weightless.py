@@ -12,6 +12,8 @@ from pytest_memprofile._simulation.models.placeholders import placeholders_of
 from pytest_memprofile._simulation.models.tokenizer import has_tokenizer
 from pytest_memprofile._simulation.refusals import add_note, refuse
 
+NOT_LOADED = "_memprofile_not_loaded"  # marks a model whose `load_weights` did not run
+
 # vLLM imports itself again in a child to inspect a model, lest that initialise a GPU.
 inspect_models_here = replacing(
     "vllm.model_executor.models.registry", "_run_in_subprocess", lambda inspect: inspect()
@@ -85,6 +87,18 @@ def adapters_without_weights(load: Callable[..., Any], manager: Any, request: An
     rank = manager.lora_config.max_lora_rank
     modules = manager.embedding_modules
     return manager._adapter_manager.create_dummy_lora(request.lora_int_id, rank, modules)
+
+
+@wrapping("vllm.v1.worker.gpu.spec_decode.eagle.utils", "maybe_share_target_embed", optional=True)
+def draft_with_own_embedding(
+    share: Callable[..., None], draft: Any, draft_inner: Any, target_inner: Any
+) -> None:
+    """vLLM learns from a draft's checkpoint that it has one. With no checkpoint, it is taken to
+    have one on a pipeline stage that has none to lend it, since it could not start otherwise."""
+    lent = getattr(target_inner, "embed_tokens", None)
+    if type(lent).__name__ == "PPMissingLayer" and getattr(draft, NOT_LOADED, False):
+        draft.has_own_embed_tokens = True
+    share(draft, draft_inner, target_inner)
 
 
 def assume_quantised_layers(vllm_config: Any) -> None:

@@ -18,10 +18,10 @@ _unread = False
 
 
 @contextlib.contextmanager
-def results_unread() -> Iterator[None]:
+def results_unread(unread: bool = True) -> Iterator[None]:
     """For passes whose results are thrown away, so that their arithmetic can be left out."""
     global _unread
-    before, _unread = _unread, True
+    before, _unread = _unread, unread
     try:
         yield
     finally:

@@ -22,7 +22,7 @@ _SELF_TESTS = {"validate_consistency", "_validate_shared_expert_consistency"}
 
 
 def install(dry_run: bool) -> None:
-    for_dry_run = _configure, _forward_pass, _accept_one, _accept_one_in_v2, _route
+    for_dry_run = _configure, _forward_pass, _count_tokens, _accept_one, _accept_one_in_v2, _route
     for patch in (_dummy_passes, _connector, *(for_dry_run if dry_run else ())):
         patch.apply_on_import()
     for module in _EXPERTS if dry_run else ():
@@ -112,6 +112,15 @@ def _forward_pass(override: Function, *args: Any, **kwargs: Any) -> Iterator[Non
 
     with override(*args, **kwargs), results_unread():
         yield
+
+
+@wrapping("vllm.v1.worker.gpu.model_runner", "post_update")
+def _count_tokens(update: Function, *args: Any, **kwargs: Any) -> None:
+    """Even in warm-up, a runner with drafts reads the counts back to tell prefill from decode."""
+    from pytest_memprofile._simulation.ascend.stream import results_unread
+
+    with results_unread(False):
+        update(*args, **kwargs)
 
 
 @wrapping("vllm_ascend.sample.rejection_sampler", "rejection_sample", optional=True)
