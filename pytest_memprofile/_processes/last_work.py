@@ -121,7 +121,8 @@ def _ask(is_ending: Callable[[int], bool]) -> None:
     groups: dict[str, list[_Offer]] = {}
     for path in _folder().glob(f"{_PREFIX}.*") if os.environ.get(PROBE_VARIABLE) else ():
         _, pid, group, size = path.name.split(".")
-        groups.setdefault(group, []).append(_Offer(int(pid), group, int(size)))
+        if Path("/proc", pid).exists():  # a later group may have a killed one's name
+            groups.setdefault(group, []).append(_Offer(int(pid), group, int(size)))
     for offers in groups.values():
         with contextlib.suppress(OSError):  # it has ended by itself
             # An engine that ends its own processes is past working.
@@ -131,7 +132,11 @@ def _ask(is_ending: Callable[[int], bool]) -> None:
 
 
 def _ask_group(offers: list[_Offer]) -> None:
-    with contextlib.ExitStack() as stack:
+    from filelock import FileLock
+
+    # Each replica's front end may ask at once, and an engine answers only one.
+    turn = FileLock(_folder() / f"{offers[0].group}.lock", timeout=MOST_SECONDS, is_singleton=True)
+    with turn, contextlib.ExitStack() as stack:
         lines = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in offers]
         for line, each in zip(lines, offers, strict=True):
             line.settimeout(_READY_SECONDS)

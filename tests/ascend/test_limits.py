@@ -170,3 +170,39 @@ def test_one_rank_sleeps_without_waiting_for_the_others(project):
     flags = "--memprofile-dry-run", "--memprofile-one-rank", "--memprofile-accept=it is small"
     run = project.gate(*flags, device="virtual:910b3x2", timeout=300)
     assert run.instance("test_it")["workload"]["scenarios"][-1]["name"] == "sleep and wake"
+
+
+def test_replicas_that_were_started_apart_reach_their_limits_together(project):
+    source = """
+        import multiprocessing, os, socket
+        from vllm import LLM
+        from tests import full_size
+
+        def replica(rank, port):
+            os.environ.update(VLLM_DP_RANK=str(rank), VLLM_DP_RANK_LOCAL=str(rank))
+            os.environ.update(VLLM_DP_SIZE="2", VLLM_DP_MASTER_PORT=str(port))
+            LLM(
+                full_size.folder_of("Qwen/Qwen3-30B-A3B"), hf_overrides={"num_hidden_layers": 2},
+                enforce_eager=True, max_model_len=512, max_num_batched_tokens=512, max_num_seqs=4,
+                enable_expert_parallel=True,
+            ).generate("Hello")
+
+        def test_it():
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                port = free.getsockname()[1]
+            start = multiprocessing.get_context("spawn").Process
+            replicas = [start(target=replica, args=(rank, port)) for rank in range(2)]
+            for each in replicas:
+                each.start()
+            for each in replicas:
+                each.join()
+                assert each.exitcode == 0
+    """
+    project.write("test_it.py", source)
+    flags = "--memprofile-dry-run", "--memprofile-accept=it is small"
+    run = project.gate(*flags, device="virtual:a3x2", timeout=300)
+    assert run.status == 0
+    full = {"what": "tokens in a step", "reached": 512, "limit": 512}
+    assert [full in each["workload"]["reach"] for each in run.test("test_it")["instances"]] == [
+        True
+    ] * 2

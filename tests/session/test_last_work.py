@@ -83,3 +83,14 @@ def test_a_signal_that_ends_nothing_brings_none(run):
 def test_replicas_work_together_or_not_at_all(run, other, size, said):
     engines = ("ready", "a", size), (other, "a", size)
     assert run("os.kill(pid, signal.SIGTERM)", *engines) == [said, said]
+
+
+def test_senders_that_ask_at_once_all_wait_for_the_work(run):
+    statement = "for _ in range(3): os.fork()\nlast_work.do_everywhere(); os.kill(pid, 9)"
+    assert run(statement, ("ready", "a", "2"), ("ready", "a", "2")) == ["True", "True"]
+
+
+def test_the_offer_of_a_dead_engine_does_not_stop_a_later_group(run, tmp_path):
+    (tmp_path / "last-work.4194000.a.2").touch()
+    engines = ("ready", "a", "2"), ("ready", "a", "2")
+    assert run("os.kill(pid, signal.SIGTERM)", *engines) == ["True", "True"]

@@ -58,9 +58,11 @@ class _InOwnProcess:
         self._core: Any = core
         self._done = threading.Event()
         self._obstacle: str | None = None
-        config, group, size = core.vllm_config, str(os.getpid()), 1
+        parallel, group, size = core.vllm_config.parallel_config, str(os.getpid()), 1
         if hasattr(core, "_has_global_unfinished_reqs"):
-            group, size = str(config.instance_id), config.parallel_config.data_parallel_size
+            # Where they meet is all that replicas share if each has a front end of its own.
+            group = f"{parallel.data_parallel_master_ip}:{parallel.data_parallel_master_port}"
+            size = parallel.data_parallel_size
         last_work.offer(self, fingerprint((), group), size)
 
     def is_ready(self) -> bool:
