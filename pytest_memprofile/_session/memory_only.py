@@ -1,7 +1,6 @@
 """--memprofile-memory-only: tells a test's own failure, which does not count, from an engine's."""
 
 import re
-import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -46,19 +45,9 @@ def not_simulated(error: BaseException, spec: DeviceSpec, *, has_engines: bool) 
     """What the test asked for that a virtual device cannot give it."""
     reasons = [str(cause) for cause in _causes(error) if isinstance(cause, NoWeights)]
     reasons += filter(None, map(backend_of(spec).not_simulated, map(str, _causes(error))))
-    if spec.dry_run and not has_engines and _is_about_values(error):
+    if spec.dry_run and not has_engines and _came_through(error, ["torch.testing"]):
         reasons.append("it starts no engine, and compares values that a dry run does not compute")
     return reasons
-
-
-def _is_about_values(error: BaseException) -> bool:
-    """Raised by torch's comparisons, or by an assertion beside tensors on the device."""
-    if _came_through(error, ["torch.testing"]):
-        return True
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-    variables = frames[-1].f_locals.values() if isinstance(error, AssertionError) else ()
-    return any(issubclass(type(each), tensor) and not each.is_cpu for each in variables)
 
 
 def _is_engines(error: BaseException) -> bool:

@@ -170,22 +170,6 @@ def test_a_dry_run_skips_a_kernels_test_of_values(project):
     assert "2 failed" in project.gate(*ONLY).output
 
 
-@pytest.mark.long
-def test_a_dry_run_skips_a_plain_assertion_beside_tensors_on_the_device(project):
-    source = """
-        import pytest, torch
-
-        @pytest.mark.parametrize("device", ["cuda", "cpu"])
-        def test_kernel(device):
-            result = torch.zeros(2, device=device)
-            assert result.tolist() == [7, 7]
-    """
-    project.write("test_it.py", source)
-    output = project.gate(*ONLY, "--memprofile-dry-run", device="virtual:cuda").output
-    assert "1 × it starts no engine" in output
-    assert "FAILED test_it.py::test_kernel[cpu]" in output
-
-
 def test_without_the_flag_assertions_count(recorded, module_project):
     assert module_project.gate("-k", "wrong_text").status == 1
 
