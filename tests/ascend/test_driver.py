@@ -40,7 +40,7 @@ def test_shared_tensors_and_kv_pools(project):
     suite = project.write("test_it.py", SUITE.with_name("between_processes.py").read_text())
     run = project.update(suite, "--memprofile-dry-run", device="virtual:910b3:2GiB")
     assert run.status == 0
-    assert "5 passed" in run.output
+    assert "7 passed" in run.output
 
 
 @pytest.mark.ascend

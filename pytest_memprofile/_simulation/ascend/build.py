@@ -25,7 +25,7 @@ _SHARED = _HERE.parent / "stand_in.h"
 _NPU_SMI = _HERE / "npu_smi.py"
 _PROGRAMS = {  # and what each gives Python
     "npu-smi": '-IS "${0%/*}/npu_smi.py"',
-    "mooncake_master": f"-m {__package__}.kv_pools",
+    "mooncake_master": f"-c 'from {__package__} import kv_pools; kv_pools.mooncake_master()'",
 }
 
 # Opened by name, so no binary lists them as needed. The last two lead to a real card's driver.

@@ -11,26 +11,32 @@ import os
 import re
 import signal
 import socket
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 from pytest_memprofile._data.sizes import parse_size
+from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._patching import provide_module
 from pytest_memprofile._simulation.ascend.library import driver
-from pytest_memprofile._simulation.refusals import add_note
+from pytest_memprofile._simulation.refusals import add_note, refuse
 
 _OK, _NO_SUCH_KEY = 0, -1
 _ANY_ADDRESS = 2**40  # in the pool, where only the stand-in's copies would look
+
+_LENT = "ock.mmc.local_service.hbm.size"
 
 Keys = Sequence[str]
 
 
 def provide_packages() -> None:
     provide_module(
-        "mooncake.store", MooncakeDistributedStore=_MooncakeStore, ReplicateConfig=SimpleNamespace
+        "mooncake.store",
+        MooncakeDistributedStore=_MooncakeStore,
+        ReplicateConfig=SimpleNamespace,
+        ObjectDataType=SimpleNamespace(TENSOR="tensor"),
     )
     provide_module(
         "memcache_hybrid",
@@ -74,8 +80,22 @@ class _Index:
 class _Client:
     """Objects are written whole, or else begun, filled layer by layer, and finished."""
 
-    def _join(self, pool: str, address: str) -> None:
-        add_note(f"a stand-in took the place of {pool}, whose buffers on the host are left out")
+    _pool: str
+
+    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+        """The other methods read an object's contents, or are not known."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+        def refuse_call(*_: object, **__: object) -> NoReturn:
+            raise refuse(f"the stand-in for {self._pool} has no {name}; run this on an NPU")
+
+        return refuse_call
+
+    def _join(self, address: str) -> None:
+        add_note(
+            f"a stand-in took the place of {self._pool}, whose buffers on the host are left out"
+        )
         self._index = _Index(address)
         self._begun: dict[str, int] = {}
 
@@ -104,12 +124,28 @@ class _Client:
 
 
 class _MooncakeStore(_Client):
+    _pool = "Mooncake's store"
+
     def setup(
-        self, *, master_server_addr: str, enable_ssd_offload: bool = False, **_: object
+        self,
+        local_hostname: str = "",
+        metadata_server: str = "",
+        global_segment_size: int = 0,
+        local_buffer_size: int = 0,
+        protocol: str = "",
+        rdma_devices: str = "",
+        master_server_addr: str = "",
+        *_: object,
+        enable_ssd_offload: bool = False,
+        **__: object,
     ) -> int:
         """vllm-ascend reads this signature to learn whether it may offload."""
-        self._join("Mooncake's store", master_server_addr)
+        self._hostname = local_hostname
+        self._join(master_server_addr)
         return _OK
+
+    def get_hostname(self) -> str:
+        return self._hostname
 
     def remove_all(self, force: bool = False) -> int:
         return self._index.clear()
@@ -137,16 +173,17 @@ class _KeyInfo:
 
 
 class _MemCache(_Client):
+    _pool = "MemCache"
+
     def __init__(self) -> None:
         self._on_device = ctypes.c_void_p()
 
     def init(self, device_id: int, init_bm: bool = True) -> int:
         """A client that lends the pool some of its device's memory takes that now."""
+        self.close()
         settings = _memcache_settings("MMC_LOCAL_CONFIG_PATH")
-        self._join("MemCache", settings["ock.mmc.meta_service_url"])
-        size = settings.get("ock.mmc.local_service.hbm.size", "0")
-        # Its K, KB and the like are all powers of 1,024.
-        lent = parse_size(re.sub(r"(?i)([kmgt])b?$", r"\1iB", size))
+        self._join(settings["ock.mmc.meta_service_url"])
+        lent = _memcache_size(settings.get(_LENT, "0"))
         if not (init_bm and lent):
             return _OK
         cann, address = driver(), ctypes.byref(self._on_device)
@@ -177,8 +214,19 @@ class _MemCache(_Client):
 
 
 def _memcache_settings(variable: str) -> dict[str, str]:
-    text = Path(os.environ[variable]).read_text(encoding="utf-8-sig")
-    return dict(re.findall(r"(?m)^\s*([\w.]+)[ \t]*=[ \t]*(\S.*?)\s*$", text))
+    """Of two lines with one key, the first counts, as it does for vllm-ascend."""
+    text = Path(os.environ[variable]).read_text(encoding="utf-8-sig", errors="replace")
+    return dict(reversed(re.findall(r"(?m)^\s*([\w.]+)[ \t]*=[ \t]*(\S.*?)\s*$", text)))
+
+
+def _memcache_size(text: str) -> int:
+    try:
+        return parse_size(re.sub(r"(?i)([kmgt])b?$", r"\1iB", text))  # all are powers of 1,024
+    except MemprofileError:
+        file = os.environ["MMC_LOCAL_CONFIG_PATH"]
+        raise MemprofileError(
+            f"{file}: {_LENT} is {text!r}; write a size alone, as in 2GB"
+        ) from None
 
 
 def _port(address: str) -> int:
@@ -199,11 +247,7 @@ def _memcache_service() -> None:
     _serve(settings["ock.mmc.meta_service_url"], settings["ock.mmc.meta_service.config_store_url"])
 
 
-def _mooncake_master() -> None:
+def mooncake_master() -> None:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--port", "--rpc_port", default="50051")
     _serve(parser.parse_known_args()[0].port)
-
-
-if __name__ == "__main__":
-    _mooncake_master()

@@ -14,6 +14,9 @@ import torch_npu  # noqa: F401
 from torch.multiprocessing.reductions import reduce_tensor
 
 from pytest_memprofile._data.sizes import MiB
+from pytest_memprofile._devices.spec import active_spec
+from pytest_memprofile._errors import MemprofileError
+from pytest_memprofile._simulation.refusals import take_refusals
 
 
 def in_child(source, given=b""):
@@ -94,10 +97,28 @@ def test_memcache_holds_what_a_client_lends_it_of_the_device(tmp_path, monkeypat
     start = "from memcache_hybrid import MetaService; MetaService.main()"
     with service([sys.executable, "-c", start], *ports):
         store, before = DistributedObjectStore(), torch.npu.mem_get_info()[0]
-        assert store.init(0) == 0
+        assert store.init(0) == store.init(0) == 0
         assert before - torch.npu.mem_get_info()[0] == taken
         store.batch_alloc(["written", "failed"], [64, 64], 1, 0)
         store.batch_write_finish(["written", "failed"], [0, -1])
         assert [key.size() for key in store.batch_get_key_info(["written", "failed"])] == [64, 0]
         store.close()
         assert torch.npu.mem_get_info()[0] == before
+
+
+def test_a_call_that_needs_an_objects_contents_is_refused_by_name():
+    from mooncake.store import MooncakeDistributedStore
+
+    with pytest.raises(MemprofileError):
+        MooncakeDistributedStore().batch_get_into(["a"], [0], [8])
+    assert "Mooncake's store has no batch_get_into" in take_refusals(active_spec())[0]
+
+
+def test_a_size_that_memcache_cannot_read_is_named_with_its_file(tmp_path, monkeypatch):
+    from memcache_hybrid import DistributedObjectStore
+
+    lines = "ock.mmc.meta_service_url = tcp://127.0.0.1:1\nock.mmc.local_service.hbm.size = -1GB"
+    (tmp_path / "mmc.conf").write_text(lines)
+    monkeypatch.setenv("MMC_LOCAL_CONFIG_PATH", str(tmp_path / "mmc.conf"))
+    with pytest.raises(MemprofileError, match=r"mmc\.conf: \S+hbm\.size is '-1GB'"):
+        DistributedObjectStore().init(0)
