@@ -2,7 +2,10 @@
 
 import pytest
 
+from pytest_memprofile._cli.against_virtual import virtual_device_like
+from pytest_memprofile._data.profile import Device
 from pytest_memprofile._data.sizes import MiB
+from tests.gpu.engines import ENGINES
 
 pytestmark = pytest.mark.gpu
 
@@ -34,3 +37,22 @@ def test_the_virtual_device_has_the_gpus_figures(runs):
     assert figures(virtual, "weights_bytes") == figures(real, "weights_bytes")
     peaks = figures(real, "peak_bytes")
     assert figures(virtual, "peak_bytes") == pytest.approx(peaks, abs=WORKSPACES)
+
+
+@pytest.mark.parametrize("kind", ENGINES)
+def test_a_dry_run_has_the_figures_of_vllm_on_the_gpu(project, kind):
+    """To the targets of docs/accuracy.md."""
+    project.write("test_engines.py", "from tests.gpu.engines import *")
+    flags = f"test_engines.py::test_engine[{kind}]", "--memprofile-accept=vLLM has it"
+    real = project.gate(*flags, device="cuda")
+    assert real.status == 0
+    (card,) = figures(real, "device_info").values()
+    if (preset := virtual_device_like(Device(**card))) is None:
+        pytest.skip(f"no preset takes after {card['model']}")
+    virtual = project.gate(*flags, "--memprofile-dry-run", "--memprofile-no-limits", device=preset)
+    for name, share in (
+        ("weights_bytes", 0.01),
+        ("kv_cache_bytes", 0.02),
+        ("activation_bytes", 0.15),
+    ):
+        assert figures(virtual, name) == pytest.approx(figures(real, name), rel=share), name
