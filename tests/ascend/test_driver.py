@@ -78,7 +78,7 @@ def test_a_refusal_that_a_thread_swallows_fails_the_test(project):
         import ctypes, threading, torch
 
         def test_it():
-            thread = threading.Thread(target=ctypes.CDLL("libascendcl.so").aclrtIpcMemClose)
+            thread = threading.Thread(target=ctypes.CDLL("libascendcl.so").aclrtIpcMemSetImportPid)
             thread.start()
             thread.join()
 
@@ -88,7 +88,7 @@ def test_a_refusal_that_a_thread_swallows_fails_the_test(project):
     project.write("test_it.py", source)
     run = project.gate("-rA", device="virtual:910b3")
     assert (run.passed("test_it"), run.passed("test_the_next")) == (False, True)
-    assert "no answer for the driver function aclrtIpcMemClose" in run.output
+    assert "no answer for the driver function aclrtIpcMemSetImportPid" in run.output
 
 
 @pytest.mark.ascend
