@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import socket
 import subprocess
 import sys
 import time
@@ -11,7 +10,7 @@ import urllib.request
 import pytest
 
 from pytest_memprofile._simulation.models.folder import completed
-from tests.project import ROOT
+from tests.project import ROOT, free_port
 
 PUBLISHED = ROOT.parent / "shared/models"
 WRITTEN = ROOT / ".tools/models"  # the path is part of the key of vLLM's compile cache
@@ -191,8 +190,7 @@ def folder_of(model):
 @contextlib.contextmanager
 def server(model, *flags, seconds=600):
     """Runs `vllm serve` on loopback, and gives a function that asks it for a completion."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
     process = subprocess.Popen([*command, "--host=127.0.0.1", f"--port={port}"])
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
@@ -46,6 +47,11 @@ class Run:
 
     def outcomes(self):
         return {test["id"].partition("::")[2]: test["outcome"] for test in self.report["tests"]}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def names_of_tests(source):

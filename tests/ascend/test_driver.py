@@ -28,19 +28,15 @@ def test_plain_torch_code(project, flags):
 
 
 @pytest.mark.ascend
-def test_workspaces(project):
-    suite = project.write("test_it.py", SUITE.with_name("workspaces.py").read_text())
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("workspaces", "the catalogue has a workspace for"), ("between_processes", "7 passed")],
+)
+def test_a_suite_that_needs_a_dry_run(project, name, said):
+    suite = project.write("test_it.py", SUITE.with_stem(name).read_text())
     run = project.update(suite, "--memprofile-dry-run", device="virtual:910b3:2GiB")
     assert run.status == 0
-    assert "the catalogue has a workspace for" in run.output
-
-
-@pytest.mark.ascend
-def test_shared_tensors_and_kv_pools(project):
-    suite = project.write("test_it.py", SUITE.with_name("between_processes.py").read_text())
-    run = project.update(suite, "--memprofile-dry-run", device="virtual:910b3:2GiB")
-    assert run.status == 0
-    assert "7 passed" in run.output
+    assert said in run.output
 
 
 @pytest.mark.ascend

@@ -174,9 +174,10 @@ def test_one_rank_sleeps_without_waiting_for_the_others(project):
 
 def test_replicas_that_were_started_apart_reach_their_limits_together(project):
     source = """
-        import multiprocessing, os, socket
+        import multiprocessing, os
         from vllm import LLM
         from tests import full_size
+        from tests.project import free_port
 
         def replica(rank, port):
             os.environ.update(VLLM_DP_RANK=str(rank), VLLM_DP_RANK_LOCAL=str(rank))
@@ -188,8 +189,7 @@ def test_replicas_that_were_started_apart_reach_their_limits_together(project):
             ).generate("Hello")
 
         def test_it():
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                port = free.getsockname()[1]
+            port = free_port()
             start = multiprocessing.get_context("spawn").Process
             replicas = [start(target=replica, args=(rank, port)) for rank in range(2)]
             for each in replicas:
@@ -203,6 +203,5 @@ def test_replicas_that_were_started_apart_reach_their_limits_together(project):
     run = project.gate(*flags, device="virtual:a3x2", timeout=300)
     assert run.status == 0
     full = {"what": "tokens in a step", "reached": 512, "limit": 512}
-    assert [full in each["workload"]["reach"] for each in run.test("test_it")["instances"]] == [
-        True
-    ] * 2
+    replicas = run.test("test_it")["instances"]
+    assert [full in each["workload"]["reach"] for each in replicas] == [True, True]

@@ -17,16 +17,12 @@ from pytest_memprofile._data.sizes import MiB
 from pytest_memprofile._devices.spec import active_spec
 from pytest_memprofile._errors import MemprofileError
 from pytest_memprofile._simulation.refusals import take_refusals
+from tests.project import free_port
 
 
 def in_child(source, given=b""):
     command = [sys.executable, "-c", textwrap.dedent(source)]
     return subprocess.check_output(command, input=given).decode().splitlines()[-1]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @contextlib.contextmanager
